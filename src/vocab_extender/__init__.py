@@ -1,0 +1,38 @@
+"""Find the text that a tokenizer destroys, and give it tokens."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .errors import VocabExtenderError
+from .results import Example, Extension, Finding, Fragmentation, NewToken, Report, Skipped
+
+if TYPE_CHECKING:
+    from .pipeline import audit, extend, extend_and_tokenize
+    from .trainer.callback import VocabExtender
+
+__all__ = [
+    "Example",
+    "Extension",
+    "Finding",
+    "Fragmentation",
+    "NewToken",
+    "Report",
+    "Skipped",
+    "VocabExtender",
+    "VocabExtenderError",
+    "audit",
+    "extend",
+    "extend_and_tokenize",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # torch and datasets take seconds to import, so what needs them loads on first use.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = ".trainer.callback" if name == "VocabExtender" else ".pipeline"
+    return getattr(import_module(module, __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

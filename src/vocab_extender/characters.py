@@ -1,0 +1,40 @@
+"""What Unicode says about a character."""
+
+import unicodedata
+from functools import cache
+
+import regex
+
+_UNSPACED_SCRIPTS = "Han Hiragana Katakana Thai Lao Khmer Myanmar Tibetan Yi Bopomofo Javanese Balinese"
+_SPACED_SCRIPTS = (
+    "Latin Greek Cyrillic Armenian Hebrew Arabic Syriac Thaana Nko Devanagari Bengali Gurmukhi Gujarati "
+    "Oriya Tamil Telugu Kannada Malayalam Sinhala Georgian Hangul Ethiopic Cherokee Canadian_Aboriginal "
+    "Mongolian Tifinagh Ol_Chiki Meetei_Mayek Adlam Coptic Vai"
+)
+_SCRIPT = regex.compile(
+    "|".join(rf"(?P<{name}>\p{{Script={name}}})" for name in f"{_UNSPACED_SCRIPTS} {_SPACED_SCRIPTS}".split())
+    + r"|(?P<Emoji>[\p{Extended_Pictographic}\p{Emoji_Modifier}\p{Regional_Indicator}])"
+    + r"|(?P<Punctuation>\p{P})|(?P<Symbols>\p{S})|(?P<Numbers>\p{N})|(?P<Marks>\p{M})"
+    + r"|(?P<Invisible>[\p{Z}\p{Cc}\p{Cf}])|(?P<Private_use>\p{Co})"
+)
+_CONTROL_NAMES = {"\t": "TAB", "\n": "LINE FEED", "\r": "CARRIAGE RETURN", "\x1b": "ESCAPE", "\0": "NULL"}
+
+UNSPACED = regex.compile("[" + "".join(rf"\p{{Script={name}}}" for name in _UNSPACED_SCRIPTS.split()) + "]")
+"""A character of a script that is written without spaces between words."""
+
+REPLACEMENT = "\ufffd"
+
+
+@cache
+def script_of(character: str) -> str:
+    """The character's script or, where it has none of its own, its kind, such as `Emoji`."""
+    match = _SCRIPT.match(character)
+    return match.lastgroup.replace("_", " ") if match else "Other"
+
+
+def describe(character: str) -> str:
+    """The code point and name, such as `U+200C ZERO WIDTH NON-JOINER`."""
+    name = unicodedata.name(character, _CONTROL_NAMES.get(character, ""))
+    if name.startswith("CJK"):
+        name = ""  # It only repeats the code point.
+    return f"U+{ord(character):04X} {name}".rstrip()

@@ -1,0 +1,1 @@
+"""A result's dict as terminal text or HTML."""

@@ -1,0 +1,107 @@
+"""What the terminal and the HTML page both show, worked out once from a result's dict."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+import regex
+
+from ..characters import describe, script_of
+
+Data = Mapping[str, Any]
+
+# Controls, direction overrides and other invisibles. Joiners and variation selectors shape the text, so they stay.
+_HIDDEN = regex.compile(r"[[\p{Cc}\p{Cf}\p{Zl}\p{Zp}\p{Cs}]--[\u200c\u200d]]", regex.V1)
+_BLANK = regex.compile(r"[\p{Z}\p{C}\p{Default_Ignorable_Code_Point}]+")
+
+
+def visible(text: str) -> str:
+    """The text with everything that a terminal or browser would obey, or hide, written as an escape."""
+    pattern = _BLANK if _BLANK.fullmatch(text) else _HIDDEN
+    return pattern.sub(lambda match: "".join(map(_escape, match[0])), text)
+
+
+def _escape(character: str) -> str:
+    return "\\x20" if character == " " else character.encode("unicode_escape").decode()
+
+
+def percent(share: float) -> str:
+    """Never rounds a little loss away to 100% or 0%."""
+    if share in (0, 1):
+        return f"{share:.0%}"
+    return ">99.99%" if share > 0.9999 else "<0.01%" if share < 0.0001 else f"{share:.2%}"
+
+
+def headline(report: Data) -> str:
+    lossy, rows = report["num_rows_with_loss"], report["num_rows"]
+    if not lossy:
+        return f"No text is lost in {rows:,} row{'s' * (rows != 1)}"
+    return f"{lossy:,} of {rows:,} row{'s' * (rows != 1)} lose{'s' * (lossy == 1)} text ({percent(lossy / rows)})"
+
+
+def extension_headline(extension: Data) -> str:
+    count = len(extension["new_tokens"])
+    parameters = extension["num_new_parameters"]
+    return f"{count:,} new token{'s' * (count != 1)}" + (
+        f", {parameters:,} new parameters" if parameters else ""
+    )
+
+
+def figures(report: Data) -> dict[str, str]:
+    metrics, about = report["metrics"], "~" if report["num_sampled_rows"] else ""
+    return {
+        "Rows with loss": f"{report['num_rows_with_loss']:,}",
+        "Row coverage": percent(metrics["row_coverage"]),
+        "Character coverage": percent(metrics["character_coverage"]),
+        "UNK tokens": f"{report['num_unk_tokens']:,}",
+        "Tokens": f"{about}{report['num_tokens']:,}",
+        "Tokens per character": f"{about}{metrics['tokens_per_character']:.3f}",
+        "Tokens per word": f"{report['fragmentation']['tokens_per_word']:.2f}",
+    }
+
+
+def sample_note(report: Data) -> str:
+    rows = report["num_sampled_rows"]
+    return f"~ Estimated from a sample of {rows:,} rows. Loss counts are exact." if rows else ""
+
+
+def changes(extension: Data) -> dict[str, tuple[Data, Data]]:
+    """Before and after, for the train split and each eval set."""
+    return {
+        name: (pair["before"], pair["after"])
+        for name, pair in {"train": extension, **extension["evals"]}.items()
+    }
+
+
+def saving(before: Data, after: Data) -> str:
+    saved = before["num_tokens"] - after["num_tokens"]
+    about = "~" if before["num_sampled_rows"] else ""
+    return f"{about}{abs(saved):,} {'saved' if saved >= 0 else 'more'} ({abs(saved) / max(before['num_tokens'], 1):.1%})"
+
+
+def top(counts: Mapping[str, int], limit: int) -> list[tuple[str, int]]:
+    return list(islice(counts.items(), limit))
+
+
+def character_rows(report: Data, limit: int) -> list[tuple[str, int, str]]:
+    return [
+        (character, count, describe(character)) for character, count in top(report["lost_characters"], limit)
+    ]
+
+
+def loss_by_script(report: Data) -> list[tuple[str, int]]:
+    counts: Counter[str] = Counter()
+    for character, count in report["lost_characters"].items():
+        counts[script_of(character)] += count
+    return counts.most_common(12)
+
+
+def marked(example: Data) -> Iterator[tuple[str, bool]]:
+    """An example's text in stretches, each with whether it is lost."""
+    text, position = example["text"], 0
+    for start, end in example["spans"]:
+        yield _HIDDEN.sub(lambda match: _escape(match[0]), text[position:start]), False
+        yield visible(text[start:end]), True
+        position = end
+    yield _HIDDEN.sub(lambda match: _escape(match[0]), text[position:]), False

@@ -1,0 +1,124 @@
+"""Results for the terminal. Users' text only ever goes into `Text`, which `rich` does not read as markup."""
+
+import io
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from rich.console import Console, Group, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from . import summary
+from .summary import Data, visible
+
+TOP = 8
+
+
+def plain_text(result: Data) -> str:
+    output = io.StringIO()
+    Console(file=output, width=100, color_system=None, force_jupyter=False).print(renderable(result))
+    return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
+
+
+def renderable(result: Data) -> RenderableType:
+    return Group(*(_extension(result) if "new_tokens" in result else _report(result)))
+
+
+def comparison(reports: Mapping[str, Data]) -> RenderableType:
+    """Several tokenizers' reports on the same data, side by side."""
+    columns = [
+        summary.figures(report)
+        | {"Most lost": " ".join(visible(c) for c, _ in summary.top(report["lost_characters"], 6))}
+        | {"Findings": "\n".join(dict.fromkeys(finding["code"] for finding in report["findings"]))}
+        for report in reports.values()
+    ]
+    rows = [[label, *(column[label] for column in columns)] for label in columns[0]]
+    first = next(iter(reports.values()))
+    title = Text(f"{len(reports)} tokenizers on {first['num_rows']:,} rows", "bold")
+    return Group(title, _table(rows, ["", *map(visible, reports)]), *_note(first))
+
+
+def _report(report: Data) -> Iterator[RenderableType]:
+    yield Text(summary.headline(report), "bold red" if report["num_rows_with_loss"] else "bold green")
+    parts = next((report[key] for key in ("splits", "columns") if len(report[key]) > 1), {})
+    columns = [summary.figures(part) for part in (report, *parts.values())]
+    rows = [[label, *(column[label] for column in columns)] for label in columns[0]]
+    yield _table(rows, ["", "all", *map(visible, parts)] if parts else ())
+    yield from _note(report)
+    if characters := summary.character_rows(report, TOP):
+        yield _title(f"Lost characters ({len(report['lost_characters']):,} kinds)")
+        yield _table(([visible(c), f"{count:,}", name] for c, count, name in characters), left=(0, 2))
+    if report["lost_words"].keys() - report["lost_characters"].keys():
+        yield _title(f"Lost words ({len(report['lost_words']):,} kinds)")
+        yield _counts(report["lost_words"])
+    if not report["num_rows_with_loss"] and report["fragmentation"]["costliest_words"]:
+        yield _title("Words that cost the most tokens in the sample")
+        yield _counts(report["fragmentation"]["costliest_words"])
+    if report["examples"]:
+        yield _title("Examples")
+        yield _table(([f"row {item['row']}", _example(item)] for item in report["examples"][:3]), left=(0, 1))
+    yield from _findings(report["findings"])
+
+
+def _extension(extension: Data) -> Iterator[RenderableType]:
+    yield Text(f"vocab-extender: {summary.extension_headline(extension)}", "bold green")
+    changes = summary.changes(extension)
+    columns = [(summary.figures(before), summary.figures(after)) for before, after in changes.values()]
+    labels = "Rows with loss", "Row coverage", "Character coverage", "UNK tokens", "Tokens"
+    rows = [[label, *(f"{before[label]} -> {after[label]}" for before, after in columns)] for label in labels]
+    rows.append(["", *(summary.saving(*pair) for pair in changes.values())])
+    yield _table(rows, ["", *map(visible, changes)])
+    yield from _note(extension["before"])
+    if skipped := extension["skipped"]:
+        yield _title(f"Skipped ({len(skipped):,})")
+        yield _table(([visible(item["text"][:24]), item["reason"]] for item in skipped[:3]), left=(0, 1))
+    if extension["new_tokens"] or skipped:
+        yield from _findings(
+            [item for item in extension["after"]["findings"] if item["code"] != "fragmented"]
+        )
+        yield from _findings(
+            [item for item in extension["before"]["findings"] if item["code"] == "script_not_covered"]
+        )
+    else:
+        yield from _findings(extension["before"]["findings"])
+
+
+def _findings(findings: Sequence[Data]) -> Iterator[RenderableType]:
+    if findings:
+        yield _title("Findings")
+        yield _table(
+            ([Text(item["code"], "yellow"), visible(item["message"])] for item in findings), left=(0, 1)
+        )
+
+
+def _example(example: Data) -> Text:
+    stretches = summary.marked(example)
+    return Text.assemble(*((f"⟦{text}⟧", "bold red") if lost else text for text, lost in stretches))
+
+
+def _counts(counts: Mapping[str, int]) -> RenderableType:
+    items = [(visible(word[:30]), count) for word, count in summary.top(counts, TOP)]
+    return Padding(
+        Text("   ").join(Text.assemble(word, (f" ×{count:,}", "dim")) for word, count in items), (0, 2)
+    )
+
+
+def _note(report: Data) -> Iterator[RenderableType]:
+    if note := summary.sample_note(report):
+        yield Text(f"  {note}", "dim")
+
+
+def _title(text: str) -> Text:
+    return Text(f"\n{text}", "bold")
+
+
+def _table(
+    rows: Iterable[Sequence[str | Text]], header: Sequence[str] = (), left: Sequence[int] = (0,)
+) -> RenderableType:
+    cells = [[Text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]
+    table = Table(box=None, show_header=bool(header), padding=(0, 0, 0, 2), header_style="bold")
+    for index, name in enumerate(header or [""] * len(cells[0])):
+        table.add_column(Text(name), justify="left" if index in left else "right", overflow="fold")
+    for row in cells:
+        table.add_row(*row)
+    return table

@@ -1,0 +1,1 @@
+"""One view of any tokenizer, and the edits that its model accepts."""

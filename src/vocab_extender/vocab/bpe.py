@@ -1,0 +1,98 @@
+"""BPE, on characters or bytes: one symbol each, then merges in the order of their rank."""
+
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+from tokenizers.models import BPE
+
+from .family import Editor, Family, Loss
+
+
+class BpeFamily(Family):
+    def __init__(self, model: BPE) -> None:
+        super().__init__(model)
+        self.unk_token = model.unk_token
+        self.prefix = model.continuing_subword_prefix or ""
+        self.suffix = model.end_of_word_suffix or ""
+        self.byte_fallback = model.byte_fallback
+        self.fuses_unk = model.fuse_unk
+        lacks_unk = self.unk_token is not None and not self.has(self.unk_token)
+        if model.dropout or lacks_unk:
+            spec = self.spec()
+            if lacks_unk:
+                spec["vocab"][self.unk_token] = len(spec["vocab"])
+            self.model = _build(spec | {"dropout": None})
+
+    def symbols(self, word: str, *, initial: bool = True) -> list[str]:
+        symbols = [self.prefix + character for character in word]
+        if initial:
+            symbols[0] = word[0]
+            symbols[-1] += self.suffix
+        return symbols
+
+    def find_loss(self, word: str) -> Loss | None:
+        symbols = self.symbols(word)
+        missing = {symbol for symbol in set(symbols) if not (self.has(symbol) or self.falls_back(symbol))}
+        if not missing or (self.original.ignore_merges and self.has(word)):
+            return None
+        unk_tokens = sum(token.value == self.unk_token for token in self.model.tokenize(word))
+        return Loss(self.cause, unk_tokens, [i for i, symbol in enumerate(symbols) if symbol in missing])
+
+    def always_loses(self, symbol: str) -> bool:
+        special = self.prefix or self.suffix or self.byte_fallback or self.original.ignore_merges
+        return not special and not self.has(symbol)
+
+    def edit(self, added: Mapping[str, int]) -> "BpeEditor":
+        return BpeEditor(self, added)
+
+
+class BpeEditor(Editor):
+    family: BpeFamily
+
+    def __init__(self, family: BpeFamily, added: Mapping[str, int]) -> None:
+        self.spec = family.spec()
+        super().__init__(family, self.spec["vocab"], added)
+        self.ranks = {(left, right): rank for rank, (left, right) in enumerate(self.spec["merges"])}
+        self.new_merges: list[tuple[str, str]] = []
+
+    @property
+    def changed(self) -> bool:
+        return bool(self.new or self.new_merges)
+
+    def split(self, word: str, *, initial: bool = True) -> list[str]:
+        if self.spec["ignore_merges"] and word in self:
+            return [word]
+        return self._apply_merges(self.family.symbols(word, initial=initial))
+
+    def spares_clean_text(self, parts: Sequence[str]) -> bool:
+        return any(part in self.new for part in parts)
+
+    def add_word(self, parts: Sequence[str], count: int, *, eager: bool) -> None:
+        # Growing outward from a new token means that no merge joins two old ones.
+        tokens = self._apply_merges(list(parts))
+        while len(tokens) > 1:
+            index = next((i for i, token in enumerate(tokens) if token in self.new), 0)
+            index = min(index, len(tokens) - 2)
+            self.add_merge(tokens[index], tokens[index + 1], count)
+            tokens = self._apply_merges(tokens)
+
+    def add_merge(self, left: str, right: str, count: int) -> None:
+        if (left, right) not in self.ranks:
+            self.ranks[left, right] = len(self.spec["merges"]) + len(self.new_merges)
+            self.new_merges.append((left, right))
+            self.add(self.join([left, right]), count, [left, right])
+
+    def build(self) -> BPE:
+        return _build(self.spec | {"vocab": self.vocab(), "merges": self.spec["merges"] + self.new_merges})
+
+    def _apply_merges(self, tokens: list[str]) -> list[str]:
+        while ranked := [(self.ranks[p], i) for i, p in enumerate(pairwise(tokens)) if p in self.ranks]:
+            _, index = min(ranked)
+            tokens[index : index + 2] = [self.join(tokens[index : index + 2])]
+        return tokens
+
+
+def _build(spec: dict[str, Any]) -> BPE:
+    settings = {name: value for name, value in spec.items() if value is not None and name != "type"}
+    return BPE(**settings | {"merges": [tuple(pair) for pair in spec["merges"]]})

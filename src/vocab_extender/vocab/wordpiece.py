@@ -1,0 +1,85 @@
+"""WordPiece: greedy longest match, and one UNK for a whole word that fails."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+
+from tokenizers.models import WordPiece
+
+from .family import Editor, Family, Loss
+
+
+class WordPieceFamily(Family):
+    max_word_length: int
+
+    def __init__(self, model: WordPiece) -> None:
+        super().__init__(model)
+        self.unk_token = model.unk_token
+        self.prefix = model.continuing_subword_prefix
+        self.max_word_length = model.max_input_chars_per_word
+        if not self.has(model.unk_token):
+            vocab = self.spec()["vocab"]
+            self.model = self.build(vocab | {model.unk_token: len(vocab)})
+
+    def build(self, vocab: dict[str, int]) -> WordPiece:
+        return WordPiece(
+            vocab,
+            unk_token=self.unk_token,
+            continuing_subword_prefix=self.prefix,
+            max_input_chars_per_word=self.max_word_length,
+        )
+
+    def find_loss(self, word: str) -> Loss | None:
+        if len(word) > self.max_word_length:
+            return Loss("too_long", 1, ())
+        if self.has(word) or self.model.tokenize(word)[0].value != self.unk_token:
+            return None
+        positions = [
+            start for start, token in _match(word, self.prefix, self.has, True) if not self.has(token)
+        ]
+        return Loss("unknown", 1, positions) if positions else None
+
+    def edit(self, added: Mapping[str, int]) -> "WordPieceEditor":
+        return WordPieceEditor(self, self.spec()["vocab"], added)
+
+
+class WordPieceEditor(Editor):
+    family: WordPieceFamily
+
+    def split(self, word: str, *, initial: bool = True) -> list[str]:
+        return [token for _, token in _match(word, self.family.prefix, self.__contains__, initial)]
+
+    def spares_clean_text(self, parts: Sequence[str]) -> bool:
+        # A longer word that starts the same way fails at the same place, unless on the way there
+        # an old piece reaches past the end of this one.
+        for index, part in enumerate(parts):
+            if index and self._is_start_of_old_piece(self.join(parts[index:])):
+                return False
+            if part not in self.old:
+                return True
+        return False
+
+    def build(self) -> WordPiece:
+        return self.family.build(self.vocab())
+
+    def _is_start_of_old_piece(self, text: str) -> bool:
+        index = bisect_right(self._sorted, text)
+        return index < len(self._sorted) and self._sorted[index].startswith(text)
+
+    @cached_property
+    def _sorted(self) -> list[str]:
+        return sorted(self.old)
+
+
+def _match(word: str, prefix: str, has: Callable[[str], bool], initial: bool) -> list[tuple[int, str]]:
+    """WordPiece's own matching, except that it steps over a character that it cannot match."""
+    tokens = []
+    start = 0
+    while start < len(word):
+        lead = "" if initial and start == 0 else prefix
+        end = len(word)
+        while end > start + 1 and not has(lead + word[start:end]):
+            end -= 1
+        tokens.append((start, lead + word[start:end]))
+        start = end
+    return tokens
