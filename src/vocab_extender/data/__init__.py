@@ -1,0 +1,1 @@
+"""Reading text out of datasets, and writing ids back."""

@@ -1,0 +1,118 @@
+"""Cutting rows into batches of about the same number of bytes."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ..errors import VocabExtenderError
+from .cells import Cells, cells_of, offsets_of, strings_in
+
+BATCH_BYTES = 2 << 20
+MAX_ROW_BYTES = 32 << 20
+TEXT = "text"
+"""The column name of plain strings."""
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    start: int
+    num_rows: int
+    columns: dict[str, Cells]
+
+
+def table_batches(table: pa.Table, start: int) -> Iterator[Batch]:
+    """Halve a table until its parts are small. Until then it is only a view of the dataset's memory."""
+    size = table.nbytes
+    if size > 1.5 * BATCH_BYTES and len(table) > 1:
+        step = -(-len(table) // (size // BATCH_BYTES + 1))
+        for offset in range(0, len(table), step):
+            yield from table_batches(table.slice(offset, step), start + offset)
+    elif len(table):
+        columns = {name: cells_of(table[name].combine_chunks()) for name in table.column_names}
+        if size > MAX_ROW_BYTES:
+            _check_size(start, sum(int(np.ptp(offsets_of(cells.texts))) for cells in columns.values()))
+        yield Batch(start, len(table), columns)
+
+
+def stream_batches(tables: Iterable[pa.Table]) -> Iterator[Batch]:
+    start = size = 0
+    held: list[pa.Table] = []
+    for table in tables:
+        if held and (size >= BATCH_BYTES or table.schema != held[0].schema):
+            yield from table_batches(pa.concat_tables(held), start)
+            start, size, held = start + sum(map(len, held)), 0, []
+        held.append(table)
+        size += table.nbytes
+    if held:
+        yield from table_batches(pa.concat_tables(held), start)
+
+
+def python_batches(rows: Iterable[Any], columns: Sequence[str] | None) -> Iterator[Batch]:
+    """Batches of strings or row dicts. Without `columns`, every key that holds text is read."""
+    found: dict[str, tuple[list[bytes], list[int]]] = defaultdict(lambda: ([], []))
+    start = size = count = 0
+    for row in rows:
+        before = size
+        for name, value in as_row(row, start + count).items():
+            if columns is not None and name not in columns:
+                continue
+            if columns is not None and isinstance(value, int | float | bytes):
+                raise VocabExtenderError(
+                    f"Column {name!r} holds {value!r:.40} in row {start + count}, which is not text. Name a "
+                    "text column, and use None for a missing value."
+                )
+            for text in (value,) if isinstance(value, str) else strings_in(value):
+                encoded, indices = found[name]
+                if text:
+                    encoded.append(_utf8(text, start + count))
+                    indices.append(count)
+                    size += len(encoded[-1])
+        _check_size(start + count, size - before)
+        count += 1
+        if size + 16 * count >= BATCH_BYTES:
+            yield _batch(start, count, found)
+            start, size, count = start + count, 0, 0
+            found.clear()
+    if count:
+        yield _batch(start, count, found)
+
+
+def as_row(row: Any, number: int) -> Mapping[str, Any]:
+    if row is None or isinstance(row, str):
+        return {TEXT: row}
+    if isinstance(row, Mapping):
+        return row
+    raise VocabExtenderError(
+        f"Row {number} is a {type(row).__name__}, and rows must be strings or dicts. Wrap a list of words or "
+        "messages as {'text': row}, decode bytes, and use None for a missing value."
+    )
+
+
+def _batch(start: int, count: int, found: Mapping[str, tuple[list[bytes], list[int]]]) -> Batch:
+    columns = {
+        name: Cells(pa.array(encoded, pa.large_binary()).view(pa.large_string()), np.array(rows, np.int64))
+        for name, (encoded, rows) in found.items()
+    }
+    return Batch(start, count, columns)
+
+
+def _utf8(text: str, row: int) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        raise VocabExtenderError(
+            f"Row {row} holds the lone surrogate U+{ord(text[error.start]):04X}, which is not valid text. Read "
+            "the source again with its right encoding, or clean it with text.encode(errors='replace').decode()."
+        ) from None
+
+
+def _check_size(row: int, size: int) -> None:
+    if size > MAX_ROW_BYTES:
+        raise VocabExtenderError(
+            f"Row {row} holds {size:,} bytes of text, and the limit is {MAX_ROW_BYTES >> 20} MiB. "
+            "Split it into shorter rows."
+        )

@@ -1,0 +1,66 @@
+"""The tokenizing half of `extend_and_tokenize`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from datasets import Dataset
+
+from ..errors import VocabExtenderError
+from ..vocab.view import View
+from .fingerprint import derived_fingerprint
+from .source import Source, splits_of
+
+Preprocess = Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
+class Encode:
+    """A batched function for one string column or a pair, and perhaps a target. A null cell is empty text."""
+
+    tokenizer: Any
+    columns: Sequence[str]
+    target: str | None
+    max_length: int | None
+
+    def check(self, source: Source) -> None:
+        names = [*self.columns, *([self.target] if self.target else [])]
+        source.columns_to_audit(names)
+        row = source.dataset.with_format(None)[0] if isinstance(source.dataset, Dataset) else source.head[0]
+        if len(self.columns) > 2 or any(source.is_list(n) or isinstance(row.get(n), dict) for n in names):
+            raise VocabExtenderError(
+                f"extend_and_tokenize encodes one string column or a pair, and {list(self.columns)} is neither. "
+                "Pass the batched function that encodes it as preprocess=."
+            )
+
+    def __call__(self, batch: Any) -> Any:
+        settings = {"truncation": self.max_length is not None, "max_length": self.max_length}
+        encoded = self.tokenizer(*([text or "" for text in batch[name]] for name in self.columns), **settings)
+        if self.target is not None:
+            targets = [text or "" for text in batch[self.target]]
+            encoded["labels"] = self.tokenizer(text_target=targets, **settings)["input_ids"]
+        return encoded
+
+
+def tokenized(dataset: Any, function: Preprocess, view: View, num_proc: int | None) -> Any:
+    """`dataset.map(function)`, never served from a cache that another vocabulary filled."""
+    if (splits := splits_of(dataset)) is not None:
+        return type(dataset)(
+            {name: tokenized(splits[str(name)], function, view, num_proc) for name in dataset}
+        )
+    if not isinstance(dataset, Dataset):
+        return dataset.map(function, batched=True)
+    mapped = dataset.with_format(None).map(
+        function,
+        batched=True,
+        num_proc=None if view.has_python else num_proc,
+        new_fingerprint=derived_fingerprint(dataset, view.fingerprint, function),
+        desc="Tokenizing",
+    )
+    settings = dataset.format
+    if settings["type"] is None:
+        return mapped
+    columns = settings["columns"] + [name for name in mapped.column_names if name not in dataset.column_names]
+    return mapped.with_format(
+        settings["type"], columns, settings["output_all_columns"], **settings["format_kwargs"]
+    )

@@ -1,0 +1,1 @@
+"""From a dataset and a tokenizer to a Report. Imports no torch."""

@@ -1,0 +1,185 @@
+"""What happens to each batch."""
+
+from collections import Counter, defaultdict
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..data.batches import Batch
+from ..data.cells import Cells, bytes_of, offsets_of
+from ..options import Options
+from ..vocab.view import View
+from .fast import CodePoints, FastCounter, counts_by_character, lengths_of
+from .findings import count_misdecoded
+from .fragmentation import WordCosts, measure
+from .plain import PlainCounter
+from .sample import Excerpt, Sample, row_keys
+from .screen import screen_for
+from .segment import count_words, load_segmenter
+from .tally import Scan, Tally
+
+COUNTED_CHARACTERS = 20_000  # Of a sampled row, so that a sample of books stays small.
+EXCERPT_CHARACTERS = 2_000
+
+
+class Scanner:
+    """Adds batches to a `Scan`. Given the rows that had loss before a repair, it looks for loss only there."""
+
+    def __init__(self, view: View, options: Options, num_rows: int | None, only: np.ndarray | None) -> None:
+        self.view = view
+        self.only = only
+        self.sample_size = options.sample_size
+        self.num_rows = num_rows
+        self.segmenter = options.segmenter and load_segmenter(options.segmenter)
+        self.plain = PlainCounter(view)
+        screen = screen_for(view)
+        self.fast = screen and FastCounter(screen, self.plain)
+        self._start()
+
+    def _start(self) -> None:
+        self.scan = Scan(Sample(self.sample_size))
+        if self.num_rows is not None:
+            self.scan.sample.expect(self.num_rows)
+        self._histograms: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(0x110000, np.int64))
+
+    def add(self, batch: Batch) -> None:
+        scan, sample = self.scan, self.scan.sample
+        keys = row_keys(batch.start, batch.start + batch.num_rows)
+        if sample.size is not None:
+            sample.counted.offer(keys)
+            sample.worded.offer(keys)
+        lossy_rows = np.zeros(batch.num_rows, bool)
+        lossy_cells = {}
+        for name, cells in batch.columns.items():
+            tally = scan.columns.setdefault(name, Tally())
+            lengths = lengths_of(cells.texts)
+            tally.characters += int(lengths.sum())
+            self._sample(name, cells, lengths, keys[cells.rows], batch.start)
+            if self.only is not None:
+                wanted = self.only[batch.start + cells.rows]
+                cells, lengths = cells.where(wanted), lengths[wanted]
+            if len(lengths):
+                lossy = self._count(cells, lengths, batch.start, tally, self._histograms[name])
+                lossy_cells[name] = cells, np.flatnonzero(lossy)
+                lossy_rows[cells.rows[lossy]] = True
+                tally.rows_with_loss += int(np.count_nonzero(np.diff(cells.rows[lossy], prepend=-1)))
+        scan.num_rows += batch.num_rows
+        scan.rows_with_loss += int(lossy_rows.sum())
+        if self.num_rows is not None:
+            scan.lossy_bits[batch.start] = np.packbits(lossy_rows).tobytes()
+        sample.lossy.offer(keys[lossy_rows])
+        for name, (cells, indices) in lossy_cells.items():
+            picked = indices[keys[cells.rows[indices]] <= sample.lossy.limit]
+            self._keep_lossy(name, Cells(cells.texts.take(picked), cells.rows[picked]), keys, batch.start)
+        sample.trim()
+
+    def finish(self) -> Scan:
+        """The counts since the last call."""
+        scan = self.scan
+        for name, histogram in self._histograms.items():
+            tally = scan.columns[name]
+            tally.seen = Counter(counts_by_character(histogram))
+            if self.fast:
+                words = tally.words
+                tally.words = {} if self.segmenter else words
+                self.fast.count_solos(histogram, tally)
+                tally.words = words if self.segmenter else tally.words
+        self._start()
+        return scan
+
+    def _count(
+        self, cells: Cells, lengths: np.ndarray, start: int, tally: Tally, seen: np.ndarray
+    ) -> np.ndarray:
+        """Count a column's part of a batch, and return a mask of the cells with loss."""
+        texts = cells.texts
+        if (marker := self.view.family.unk_token) and marker.encode() in bytes_of(texts).to_pybytes():
+            tally.markers += pc.sum(pc.count_substring(texts, marker)).as_py()
+        looked_at = np.ones(len(texts), bool)
+        if self.fast and np.ptp(offsets_of(texts)) < 1.05 * lengths.sum():  # Nearly all ASCII.
+            looked_at = self.fast.worth_a_look(texts)
+            texts, lengths = cells.where(looked_at).texts, lengths[looked_at]
+        lossy = np.zeros(len(looked_at), bool)
+        if not len(texts):
+            return lossy
+        points = CodePoints(texts).points
+        histogram = np.bincount(points)
+        seen[: len(histogram)] += histogram
+        tally.misdecoded += count_misdecoded(texts, histogram)
+
+        words = tally.words
+        tally.words = {} if self.segmenter else words  # The segmenter's words replace the tokenizer's.
+        lossy[looked_at] = self._find(texts, lengths, points, histogram, tally)
+        if self.segmenter:
+            tally.words = words
+            found = cells.where(lossy)
+            rows = zip((start + found.rows).tolist(), found.texts.to_pylist(), strict=True)
+            count_words(rows, self.segmenter, self.plain, tally)
+        return lossy
+
+    def _find(
+        self,
+        texts: pa.LargeStringArray,
+        lengths: np.ndarray,
+        points: np.ndarray,
+        histogram: np.ndarray,
+        tally: Tally,
+    ) -> np.ndarray:
+        if self.view.lossless:
+            return np.zeros(len(texts), bool)
+        if self.fast:
+            return self.fast.count(texts, lengths, points, histogram, tally)
+        strings = texts.to_pylist()
+        found = self.plain.count(Counter(strings), tally)
+        return np.array([text in found for text in strings])
+
+    def _sample(self, name: str, cells: Cells, lengths: np.ndarray, keys: np.ndarray, start: int) -> None:
+        sample = self.scan.sample
+        if sample.size is None:
+            costs = measure(self.view, cells.texts.to_pylist())
+            sample.word_costs.setdefault(name, WordCosts()).merge(costs)
+            sample.add_counts(name, np.array([[0, costs.tokens, costs.characters]]))
+            return
+        picked = np.flatnonzero(keys <= sample.counted.limit)
+        texts, rows = _row_starts(cells, lengths, picked, COUNTED_CHARACTERS)
+        tokens = list(map(len, self.view.encode(self.view.encoder, texts, ids_only=True)))
+        sample.add_counts(name, np.array([keys[rows], tokens, list(map(len, texts))], np.int64).T)
+        texts, rows = _row_starts(
+            cells, lengths, picked[keys[picked] <= sample.worded.limit], EXCERPT_CHARACTERS
+        )
+        for index, text in zip(rows.tolist(), texts, strict=True):
+            sample.word_excerpts.append(Excerpt(int(keys[index]), start + int(cells.rows[index]), name, text))
+
+    def _keep_lossy(self, name: str, cells: Cells, keys: np.ndarray, start: int) -> None:
+        room: dict[int, int] = {}
+        for row, text in zip(cells.rows.tolist(), cells.texts.to_pylist(), strict=True):
+            if room.setdefault(row, EXCERPT_CHARACTERS) > 0:
+                room[row] -= len(text)
+                excerpt = self._lossy_part(text) if len(text) > EXCERPT_CHARACTERS else text
+                self.scan.sample.lossy_excerpts.append(Excerpt(int(keys[row]), start + row, name, excerpt))
+
+    def _lossy_part(self, text: str) -> str:
+        step = EXCERPT_CHARACTERS * 3 // 4  # The overlap keeps a word that is too long in one piece.
+        for start in range(0, len(text), 20 * step):
+            parts = [
+                text[i : i + EXCERPT_CHARACTERS]
+                for i in range(start, min(start + 20 * step, len(text)), step)
+            ]
+            texts = pa.array(parts, pa.large_string())
+            points = CodePoints(texts).points
+            lossy = self._find(texts, lengths_of(texts), points, np.bincount(points), Tally())
+            if lossy.any():
+                return parts[int(lossy.argmax())]
+        return text[:EXCERPT_CHARACTERS]
+
+
+def _row_starts(
+    cells: Cells, lengths: np.ndarray, picked: np.ndarray, limit: int
+) -> tuple[list[str], np.ndarray]:
+    """The picked cells' text, up to `limit` characters for each row, and the cells that it comes from."""
+    rows = cells.rows[picked]
+    before = np.cumsum(lengths[picked]) - lengths[picked]
+    room = limit - (before - before[np.searchsorted(rows, rows)])
+    picked, room = picked[room > 0], room[room > 0]
+    texts = cells.texts.take(picked).to_pylist()
+    return [text[:end] for text, end in zip(texts, room.tolist(), strict=True)], picked

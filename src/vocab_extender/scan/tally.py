@@ -1,0 +1,101 @@
+"""The counts that a scan collects. Merging them is associative, so processes and ranks can share the work."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from .sample import Sample
+
+MAX_LOST_WORDS = 1_000_000
+MAX_WORD_LENGTH = 200
+
+
+@dataclass
+class Tally:
+    """One column's counts. A key of `words` starts with a space where the word's token would."""
+
+    rows_with_loss: int = 0
+    characters: int = 0
+    unk_tokens: int = 0
+    markers: int = 0
+    misdecoded: int = 0
+    seen: Counter[str] = field(default_factory=Counter)
+    lost: Counter[str] = field(default_factory=Counter)
+    causes: Counter[str] = field(default_factory=Counter)
+    words: dict[str, int] = field(default_factory=dict)
+    words_truncated: bool = False
+
+    def add_words(self, counts: Iterable[tuple[str, int]]) -> None:
+        words = self.words
+        for word, count in counts:
+            if len(word) > MAX_WORD_LENGTH:
+                word = word[: MAX_WORD_LENGTH - 1] + "…"
+            words[word] = words.get(word, 0) + count
+        if len(words) > MAX_LOST_WORDS * 1.25:  # With slack, since each cut sorts the counts.
+            self.cap_words()
+
+    def cap_words(self) -> None:
+        if len(self.words) > MAX_LOST_WORDS:
+            counts = np.fromiter(self.words.values(), np.int64)
+            keep = np.zeros(len(counts), bool)
+            keep[np.argsort(-counts, kind="stable")[:MAX_LOST_WORDS]] = True
+            self.words = {
+                word: count for (word, count), kept in zip(self.words.items(), keep, strict=True) if kept
+            }
+            self.words_truncated = True
+
+    def merge(self, other: "Tally") -> None:
+        for name in "rows_with_loss", "characters", "unk_tokens", "markers", "misdecoded":
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.seen.update(other.seen)
+        self.lost.update(other.lost)
+        self.causes.update(other.causes)
+        self.words_truncated |= other.words_truncated
+        self.add_words(other.words.items())
+
+
+@dataclass
+class Scan:
+    """One split's counts."""
+
+    sample: Sample
+    num_rows: int = 0
+    rows_with_loss: int = 0
+    columns: dict[str, Tally] = field(default_factory=dict)
+    lossy_bits: dict[int, bytes] = field(default_factory=dict)
+    """For a `Dataset`, one bit for each row, by the first row of its batch."""
+
+    def merge(self, other: "Scan") -> None:
+        self.num_rows += other.num_rows
+        self.rows_with_loss += other.rows_with_loss
+        self.lossy_bits |= other.lossy_bits
+        self.sample.merge(other.sample)
+        for name, tally in other.columns.items():
+            self.columns.setdefault(name, Tally()).merge(tally)
+
+    def total(self) -> Tally:
+        return total_of(list(self.columns.values()))
+
+    def lossy_rows(self) -> np.ndarray:
+        """A mask of the rows with loss."""
+        mask = np.zeros(self.num_rows, bool)
+        for start, bits in self.lossy_bits.items():
+            mask[start + np.flatnonzero(np.unpackbits(np.frombuffer(bits, np.uint8)))] = True
+        return mask
+
+
+def total_of(tallies: list[Tally]) -> Tally:
+    if len(tallies) == 1:
+        return tallies[0]
+    total = Tally()
+    for tally in tallies:
+        total.merge(tally)
+    total.cap_words()
+    return total
+
+
+def by_count(counts: Mapping[str, int]) -> dict[str, int]:
+    """Most frequent first, and ties in code point order, whatever order they were found in."""
+    return {key: counts[key] for key in sorted(sorted(counts), key=counts.__getitem__, reverse=True)}
