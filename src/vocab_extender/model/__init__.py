@@ -1,0 +1,1 @@
+"""From new tokens to embedding rows. Imports no datasets."""

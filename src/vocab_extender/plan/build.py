@@ -1,0 +1,135 @@
+"""Building the extended vocabulary on a copy, and checking it there."""
+
+import hashlib
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+from ..characters import REPLACEMENT
+from ..data.source import Source
+from ..errors import VocabExtenderError
+from ..options import Options
+from ..results import NewToken, Skipped
+from ..scan.run import Team, scan
+from ..scan.tally import Scan
+from ..vocab.family import Editor
+from ..vocab.record import Round, read_record
+from ..vocab.view import View
+from .compress import add_compressing, sample_texts
+from .pieces import new_tokens
+from .repair import add_characters, add_words, beyond_repair
+from .requested import add_requested, add_stranded
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`new` previews the extended tokenizer, and `rounds` is its whole record. Nothing has changed yet."""
+
+    old: View
+    new: View
+    before: Scan
+    after: Scan
+    tokens: tuple[NewToken, ...]
+    skipped: tuple[Skipped, ...]
+    rounds: tuple[Round, ...]
+
+    @property
+    def changes_tokenizer(self) -> bool:
+        return self.new is not self.old
+
+
+def recorded_rounds(view: View) -> tuple[Round, ...]:
+    if view.wrapper is None:
+        return ()
+    rounds = read_record(view.wrapper.init_kwargs)
+    # `train_new_from_iterator` hands the record on to a vocabulary that it does not describe.
+    holds = all(
+        view.backend.token_to_id(token.text) == token.id for entry in rounds for token in entry.tokens
+    )
+    return rounds if holds else ()
+
+
+def unchanged(view: View, before: Scan, skipped: Sequence[Skipped] = ()) -> Plan:
+    return Plan(view, view, before, before, (), tuple(skipped), recorded_rounds(view))
+
+
+def make_plan(source: Source, view: View, before: Scan, options: Options, team: Team) -> Plan:
+    tally = before.total()
+    if not _mendable(before) and not options.changes_clean_rows:
+        return unchanged(view, before, list(beyond_repair(view, tally)))
+    rounds = recorded_rounds(view)
+    editor = view.family.edit(view.added_ids)
+    add_characters(view, editor, _mendable(before))
+    extra, skipped = add_words(view, editor, tally, options)
+    repair = set(editor.new)
+    requested, refused = add_requested(view, editor, options.tokens)
+    extra += requested
+    skipped += refused
+
+    def preview() -> View:
+        return View(view.tokenizer, editor.build(), extra)
+
+    compressed = {}
+    if options.compress or len(editor.new) > len(repair):
+        texts, share = sample_texts(source, before)
+        if len(editor.new) > len(repair):
+            _count_uses(preview(), editor, set(editor.new) - repair, texts, share)
+        digest = hashlib.sha256("\0".join(sorted(texts)).encode()).hexdigest()[:16]
+        budget = options.compress - max((entry.compressed.get(digest, 0) for entry in rounds), default=0)
+        if budget > 0:
+            size = len(editor.new)
+            add_compressing(preview(), editor, texts, budget, share)
+            compressed[digest] = options.compress
+            if (learned := len(editor.new) - size) < budget:
+                reason = (
+                    f"The text yields only {learned:,} tokens that would shorten it, so no more were added."
+                )
+                skipped.append(Skipped(f"compress={options.compress}", reason))
+                warnings.warn(f"compress={options.compress}: {reason}", stacklevel=2)
+        if view.family.max_word_length is not None and any(
+            editor.new[t].parts for t in set(editor.new) - repair
+        ):
+            add_stranded(view, editor)
+    if not editor.changed and not extra:
+        return unchanged(view, before, [*skipped, *beyond_repair(view, tally)])
+
+    # A new piece can move WordPiece's greedy match onto a character that has no piece there.
+    while True:
+        new = preview()
+        repaired = None if options.changes_clean_rows else before
+        after = scan(source, list(before.columns), new, options, team, repaired)
+        size = len(editor.new)
+        add_characters(view, editor, _mendable(after), every_form=True)
+        if len(editor.new) == size:
+            break
+    if not options.changes_clean_rows:
+        _check_clean_rows(view, new, before)
+    tokens = new_tokens(view, editor)
+    skipped += beyond_repair(new, after.total())
+    return Plan(view, new, before, after, tokens, tuple(skipped), (*rounds, Round(tokens, compressed)))
+
+
+def _mendable(scan: Scan) -> dict[str, int]:
+    return {character: count for character, count in scan.total().lost.items() if character != REPLACEMENT}
+
+
+def _count_uses(view: View, editor: Editor, tokens: set[str], texts: Sequence[str], share: float) -> None:
+    uses = Counter(chain.from_iterable(e.ids for e in view.encode(view.encoder, texts, ids_only=True)))
+    ids = editor.vocab()
+    for token in tokens:
+        editor.new[token].count = round(uses[ids[token]] / share)
+
+
+def _check_clean_rows(old: View, new: View, before: Scan) -> None:
+    """The editors are built to leave text without loss alone. This checks it on the sampled rows."""
+    excerpts = before.sample.word_excerpts
+    texts = [excerpt.text for excerpt in excerpts]
+    encodings = (view.encode(view.encoder, texts, ids_only=True) for view in (old, new))
+    for excerpt, was, now in zip(excerpts, *encodings, strict=True):
+        if was.ids != now.ids and not any(map(old.family.find_loss, old.words(excerpt.text))):
+            raise VocabExtenderError(
+                f"Extending this tokenizer would change the ids of row {excerpt.row}, which has no loss. "
+                "Try max_words=0, and please report the tokenizer and the row."
+            )

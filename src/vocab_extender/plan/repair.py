@@ -1,0 +1,104 @@
+"""Tokens for what is lost: every character, then the frequent words."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+import regex
+from tokenizers import AddedToken
+
+from ..characters import REPLACEMENT, UNSPACED
+from ..options import Options
+from ..results import Skipped
+from ..scan.tally import Tally, by_count
+from ..vocab.family import Editor
+from ..vocab.view import View
+
+LONGEST_WORD = 50
+_TRAILING_PUNCTUATION = regex.compile(r"(?<=\w)\p{P}+$")
+_LEADING_PUNCTUATION = regex.compile(r"^ ?\p{P}+(?=\w)")
+
+
+def add_characters(view: View, editor: Editor, lost: Mapping[str, int], *, every_form: bool = False) -> None:
+    """Give each character a piece, in the positions that the pre-tokenizer can put it in."""
+    for character, count in by_count(lost).items():
+        forms = view.family.forms
+        if view.family.prefix and not every_form and not can_continue(view, character):
+            forms = lambda symbol: [symbol + end for end in {"": 0, view.family.suffix: 0}]  # noqa: E731
+        for symbol in view.spell(character) if view.byte_level else character:
+            for form in forms(symbol):
+                editor.add(form, count, view.fallback_tokens(form))
+
+
+def can_continue(view: View, character: str) -> bool:
+    """Whether the character can stand after the start of a pre-token."""
+    if view.has_python or view.byte_level:
+        return True
+    return any(character in word[1:] for word in view.words(f"a{character} {character * 2} !{character}"))
+
+
+def add_words(
+    view: View, editor: Editor, tally: Tally, options: Options
+) -> tuple[list[AddedToken], list[Skipped]]:
+    """Make single tokens of the lost words that save most. Some of a segmenter's need added tokens."""
+    candidates = []
+    for key, count in _without_punctuation(view, tally).items():
+        text = key.strip(" ")
+        if count >= options.min_word_count and text and len(text) <= LONGEST_WORD and REPLACEMENT not in text:
+            whole = not options.segmenter or len(view.words(text)) == 1
+            parts = split_key(view, editor, key) if whole else list(text)
+            if len(parts) > 1 and any(part not in editor.old for part in parts):
+                candidates.append((-count * (len(parts) - 1), key, count, parts, whole))
+    extra, skipped = [], []
+    taken = 0
+    for _, key, count, parts, whole in sorted(candidates):
+        if taken == options.max_words:
+            break
+        text = key.strip(" ")
+        if not whole and text not in editor and UNSPACED.search(text):
+            editor.add(text, count, [part for word in view.words(text) for part in editor.split(word)])
+            extra.append(AddedToken(text, normalized=False))
+        elif whole and all(part in editor for part in parts) and editor.spares_clean_text(parts):
+            editor.add_word(parts, count, eager=True)
+        else:
+            skipped.append(
+                Skipped(text, "One token for it could change text that has no loss. It is spelt in pieces.")
+            )
+            continue
+        taken += 1
+    return extra, skipped
+
+
+def split_key(view: View, editor: Editor, key: str) -> list[str]:
+    """The tokens of a word as the tally spells it, where a leading space marks the start of a word."""
+    family = view.family
+    if view.marker or view.byte_level:
+        return editor.split(view.spell(key), initial=key[0] == " " or not (family.prefix or family.suffix))
+    return editor.split(key.removeprefix(" "), initial=key[0] == " ")
+
+
+def beyond_repair(view: View, tally: Tally) -> Iterator[Skipped]:
+    """What is still lost after extending."""
+    for character in by_count(tally.lost):
+        if character == REPLACEMENT:
+            yield Skipped(
+                character, "U+FFFD marks damaged text. Name it in tokens= to give it a token anyway."
+            )
+        else:
+            yield Skipped(character, "It is lost even with a piece of its own.")
+    if tally.causes["too_long"]:
+        limit = view.family.max_word_length or 0
+        for key in by_count(tally.words):
+            if len(view.spell(key.strip(" "))) > limit or key.endswith("…"):
+                yield Skipped(
+                    key.strip(" "), f"too_long: WordPiece refuses a word of over {limit} characters."
+                )
+
+
+def _without_punctuation(view: View, tally: Tally) -> Counter[str]:
+    """The lost words, with `word,` counted as `word`."""
+    counts: Counter[str] = Counter()
+    for key, count in tally.words.items():
+        if not view.family.suffix:  # With one, `word` before a comma is spelt differently.
+            key = _LEADING_PUNCTUATION.sub("", _TRAILING_PUNCTUATION.sub("", key))
+        counts[key] += count
+    return counts
