@@ -1,0 +1,1 @@
+"""The vocab-extender command."""

@@ -1,0 +1,274 @@
+"""One of the Trainer's datasets: the text behind it, and its ids once the vocabulary has grown."""
+
+import warnings
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from datasets import Dataset, IterableDataset
+
+from ..data.encode import Preprocess
+from ..data.recipe import Recipe, fed_columns, find_recipe
+from ..data.source import Source, rows_of
+from ..data.stored import Stored
+from ..errors import VocabExtenderError
+from ..options import Options
+from ..plan.build import Plan
+from ..scan.tally import Scan
+from ..vocab.swap import keeping_settings
+from ..vocab.view import View
+from . import sft
+
+HEAD_ROWS = 1000
+EXTEND_FIRST = (
+    "Extend before you tokenize:\n"
+    "    from vocab_extender import extend\n"
+    "    extend(raw_dataset, tokenizer, model)"
+)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What all the feeds of one Trainer share."""
+
+    trainer: Any
+    view: View
+    options: Options
+    preprocess: Preprocess | None
+    audit_only: bool
+
+
+class Feed:
+    """`dataset` is what the Trainer holds, and `raw` is the text behind it, if the user named any."""
+
+    def __init__(self, name: str, dataset: Any, raw: Any, setting: Setting) -> None:
+        self.name, self.dataset, self.setting = name, dataset, setting
+        self.is_train = name == "train_dataset"
+        self.keyword = "dataset" if self.is_train else "eval_dataset"
+        self.is_sft = sft.prepares_its_data(setting.trainer)
+        self.raw = sft.text_of(setting.trainer, raw) if self.is_sft and raw is not None else raw
+        # A stream or a torch dataset may tokenize as it is read. Only its first rows can be examined.
+        self.lazy = not isinstance(dataset, Dataset | list | tuple)
+        table = dataset if isinstance(dataset, Dataset) else _table(dataset, HEAD_ROWS if self.lazy else None)
+        stored = Stored(table, setting.view)
+        self.stored = stored if stored.id_columns else None
+        text = self.raw if self.raw is not None else dataset
+        if (
+            _is_stream(text)
+            and setting.options.max_rows is None
+            and (raw is not None or Source(table).text_columns)
+        ):
+            raise VocabExtenderError(
+                f"{name} is a stream, which may be endless. Say how many rows to read, as in "
+                "VocabExtender(max_rows=100_000)."
+            )
+        source = Source(text, setting.options.max_rows)
+        self.source = source if raw is not None or source.text_columns else None
+        self._table = table
+        self._recipe: Recipe | sft.SftRecipe | None = None
+        self._changed = np.zeros(0, bool)
+
+    @property
+    def holds_unk(self) -> bool:
+        return self.stored is not None and bool(self.stored.has_unk.any())
+
+    def identity(self) -> tuple[int, str]:
+        """Enough to tell whether two processes were given the same rows."""
+        if self.source is None:
+            return len(self._table), ""
+        text = self.source.dataset
+        first = text.with_format(None)[0] if isinstance(text, Dataset) else self.source.head[0]
+        return len(self._table), repr([first.get(name) for name in self.source.text_columns])[:1000]
+
+    def no_text(self) -> VocabExtenderError:
+        why = "holds UNK ids" if self.holds_unk else "must be encoded again for the new tokens"
+        return VocabExtenderError(
+            f"{self.name} {why}, and has no text to rebuild them from. Keep its text columns, or pass the raw "
+            f"dataset as VocabExtender({self.keyword}=...). Or else: {EXTEND_FIRST}"
+        )
+
+    def columns(self) -> list[str]:
+        """The columns that the model is fed."""
+        assert self.source is not None
+        options, source = self.setting.options, self.source
+        if options.columns and (self.is_train or set(options.columns) <= set(source.text_columns)):
+            return source.columns_to_learn_from(options.columns)
+        if self.is_sft and (columns := sft.columns_of(self.setting.trainer, source.text_columns)):
+            return columns
+        if self.stored is not None:
+            try:
+                if columns := list(self._find([]).columns):
+                    return columns
+            except VocabExtenderError:
+                pass  # It matters only if there is something to add, and `prove` says so then.
+        elif isinstance(self.dataset, Dataset) and self.dataset.format["type"] == "custom":
+            transform = self.dataset.format["format_kwargs"]["transform"]
+            with keeping_settings(self.setting.view.backend), torch.random.fork_rng(devices=[]):
+                if columns := fed_columns(
+                    transform, self.dataset.with_format(None)[:32], source.text_columns
+                ):
+                    return columns
+        try:
+            return source.columns_to_learn_from(None)
+        except VocabExtenderError:
+            # Stored ids will be proven or refused, so reading too much cannot put a label in the vocabulary.
+            if source.text_columns and (
+                self.setting.audit_only or (self.stored is not None and not self.lazy)
+            ):
+                return source.text_columns
+            raise
+
+    def prove(self, scan: Scan | None, plan: Plan) -> None:
+        """Make sure, while the tokenizer is still the old one, that stale ids can be rebuilt."""
+        if self.stored is None:
+            return
+        options = self.setting.options
+        if scan is None:
+            if plan.changes_tokenizer and not self.lazy and (self.holds_unk or options.changes_clean_rows):
+                raise self.no_text()
+            return
+        total = scan.total()
+        if not plan.changes_tokenizer:
+            if self.holds_unk and not (scan.rows_with_loss or total.markers or options.max_rows):
+                self._find([])  # The UNKs are from an older vocabulary or from other text, unless this works.
+                warnings.warn(
+                    f"{self.name} holds UNK ids that come from preprocessing, not from its text.",
+                    stacklevel=2,
+                )
+            return
+        size = len(self.stored.dataset)
+        lossy = np.zeros(size, bool)
+        if isinstance(self.source and self.source.dataset, Dataset):
+            lossy[: scan.num_rows] = scan.lossy_rows()[:size]
+        else:
+            lossy[[item.row for item in scan.sample.lossy_excerpts if item.row < size]] = True
+        # A user's function may rework the text, and only UNK ids show where that led to loss.
+        hidden = self.setting.preprocess is not None and self.setting.view.family.unk_token is None
+        everything = options.changes_clean_rows or hidden or scan.num_rows != size or not scan.lossy_bits
+        self._changed = np.ones(size, bool) if everything else lossy | self.stored.has_unk
+        if self._changed.any():
+            try:
+                self._recipe = self._find(np.flatnonzero(lossy))
+            except VocabExtenderError:
+                if not self.lazy:
+                    raise
+
+    def rebuilt(self, plan: Plan) -> Any:
+        """The dataset for the Trainer, now that the tokenizer is extended."""
+        if self.stored is None or not plan.changes_tokenizer:
+            return self.dataset
+        if self.lazy:
+            return self._rebuilt_lazily(plan)
+        if self._recipe is None:
+            return self.dataset
+        result = self._recipe.rebuild(self._changed, plan.new.fingerprint)
+        if self.is_train:
+            self._check_new_ids(result, plan)
+        if not isinstance(self.dataset, Dataset):
+            return [
+                {**row, **new}
+                for row, new in zip(self.dataset, result.select_columns(self._recipe.outputs), strict=True)
+            ]  # type: ignore[union-attr]
+        settings = self.dataset.format
+        columns = None if settings["columns"] == self.dataset.column_names else settings["columns"]
+        return result.with_format(
+            settings["type"], columns, settings["output_all_columns"], **settings["format_kwargs"]
+        )
+
+    def _find(self, lossy: Any) -> Recipe | sft.SftRecipe:
+        assert self.stored is not None
+        trainer, view = self.setting.trainer, self.setting.view
+        text = self._table if self.raw is None else self.raw
+        if self.lazy or not isinstance(text, Dataset):
+            text = _table(text, len(self._table) + (not self.lazy))
+        with keeping_settings(view.backend):
+            if self.is_sft and self.setting.preprocess is None and not self.lazy:
+                packed = "seq_lengths" in self.stored.types or (
+                    trainer.args.packing
+                    if self.is_train or trainer.args.eval_packing is None
+                    else trainer.args.eval_packing
+                )
+                recipe = sft.SftRecipe(trainer, self.stored, text, packed, self.raw is not None)
+                if recipe.columns and recipe.reproduces(np.asarray(lossy, int)):
+                    return recipe
+            if len(text) != len(self.stored.dataset):
+                raise VocabExtenderError(
+                    f"{self.name} and {self.keyword}= do not have the same number of rows, as after chunking, packing "
+                    f"or filtering, so its ids cannot be rebuilt. {EXTEND_FIRST}"
+                )
+            return find_recipe(self.name, self.stored, text, view.wrapper, self.setting.preprocess, lossy)
+
+    def _rebuilt_lazily(self, plan: Plan) -> Any:
+        assert self.stored is not None
+        names = [name for name in (*self.stored.id_columns, "labels") if name in self.stored.types]
+        now = _table(self.dataset, HEAD_ROWS)
+        if now.select_columns(names)[:] != self.stored.dataset.select_columns(names)[:] and (
+            not self.is_train or _has_new_ids(now, plan)
+        ):
+            return self.dataset
+        if (
+            isinstance(self.dataset, IterableDataset)
+            and isinstance(self._recipe, Recipe)
+            and self.raw is None
+        ):
+            return self.dataset.map(self._recipe.encode, batched=True)
+        if self.is_train and (
+            self.holds_unk and not plan.after.rows_with_loss or self.setting.options.compress
+        ):
+            raise VocabExtenderError(
+                f"{self.name} is a {type(self.dataset).__name__} whose ids were made beforehand, and cannot be "
+                f"rebuilt. Use a datasets.Dataset. Or else: {EXTEND_FIRST}"
+            )
+        if self.holds_unk or self.is_train or self.setting.options.changes_clean_rows:
+            warnings.warn(
+                f"The first rows of {self.name} did not change with the vocabulary. If its ids were made beforehand, "
+                f"they lack the new tokens. {EXTEND_FIRST}",
+                stacklevel=2,
+            )
+        return self.dataset
+
+    def _check_new_ids(self, result: Dataset, plan: Plan) -> None:
+        assert self.stored is not None
+        rows = np.flatnonzero(self._changed) if len(result) == len(self._changed) else np.arange(len(result))
+        if not any(token.count for token in plan.tokens) or _has_new_ids(
+            result.select(rows, keep_in_memory=True), plan
+        ):
+            return
+        problem = f"No new token appears in {self.name} after encoding it again"
+        preprocess = self.setting.preprocess
+        if preprocess is not None and (
+            self.setting.options.compress or (self.holds_unk and not plan.after.rows_with_loss)
+        ):
+            raise VocabExtenderError(
+                f"{problem}. preprocess= must call the same tokenizer object that the Trainer has as processing_class."
+            )
+        warnings.warn(
+            f"{problem}, so the new rows will not train. Truncation may cut that text off.", stacklevel=2
+        )
+
+
+def _has_new_ids(dataset: Dataset, plan: Plan) -> bool:
+    stored = Stored(dataset, plan.old)
+    names = [name for name in stored.integer_lists if name in (*stored.id_columns, "labels")]
+    return not plan.tokens or any(stored.survey(name).highest >= plan.tokens[0].id for name in names)
+
+
+def _is_stream(dataset: Any) -> bool:
+    return isinstance(dataset, IterableDataset | torch.utils.data.IterableDataset)
+
+
+def _table(dataset: Any, limit: int | None) -> Dataset:
+    """The first rows of any dataset, with the fields that Arrow can hold."""
+    with torch.random.fork_rng(devices=[]):
+        rows = [row if hasattr(row, "items") else {"text": row} for row in islice(rows_of(dataset), limit)]
+    if not rows:
+        raise VocabExtenderError("The dataset is empty. Pass one with at least one row of text.")
+    columns = {}
+    for name, first in rows[0].items():
+        if hasattr(first, "tolist") and getattr(first, "ndim", 0) <= 1:
+            columns[name] = [row[name].tolist() for row in rows]
+        elif first is None or isinstance(first, str | int | float | list | dict):
+            columns[name] = [row.get(name) for row in rows]
+    return Dataset.from_dict(columns or {"row": list(range(len(rows)))})
