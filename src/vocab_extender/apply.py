@@ -34,6 +34,11 @@ def growth_for(model: Any, plan: Plan) -> Any:
 @contextmanager
 def applied(plan: Plan, model: Any) -> Iterator[Extension]:
     """The tokenizer is extended inside the block, and the model after it. An error undoes everything."""
+    if plan.tokens and "<|notimestamps|>" in plan.old.added_ids:
+        raise VocabExtenderError(
+            "Whisper decodes every id above its vocabulary as a timestamp, so new tokens would be read as "
+            "times. Its byte-level tokenizer loses nothing: train it without tokens= or compress=."
+        )
     growth = None if model is None else growth_for(model, plan)
     before = report_of(plan.before, plan.old)
     after = report_of(plan.after, plan.new) if plan.changes_tokenizer else before

@@ -65,8 +65,7 @@ def parse_options(given: Mapping[str, Any], accepted: type) -> Options:
     check_count("compress", options.compress, 0)
     if options.segmenter not in (None, "jieba", "cantonese") and not callable(options.segmenter):
         raise VocabExtenderError(
-            f"segmenter={options.segmenter!r} is not known. Pass 'jieba', 'cantonese' or a function "
-            "from text to words."
+            f"segmenter={options.segmenter!r} is not known. Pass 'jieba', 'cantonese' or a function from text to words."
         )
     return options
 

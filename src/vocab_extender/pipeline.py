@@ -110,13 +110,11 @@ def _check_encodable(
 ) -> None:
     if not isinstance(dataset, Dataset | DatasetDict | IterableDataset | IterableDatasetDict):
         raise VocabExtenderError(
-            f"extend_and_tokenize returns the kind of `datasets` object that it is given, and got a "
-            f"{type(dataset).__name__}. Pass Dataset.from_dict({{'text': texts}}), or call extend and tokenize yourself."
+            f"extend_and_tokenize takes a `datasets` object, not a {type(dataset).__name__}. Pass "
+            "Dataset.from_dict({'text': texts}), or call extend and tokenize yourself."
         )
     if preprocess is not None and (target is not None or max_length is not None):
-        raise VocabExtenderError(
-            "preprocess= does all the encoding, so move target= and max_length= into it."
-        )
+        raise VocabExtenderError("preprocess= does all the encoding, so move target= and max_length= into it.")
     if preprocess is None and view.wrapper is None:
         raise VocabExtenderError(
             "A bare tokenizer cannot be called on a batch. Pass preprocess=, or wrap it with "

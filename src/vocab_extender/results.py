@@ -39,26 +39,26 @@ class Fragmentation:
     costliest_words: Mapping[str, int]
 
 
+def write_text(path: Path, content: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(content, encoding="utf-8")
+    except OSError as error:
+        raise VocabExtenderError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
+
+
 class _Result:
     def to_dict(self) -> dict[str, Any]:
         raise NotImplementedError
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write an HTML page if `path` ends in `.html`, and JSON otherwise."""
-        target = Path(path)
-        if target.suffix.lower() in (".html", ".htm"):
+        if Path(path).suffix.lower() in (".html", ".htm"):
             from .render.html import page
 
-            content = page(self.to_dict())
+            write_text(Path(path), page(self.to_dict()))
         else:
-            content = json.dumps(self.to_dict(), ensure_ascii=False, indent=1) + "\n"
-        try:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            target.write_text(content, encoding="utf-8")
-        except OSError as error:
-            raise VocabExtenderError(
-                f"Cannot write {path}: {error.strerror}. Choose another path."
-            ) from error
+            write_text(Path(path), json.dumps(self.to_dict(), ensure_ascii=False, indent=1) + "\n")
 
     def __str__(self) -> str:
         from .render.terminal import plain_text

@@ -66,16 +66,16 @@ class CommonCall:
             "offset_mapping": [0, 0],
         }
         model = like and like["input_ids"]
-        result = {name: self._pad(encoded[name], self.shape, fill, model) for name, fill in fills.items()}
+        result: dict[str, list[Any]] = {
+            name: self._pad(encoded[name], self.shape, fill, model) for name, fill in fills.items()
+        }
         result["length"] = list(map(len, result["input_ids"]))
         if self.target == COPY:
             result["labels"] = self._pad(encoded["input_ids"], self.shape, self.label_padding, model)
         elif self.target is not None:
             limit = self.target_shape.limit
             targets = _values(rows, self.target)
-            labels = tokenizer(
-                text_target=targets, truncation=limit is not None, max_length=limit, verbose=False
-            )
+            labels = tokenizer(text_target=targets, truncation=limit is not None, max_length=limit, verbose=False)
             result["labels"] = self._pad(
                 labels["input_ids"], self.target_shape, self.label_padding, like and like["labels"]
             )
@@ -96,15 +96,11 @@ def input_guesses(tokenizer: Any, stored: Stored, text: Rows, columns: Sequence[
     outputs = tuple(name for name in aligned if name in stored.types)
     fields = _fields(text, columns)
     shapes = _shapes(tokenizer, stored.survey("input_ids"))
-    for inputs, special, shape in product(
-        [*permutations(fields, 1), *permutations(fields, 2)], (True, False), shapes
-    ):
+    for inputs, special, shape in product([*permutations(fields, 1), *permutations(fields, 2)], (True, False), shapes):
         yield CommonCall(tokenizer, outputs, inputs, special, shape)
 
 
-def label_guesses(
-    call: CommonCall, stored: Stored, text: Rows, columns: Sequence[str]
-) -> Iterator[CommonCall]:
+def label_guesses(call: CommonCall, stored: Stored, text: Rows, columns: Sequence[str]) -> Iterator[CommonCall]:
     call = replace(call, outputs=(*call.outputs, "labels"))
     shapes = _shapes(call.tokenizer, stored.survey("labels"))
     targets = [(COPY, call.shape), *product(_fields(text, columns), shapes)]

@@ -45,9 +45,7 @@ class Encode:
 def tokenized(dataset: Any, function: Preprocess, view: View, num_proc: int | None) -> Any:
     """`dataset.map(function)`, never served from a cache that another vocabulary filled."""
     if (splits := splits_of(dataset)) is not None:
-        return type(dataset)(
-            {name: tokenized(splits[str(name)], function, view, num_proc) for name in dataset}
-        )
+        return type(dataset)({name: tokenized(splits[str(name)], function, view, num_proc) for name in dataset})
     if not isinstance(dataset, Dataset):
         return dataset.map(function, batched=True)
     mapped = dataset.with_format(None).map(
@@ -61,6 +59,4 @@ def tokenized(dataset: Any, function: Preprocess, view: View, num_proc: int | No
     if settings["type"] is None:
         return mapped
     columns = settings["columns"] + [name for name in mapped.column_names if name not in dataset.column_names]
-    return mapped.with_format(
-        settings["type"], columns, settings["output_all_columns"], **settings["format_kwargs"]
-    )
+    return mapped.with_format(settings["type"], columns, settings["output_all_columns"], **settings["format_kwargs"])

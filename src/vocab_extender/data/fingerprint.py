@@ -15,7 +15,5 @@ def derived_fingerprint(dataset: Dataset, *parts: Any) -> str:
     """A key for mapping `dataset` in a way that `parts` determine."""
     try:
         return Hasher.hash([fingerprint_of(dataset), *parts])
-    except (
-        Exception
-    ):  # What cannot be hashed, such as a Python pre-tokenizer, must not be served from a cache.
+    except Exception:  # What cannot be hashed, such as a Python pre-tokenizer, must not be served from a cache.
         return uuid.uuid4().hex

@@ -12,6 +12,7 @@ import pyarrow as pa
 from datasets import Dataset, concatenate_datasets
 
 from ..errors import VocabExtenderError
+from ..vocab.swap import keeping_settings
 from .common_calls import CommonCall, Rows, input_guesses, label_guesses
 from .encode import Preprocess
 from .fingerprint import derived_fingerprint, fingerprint_of
@@ -54,9 +55,7 @@ class Recipe:
         rows = np.arange(len(dataset)) if self.pads_to_longest else np.flatnonzero(changed)
         whole = len(rows) == len(dataset)
         part, text = (dataset, self.text) if whole else (_select(dataset, rows), _select(self.text, rows))
-        one_batch = (
-            self.pads_to_longest and self.stored.survey("input_ids").uniform and len(rows) <= ONE_BATCH_ROWS
-        )
+        one_batch = self.pads_to_longest and self.stored.survey("input_ids").uniform and len(rows) <= ONE_BATCH_ROWS
         patch = (
             part.with_format("arrow")
             .map(
@@ -110,9 +109,7 @@ def fed_columns(function: Preprocess, rows: Rows, candidates: Sequence[str]) -> 
     """The text columns that reach the tokenizer: those where other text gives other ids."""
 
     def ids(batch: Rows) -> Any:
-        result = {
-            key: _as_lists(value) for key, value in function(dict(batch)).items() if key not in candidates
-        }
+        result = {key: _as_lists(value) for key, value in function(dict(batch)).items() if key not in candidates}
         return {key: value for key, value in result.items() if isinstance(value[0], list)}
 
     expected = ids(rows)
@@ -137,13 +134,9 @@ class _Proof:
     def failure(self, problem: str) -> Unrepeatable:
         return Unrepeatable(self.name, problem, self.tried_preprocess)
 
-    def difference(
-        self, result: Mapping[str, Any], trim: Callable[[Any], Any] = lambda row: row
-    ) -> str | None:
+    def difference(self, result: Mapping[str, Any], trim: Callable[[Any], Any] = lambda row: row) -> str | None:
         for column, values in result.items():
-            for number, ours, theirs in zip(
-                self.numbers, _as_lists(values), self.stored[column], strict=False
-            ):
+            for number, ours, theirs in zip(self.numbers, _as_lists(values), self.stored[column], strict=False):
                 if ours != theirs and trim(ours) != trim(theirs):
                     return f"row {number} has other {column!r}"
         return None
@@ -166,14 +159,10 @@ class _Proof:
 def _common_call(proof: _Proof, stored: Stored, tokenizer: Any, candidates: Sequence[str]) -> CommonCall:
     if "input_ids" not in stored.id_columns:
         raise proof.failure(f"it has {stored.id_columns} and no 'input_ids'")
-    # The guesses read the limit that the user's last call left behind, so they are made before any call.
-    guesses = list(input_guesses(tokenizer, stored, proof.text, candidates))
-    truncation = tokenizer.backend_tokenizer.truncation
-    call = proof.first_proven(guesses, "input_ids")
+    # The guesses read the limit that the user's last call left behind, which trying them would replace.
+    with keeping_settings(tokenizer.backend_tokenizer):
+        call = proof.first_proven(list(input_guesses(tokenizer, stored, proof.text, candidates)), "input_ids")
     if "labels" in stored.integer_lists:
-        tokenizer.backend_tokenizer.enable_truncation(
-            **truncation
-        ) if truncation else tokenizer.backend_tokenizer.no_truncation()
         try:
             call = proof.first_proven(list(label_guesses(call, stored, proof.text, candidates)), "labels")
         except Unrepeatable:
@@ -191,9 +180,7 @@ def _users_function(
     try:
         result = dict(preprocess(dict(proof.text)))
     except Exception as error:
-        raise proof.failure(
-            f"preprocess raised {error!r} on a batch with the columns {list(proof.text)}"
-        ) from error
+        raise proof.failure(f"preprocess raised {error!r} on a batch with the columns {list(proof.text)}") from error
     outputs = [name for name in result if name in stored.types and holds_integers(stored.types[name])]
     if any(len(result[name]) != len(proof.numbers) for name in outputs):
         raise proof.failure("preprocess does not return one row for each row of its batch")
@@ -206,11 +193,7 @@ def _users_function(
     fillers = (stored.pad_id, IGNORED, 0, [0, 0])
 
     def unpadded(row: Any) -> Any:
-        real = (
-            [index for index, value in enumerate(row) if value not in fillers]
-            if isinstance(row, list)
-            else []
-        )
+        real = [index for index, value in enumerate(row) if value not in fillers] if isinstance(row, list) else []
         return row[real[0] : real[-1] + 1] if real else [] if isinstance(row, list) else row
 
     if recipe.pads_to_longest:
@@ -226,9 +209,7 @@ def _follows_tokens(column: str, values: list[Any], rows: Rows, stored: Stored) 
     ids = rows[stored.id_columns[0]]
     if column == "labels" and column in stored.integer_lists and stored.survey(column).highest > 1000:
         return True
-    return all(
-        isinstance(value, list) and len(value) == len(row) for value, row in zip(values, ids, strict=True)
-    )
+    return all(isinstance(value, list) and len(value) == len(row) for value, row in zip(values, ids, strict=True))
 
 
 def _spread(rows: Sequence[int] | np.ndarray) -> list[int]:
@@ -256,9 +237,7 @@ def _as_lists(value: Any) -> Any:
 
 def _altered(value: Any) -> Any:
     if isinstance(value, dict):
-        return {
-            key: item if key in ("role", "from", "type") else _altered(item) for key, item in value.items()
-        }
+        return {key: item if key in ("role", "from", "type") else _altered(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_altered(item) for item in value]
     return f"a 1 {value}" if isinstance(value, str) else value

@@ -44,9 +44,7 @@ class Stored:
     def __init__(self, dataset: Dataset, view: View) -> None:
         self.dataset = dataset.with_format(None)
         self.types: dict[str, Any] = {field.name: field.type for field in dataset.features.arrow_schema}
-        self.integer_lists = [
-            name for name, kind in self.types.items() if is_list(kind) and holds_integers(kind)
-        ]
+        self.integer_lists = [name for name, kind in self.types.items() if is_list(kind) and holds_integers(kind)]
         self.id_columns = [name for name in self.integer_lists if _TOKEN_IDS.fullmatch(name)]
         self.pad_id = view.wrapper.pad_token_id
         unk_id = view.family.unk_token and view.backend.token_to_id(view.family.unk_token)
@@ -55,7 +53,7 @@ class Stored:
 
     @cached_property
     def has_unk(self) -> np.ndarray:
-        """A mask of the rows whose ids hold UNK. Labels count only where they are longer than class numbers go."""
+        """A mask of the rows whose ids hold UNK. Labels count where they go higher than class numbers do."""
         names = list(self.id_columns)
         if "labels" in self.integer_lists and self.survey("labels").highest > 1000:
             names.append("labels")
@@ -66,7 +64,7 @@ class Stored:
             masked = name == "input_ids" and "attention_mask" in self.integer_lists
             tables = self.dataset.select_columns([name, *["attention_mask"] * masked]).with_format("arrow")
             widths, lengths, has_unk, highest = zip(*map(self._survey, tables.iter(10_000)), strict=True)
-            self._surveys[name] = Survey(*map(np.concatenate, (widths, lengths, has_unk)), max(highest))
+            self._surveys[name] = Survey(np.hstack(widths), np.hstack(lengths), np.hstack(has_unk), max(highest))
         return self._surveys[name]
 
     def _survey(self, table: pa.Table) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:

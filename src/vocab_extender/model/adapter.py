@@ -89,9 +89,7 @@ def train_rows(model: Any, ids: list[int]) -> None:
 
 
 def _layers(model: Any) -> list[Any]:
-    return [
-        layer for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer is not None
-    ]
+    return [layer for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer is not None]
 
 
 def _is_saved_whole(layer: nn.Module) -> bool:
@@ -105,13 +103,9 @@ def _wrap(base: Any, config: Any, name: str, indices: dict[str, list[int]]) -> N
 
     only_rows = LoraConfig(trainable_token_indices=indices, inference_mode=config.inference_mode)
     set_additional_trainable_modules(base, only_rows, base.config.to_dict(), name)
-    for module in base.modules():
-        if (
-            delta := getattr(module, "__dict__", {}).get("_modules", {}).get("trainable_tokens_delta")
-        ) is not None:
-            delta[name].data = delta[
-                name
-            ].data.float()  # As PEFT does, since small steps vanish in half precision.
+    for path, parameter in base.named_parameters():
+        if "trainable_tokens_delta" in path:  # As PEFT does, since small steps vanish in half precision.
+            parameter.data = parameter.data.float()
 
 
 def _add_indices(layer: Any, name: str, ids: list[int]) -> list[int]:

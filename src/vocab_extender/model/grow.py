@@ -52,9 +52,7 @@ class Growth:
         )
         if adapter.has_adapter(self.model):
             adapter.train_rows(self.model, [token.id for token in self.tokens])
-        elif self.layers is not None and not all(
-            t.tensor.requires_grad for t in self.layers.tables if t.axis == 0
-        ):
+        elif self.layers is not None and not all(t.tensor.requires_grad for t in self.layers.tables if t.axis == 0):
             warn_frozen()
 
 
@@ -71,21 +69,13 @@ def prepare_growth(model: Any, rounds: Rounds, vocabulary_size: int) -> Growth:
     tokens = [token for entry in rounds for token in entry]
     height = input_height(model)
     done = _tokens_with_rows(model, rounds, height)
-    pending = [
-        missing
-        for entry in rounds
-        if (missing := [t for t in entry if done < len(tokens) and t.id >= tokens[done].id])
-    ]
+    missing = set(tokens[done:])
+    pending = [part for entry in rounds if (part := [token for token in entry if token in missing])]
     _check_size(height, pending, vocabulary_size)
     if tokens and adapter.has_adapter(model):
         adapter.check(model, growing=bool(pending))
     if not pending:
         return Growth(model, tokens)
-    if model.config.model_type == "whisper":
-        raise VocabExtenderError(
-            "Whisper decodes every id above its vocabulary as a timestamp, so new tokens would be read as times. "
-            "Its byte-level tokenizer loses nothing: train it without tokens= or compress=."
-        )
     layers = find_layers(model)
     with torch.no_grad():
         grown = [_grown(table.tensor, table.axis, table.feeds_output, pending) for table in layers.tables]
@@ -110,7 +100,7 @@ def _tokens_with_rows(model: Any, rounds: Rounds, height: int) -> int:
         )
     # Stock PEFT resizes a base model and merges trained rows into it, and leaves no record of that.
     count = next((index + 1 for index, token in enumerate(tokens) if token.id + 1 == height), 0)
-    ends_a_round = any(entry[-1].id + 1 == height for entry in rounds[:] if entry)
+    ends_a_round = any(entry[-1].id + 1 == height for entry in rounds if entry)
     if count > done and ends_a_round and height % PADDING and _look_trained(model, tokens[done].id):
         return count
     return done
@@ -133,9 +123,7 @@ def _check_size(height: int, pending: Rounds, vocabulary_size: int) -> None:
             f"The model does not match its tokenizer: it has {height:,} rows for {needed:,} tokens. Load both from the "
             "same place. If you added tokens yourself, call model.resize_token_embeddings(len(tokenizer)) first."
         )
-    if height - vocabulary_size > max(1024, height // 25) or height - needed > max(1024, height // 25) + len(
-        new_ids
-    ):
+    if height - vocabulary_size > max(1024, height // 25):
         raise VocabExtenderError(
             f"The model does not match its tokenizer: it has {height:,} rows for only {needed:,} tokens, and new "
             "tokens would overwrite trained rows. Load both from the same place."
@@ -163,7 +151,7 @@ def _replace_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
 def _declare_height(model: nn.Module, layers: Layers, height: int) -> None:
     for layer in layers.inputs + layers.outputs:
         setattr(layer, "num_embeddings" if isinstance(layer, nn.Embedding) else "out_features", height)
-    configs = [module.config for module in model.modules() if hasattr(module, "config")]
+    configs: list[Any] = [module.config for module in model.modules() if hasattr(module, "config")]
     configs += [config.get_text_config() for config in configs if hasattr(config, "get_text_config")]
     for owner in [*model.modules(), *configs]:
         for name in "vocab_size", "decoder_vocab_size", "vocab_size_per_layer_input":

@@ -37,10 +37,7 @@ def is_tied(model: Any) -> bool:
     """Whether the output layer shares its matrix with the input embeddings."""
     # The config is no guide: Flan-T5 claims tied weights and ships separate ones.
     head = model.get_output_embeddings()
-    return (
-        head is not None
-        and plain_layers(head)[0].weight is plain_layers(model.get_input_embeddings())[0].weight
-    )
+    return head is not None and plain_layers(head)[0].weight is plain_layers(model.get_input_embeddings())[0].weight
 
 
 def plain_layers(module: nn.Module) -> list[Any]:
@@ -72,9 +69,7 @@ def find_layers(model: Any) -> Layers:
     head = model.get_output_embeddings()
     outputs = [] if head is None else plain_layers(head)
     if head is not None and not outputs:
-        raise VocabExtenderError(
-            f"The model's output layer is a {type(head).__name__}, which cannot grow. {TWO_STEPS}"
-        )
+        raise VocabExtenderError(f"The model's output layer is a {type(head).__name__}, which cannot grow. {TWO_STEPS}")
     for layer in inputs + outputs:
         _check_plain(layer)
         if len(layer.weight) != height:
@@ -106,6 +101,4 @@ def _check_plain(layer: nn.Module) -> None:
         state = "quantized"
     else:
         return
-    raise VocabExtenderError(
-        f"The model's embeddings are {state}, so they cannot be given new rows. {TWO_STEPS}"
-    )
+    raise VocabExtenderError(f"The model's embeddings are {state}, so they cannot be given new rows. {TWO_STEPS}")

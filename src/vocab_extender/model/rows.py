@@ -34,8 +34,6 @@ def _set_twins_apart(rows: torch.Tensor, tokens: Sequence[NewToken]) -> None:
     twins = [i for i, token in enumerate(tokens) if first.setdefault(tuple(sorted(token.pieces)), i) != i]
     if twins:
         seeds = [zlib.crc32(tokens[index].text.encode()) for index in twins]
-        noise = np.stack(
-            [np.random.default_rng(seed).standard_normal(rows.shape[1], np.float32) for seed in seeds]
-        )
+        noise = np.stack([np.random.default_rng(seed).standard_normal(rows.shape[1], np.float32) for seed in seeds])
         size = rows[twins].square().mean(dim=1, keepdim=True).sqrt()
         rows[twins] += OFFSET * size * torch.from_numpy(noise).to(rows.device)

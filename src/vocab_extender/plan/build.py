@@ -45,9 +45,7 @@ def recorded_rounds(view: View) -> tuple[Round, ...]:
         return ()
     rounds = read_record(view.wrapper.init_kwargs)
     # `train_new_from_iterator` hands the record on to a vocabulary that it does not describe.
-    holds = all(
-        view.backend.token_to_id(token.text) == token.id for entry in rounds for token in entry.tokens
-    )
+    holds = all(view.backend.token_to_id(token.text) == token.id for entry in rounds for token in entry.tokens)
     return rounds if holds else ()
 
 
@@ -83,14 +81,10 @@ def make_plan(source: Source, view: View, before: Scan, options: Options, team: 
             add_compressing(preview(), editor, texts, budget, share)
             compressed[digest] = options.compress
             if (learned := len(editor.new) - size) < budget:
-                reason = (
-                    f"The text yields only {learned:,} tokens that would shorten it, so no more were added."
-                )
+                reason = f"The text yields only {learned:,} tokens that would shorten it, so no more were added."
                 skipped.append(Skipped(f"compress={options.compress}", reason))
                 warnings.warn(f"compress={options.compress}: {reason}", stacklevel=2)
-        if view.family.max_word_length is not None and any(
-            editor.new[t].parts for t in set(editor.new) - repair
-        ):
+        if view.family.max_word_length is not None and any(editor.new[t].parts for t in set(editor.new) - repair):
             add_stranded(view, editor)
     if not editor.changed and not extra:
         return unchanged(view, before, [*skipped, *beyond_repair(view, tally)])
@@ -124,7 +118,7 @@ def _count_uses(view: View, editor: Editor, tokens: set[str], texts: Sequence[st
 
 def _check_clean_rows(old: View, new: View, before: Scan) -> None:
     """The editors are built to leave text without loss alone. This checks it on the sampled rows."""
-    excerpts = before.sample.word_excerpts
+    excerpts = before.sample.first(300)
     texts = [excerpt.text for excerpt in excerpts]
     encodings = (view.encode(view.encoder, texts, ids_only=True) for view in (old, new))
     for excerpt, was, now in zip(excerpts, *encodings, strict=True):

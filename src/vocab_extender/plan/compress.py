@@ -57,9 +57,7 @@ def add_compressing(view: View, editor: Editor, texts: Sequence[str], budget: in
         _add_pieces(editor, [(spelt(a + b), uses) for a, b, uses, _ in merges], words, budget, share)
         return
     # A character is at least as common as any merge that holds it, so it comes first.
-    ranked = [
-        (count * (len(view.fallback_tokens(c)) - 1), count, c, "") for c, count in sorted(characters.items())
-    ]
+    ranked = [(count * (len(view.fallback_tokens(c)) - 1), count, c, "") for c, count in sorted(characters.items())]
     ceiling = sys.maxsize
     for left, right, _, count in merges:
         ceiling = min(ceiling, count)
@@ -74,9 +72,7 @@ def add_compressing(view: View, editor: Editor, texts: Sequence[str], budget: in
             editor.add(left, round(count / share), view.fallback_tokens(left))
 
 
-def _runs(
-    view: View, editor: Editor, words: Counter[str], names: dict[int, str]
-) -> tuple[Counter[str], Counter[str]]:
+def _runs(view: View, editor: Editor, words: Counter[str], names: dict[int, str]) -> tuple[Counter[str], Counter[str]]:
     """Stretches of tokens that may be joined, one character a token, and the characters that fall back to bytes.
 
     Byte tokens cannot be joined, so each such character stands as a token to come, and is put in `names`.
@@ -142,9 +138,7 @@ def _add_pieces(
     editor: Editor, candidates: list[tuple[list[str], int]], words: Counter[str], budget: int, share: float
 ) -> None:
     """Add the WordPiece or Unigram pieces that save most, and keep those that the real model then uses."""
-    useful = sorted(
-        (item for item in candidates if item[1] >= MIN_COUNT), key=lambda c: -c[1] * (len(c[0]) - 1)
-    )
+    useful = sorted((item for item in candidates if item[1] >= MIN_COUNT), key=lambda c: -c[1] * (len(c[0]) - 1))
     start = len(editor.new)
     for parts, _ in useful[: 2 * budget]:
         editor.add_word(parts, 0, eager=False)

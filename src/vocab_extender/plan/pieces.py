@@ -79,20 +79,12 @@ class _Finder:
         if not text.strip() or text == "\ufffd":
             return []
         parts = self.editor.split(self.view.spell(text), initial=initial)
-        return (
-            [self.editor.old[part] for part in parts]
-            if all(part in self.editor.old for part in parts)
-            else []
-        )
+        return [self.editor.old[part] for part in parts] if all(part in self.editor.old for part in parts) else []
 
     def _named(self, character: str) -> list[int]:
         name = "line break" if character in "\n\r" else unicodedata.name(character, "").lower()
         script = script_of(character)
-        if (
-            character == "\ufffd"
-            or script in ("Han", "Hangul")
-            or (character.isalpha() and self._known[script])
-        ):
+        if character == "\ufffd" or script in ("Han", "Hangul") or (character.isalpha() and self._known[script]):
             return []
         words = [word for word in name.replace("-", " ").split() if word not in _FILLER | {script.lower()}]
         (encoding,) = self.view.encode(self.view.encoder, [" ".join(words)])
@@ -101,9 +93,7 @@ class _Finder:
 
     def _drawn(self, character: str, token: str) -> list[int]:
         """Known characters of the same script. Han is ordered by radical, so near ones tend to be related."""
-        known = self._known[script_of(character)] or sorted(
-            item for items in self._known.values() for item in items
-        )
+        known = self._known[script_of(character)] or sorted(item for items in self._known.values() for item in items)
         if not known:
             return sorted(self.editor.old.values())[:DRAWN]
         start = max(0, min(bisect_left(known, (character, 0)) - NEIGHBOURS // 2, len(known) - NEIGHBOURS))

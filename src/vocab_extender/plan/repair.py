@@ -21,11 +21,9 @@ _LEADING_PUNCTUATION = regex.compile(r"^ ?\p{P}+(?=\w)")
 def add_characters(view: View, editor: Editor, lost: Mapping[str, int], *, every_form: bool = False) -> None:
     """Give each character a piece, in the positions that the pre-tokenizer can put it in."""
     for character, count in by_count(lost).items():
-        forms = view.family.forms
-        if view.family.prefix and not every_form and not can_continue(view, character):
-            forms = lambda symbol: [symbol + end for end in {"": 0, view.family.suffix: 0}]  # noqa: E731
+        only_first = bool(view.family.prefix) and not every_form and not can_continue(view, character)
         for symbol in view.spell(character) if view.byte_level else character:
-            for form in forms(symbol):
+            for form in view.family.forms(symbol, only_first=only_first):
                 editor.add(form, count, view.fallback_tokens(form))
 
 
@@ -36,9 +34,7 @@ def can_continue(view: View, character: str) -> bool:
     return any(character in word[1:] for word in view.words(f"a{character} {character * 2} !{character}"))
 
 
-def add_words(
-    view: View, editor: Editor, tally: Tally, options: Options
-) -> tuple[list[AddedToken], list[Skipped]]:
+def add_words(view: View, editor: Editor, tally: Tally, options: Options) -> tuple[list[AddedToken], list[Skipped]]:
     """Make single tokens of the lost words that save most. Some of a segmenter's need added tokens."""
     candidates = []
     for key, count in _without_punctuation(view, tally).items():
@@ -60,9 +56,7 @@ def add_words(
         elif whole and all(part in editor for part in parts) and editor.spares_clean_text(parts):
             editor.add_word(parts, count, eager=True)
         else:
-            skipped.append(
-                Skipped(text, "One token for it could change text that has no loss. It is spelt in pieces.")
-            )
+            skipped.append(Skipped(text, "One token for it could change text that has no loss. It is spelt in pieces."))
             continue
         taken += 1
     return extra, skipped
@@ -80,18 +74,14 @@ def beyond_repair(view: View, tally: Tally) -> Iterator[Skipped]:
     """What is still lost after extending."""
     for character in by_count(tally.lost):
         if character == REPLACEMENT:
-            yield Skipped(
-                character, "U+FFFD marks damaged text. Name it in tokens= to give it a token anyway."
-            )
+            yield Skipped(character, "U+FFFD marks damaged text. Name it in tokens= to give it a token anyway.")
         else:
             yield Skipped(character, "It is lost even with a piece of its own.")
     if tally.causes["too_long"]:
         limit = view.family.max_word_length or 0
         for key in by_count(tally.words):
             if len(view.spell(key.strip(" "))) > limit or key.endswith("…"):
-                yield Skipped(
-                    key.strip(" "), f"too_long: WordPiece refuses a word of over {limit} characters."
-                )
+                yield Skipped(key.strip(" "), f"too_long: WordPiece refuses a word of over {limit} characters.")
 
 
 def _without_punctuation(view: View, tally: Tally) -> Counter[str]:

@@ -9,13 +9,12 @@ from tokenizers import AddedToken
 from ..characters import UNSPACED
 from ..results import Skipped
 from ..vocab.family import Editor
+from ..vocab.unigram import UnigramEditor
 from ..vocab.view import View
 from .repair import add_characters, can_continue
 
 
-def add_requested(
-    view: View, editor: Editor, tokens: Sequence[str]
-) -> tuple[list[AddedToken], list[Skipped]]:
+def add_requested(view: View, editor: Editor, tokens: Sequence[str]) -> tuple[list[AddedToken], list[Skipped]]:
     """Put each token in the model where it can hold it. The rest need added tokens, or are skipped."""
     extra, skipped = [], []
     for given in tokens:
@@ -30,9 +29,7 @@ def add_requested(
 def add_stranded(view: View, editor: Editor) -> None:
     """A longer piece can leave WordPiece's greedy match inside an old one, at a character with no `##` form."""
     prefix = view.family.prefix
-    inner = set(
-        "".join(token.removeprefix(prefix)[1:] for token in editor.old if token not in view.added_ids)
-    )
+    inner = set("".join(token.removeprefix(prefix)[1:] for token in editor.old if token not in view.added_ids))
     for character in sorted(inner):
         if prefix + character not in editor and can_continue(view, character):
             editor.add(prefix + character, 0)
@@ -84,7 +81,7 @@ def _forms(view: View, editor: Editor, text: str, word: str) -> list[tuple[str, 
         ]
     if len(view.readable(bare)) == 1 or text.isspace():
         return [(bare, True)]
-    if anywhere and view.family.fuses_unk and not hasattr(editor, "add_merge"):
+    if anywhere and isinstance(editor, UnigramEditor):  # One piece can win after a space as well.
         return [(bare, True)]
     after_space = view.words(f". {text}")[-1]
     spaced = [after_space] if after_space.endswith(bare) and len(after_space) <= len(bare) + 1 else []

@@ -72,6 +72,4 @@ def _example(excerpt: Excerpt, plain: PlainCounter) -> Example:
     shown = {index - left for index in marked if index < left + WIDTH}
     starts = sorted(index for index in shown if index - 1 not in shown)
     ends = sorted(index + 1 for index in shown if index + 1 not in shown)
-    return Example(
-        excerpt.row, excerpt.column, text[left : left + WIDTH], tuple(zip(starts, ends, strict=True))
-    )
+    return Example(excerpt.row, excerpt.column, text[left : left + WIDTH], tuple(zip(starts, ends, strict=True)))

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from ..data.cells import bytes_of, offsets_of
 from .plain import PlainCounter
-from .screen import BREAK, LOST, ROUGH, RUN, SOLO, SUSPECT, UNPROBED, Screen
+from .screen import BREAK, LOST, ROUGH, RUN, SOLO, SUSPECT, Screen
 from .tally import Tally
 
 _ASCII_SAFE, _ASCII_BREAK, _LOOK = 0, 1, 2
@@ -67,8 +67,7 @@ class FastCounter:
         tally: Tally,
     ) -> np.ndarray:
         """Add the losses but those of `count_solos`, and return a mask of the strings that have any."""
-        present = np.flatnonzero(histogram)
-        self.screen.probe(present[self.screen.flags[present] == UNPROBED].tolist())
+        self.screen.probe_new(histogram)
         flags = self.screen.flags.take(points)
         starts = np.cumsum(lengths) - lengths
         summary = np.bitwise_or.reduceat(flags, starts)
@@ -147,13 +146,10 @@ class FastCounter:
             positions[new_run & unspaced],
             positions[np.r_[new_run[1:], True] & unspaced] + 1,
         )
-        tally.add_words(Counter(_slices(joined.text, run_starts, run_ends)).items())
+        tally.count_words(_slices(joined.text, run_starts, run_ends))
         whole = certain & (summary & LOST > 0)
-        first = starts[whole] + (flags[starts[whole]] & BREAK > 0)
-        lead = " " if self.view.marker else ""
-        tally.add_words(
-            (lead + word, n) for word, n in Counter(_slices(joined.text, first, ends[whole])).items()
-        )
+        words = _slices(joined.text, starts[whole] + (flags[starts[whole]] & BREAK > 0), ends[whole])
+        tally.count_words(list(map(" ".__add__, words)) if self.view.marker else words)
 
 
 def lengths_of(texts: pa.LargeStringArray) -> np.ndarray:

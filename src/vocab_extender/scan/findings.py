@@ -21,9 +21,7 @@ DEFAULT_ALPHABET = 1000  # The `limit_alphabet` of the `tokenizers` wrappers' `t
 _TAIL = "\\x{80}-\\x{bf}" + bytes(range(0x80, 0xA0)).decode("cp1252", "ignore")
 _NOT_PUNCTUATION = "".join(c for c in bytes(range(0xA1, 0xC0)).decode("cp1252") + "€" if c != "»")
 _MISDECODED = f"[ÂÃÄÅÐÑØÙ][{_TAIL}]|[à-ð][\\x{{80}}-\\x{{9f}}‚ƒ„†‡ˆ‰Š‹Œ˜™šœžŸ{_NOT_PUNCTUATION}][{_TAIL}]"
-_MAY_BE_ERASED = regex.compile(
-    r"[^\p{L} ]|[\p{Lm}\p{Decomposition_Type=Canonical}--\p{Hangul}--\p{Han}]", regex.V1
-)
+_MAY_BE_ERASED = regex.compile(r"[^\p{L} ]|[\p{Lm}\p{Decomposition_Type=Canonical}--\p{Hangul}--\p{Han}]", regex.V1)
 
 
 def count_misdecoded(texts: pa.LargeStringArray, histogram: np.ndarray) -> int:
@@ -145,8 +143,7 @@ class Explainer:
     def _images(self, texts: Iterator[str] | list[str]) -> list[str]:
         encodings = self.view.encode(self.view.splitter, texts)
         return [
-            "".join(t if i else self.view.readable(t) for t, i in zip(e.tokens, e.ids, strict=True))
-            for e in encodings
+            "".join(t if i else self.view.readable(t) for t, i in zip(e.tokens, e.ids, strict=True)) for e in encodings
         ]
 
     def _damage(self, tally: Tally) -> Iterator[tuple[str, str]]:

@@ -42,14 +42,18 @@ class WordCosts:
 
 def measure(view: View, texts: Sequence[str]) -> WordCosts:
     """Tokenize `texts`, and count tokens by word and the characters that several tokens share."""
-    encodings = [(e.word_ids, e.offsets) for e in view.encode(view.encoder, texts)]
-    lengths = [len(word_ids) for word_ids, _ in encodings]
+    word_ids: list[int | None] = []
+    offsets: list[int] = []
+    lengths = []
+    for encoding in view.encode(view.encoder, texts):
+        word_ids += encoding.word_ids
+        offsets += chain.from_iterable(encoding.offsets)
+        lengths.append(len(encoding))
     joined = "".join(texts)
     if not any(lengths):
         return WordCosts(characters=len(joined))
     text_of = np.repeat(np.arange(len(texts)), lengths)
-    word_of = np.fromiter(chain.from_iterable(word_ids for word_ids, _ in encodings), np.int64)
-    spans = np.fromiter(chain.from_iterable(chain.from_iterable(o for _, o in encodings)), np.int64)
+    word_of, spans = np.array(word_ids), np.array(offsets)
     starts, ends = spans.reshape(-1, 2).T + np.cumsum([0, *map(len, texts)])[text_of]
 
     firsts = np.flatnonzero(np.r_[True, (np.diff(text_of) != 0) | (np.diff(word_of) != 0)])

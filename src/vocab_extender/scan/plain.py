@@ -96,10 +96,7 @@ class PlainCounter:
                 if not lost.isdisjoint(range(start, end)):
                     yield start, end
                 continue
-            runs = [
-                (is_lost, sum(1 for _ in run))
-                for is_lost, run in groupby(range(start, end), lost.__contains__)
-            ]
+            runs = [(is_lost, sum(1 for _ in run)) for is_lost, run in groupby(range(start, end), lost.__contains__)]
             for (is_lost, length), stop in zip(runs, accumulate(length for _, length in runs), strict=True):
                 if is_lost:
                     yield start + stop - length, start + stop

@@ -3,6 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from ..results import Report
 from ..vocab.view import View
 from .examples import LossyText, examples_of, inspect, repair_curve
@@ -10,6 +14,9 @@ from .findings import Explainer
 from .fragmentation import WordCosts, measure
 from .plain import PlainCounter
 from .tally import Scan, Tally, by_count, total_of
+from .token_counts import count_tokens
+
+WORD_ROWS, WORD_CHARACTERS = 300, 2000  # What the figures on fragmentation are measured on.
 
 
 @dataclass(frozen=True)
@@ -37,9 +44,7 @@ class _Reporter:
         self.explainer = Explainer(view)
         self.lossy = {split: inspect(scan.sample.lossy_excerpts, self.plain) for split, scan in scans.items()}
         self.parts = {
-            (split, column): _part(scan, column, view)
-            for split, scan in scans.items()
-            for column in scan.columns
+            (split, column): _part(scan, column, view) for split, scan in scans.items() for column in scan.columns
         }
 
     def split(self, name: str) -> Report:
@@ -52,9 +57,7 @@ class _Reporter:
 
     def _with_columns(self, splits: list[str]) -> Report:
         names = dict.fromkeys(name for split in splits for name in self.scans[split].columns)
-        columns = {
-            name: self._report([s for s in splits if name in self.scans[s].columns], name) for name in names
-        }
+        columns = {name: self._report([s for s in splits if name in self.scans[s].columns], name) for name in names}
         total = self._report(splits, None) if len(columns) > 1 else next(iter(columns.values()))
         return replace(total, columns=columns)
 
@@ -74,10 +77,6 @@ class _Reporter:
         for part in parts:
             costs.merge(part.costs)
         fragmentation = costs.summary()
-        words: dict[str, int] = {}
-        for key, count in tally.words.items():
-            word = key.strip(" ") or key
-            words[word] = words.get(word, 0) + count
         lost = by_count(tally.lost)
         sampled_rows = sum(min(scan.sample.size or scan.num_rows, scan.num_rows) for scan in scans)
         return Report(
@@ -88,7 +87,7 @@ class _Reporter:
             num_characters=tally.characters,
             num_sampled_rows=sampled_rows if any(part.estimated for part in parts) else None,
             lost_characters=lost,
-            lost_words=by_count(words),
+            lost_words=_readable_words(tally),
             lost_words_truncated=tally.words_truncated,
             causes=by_count(tally.causes),
             examples=examples_of([item for texts, _ in groups for item in texts], self.plain),
@@ -98,14 +97,24 @@ class _Reporter:
         )
 
 
+def _readable_words(tally: Tally) -> dict[str, int]:
+    """As `by_count` orders them, without the tally's leading space. There can be a million, so Arrow does it."""
+    keys = pa.array(list(tally.words), pa.large_string())
+    words = pc.if_else(pc.equal(keys, " "), keys, pc.utf8_ltrim(keys, " "))
+    table = pa.table({"word": words, "n": np.fromiter(tally.words.values(), np.int64)})
+    table = table.group_by("word", use_threads=False).aggregate([("n", "sum")])
+    table = table.sort_by([("n_sum", "descending"), ("word", "ascending")])
+    return dict(zip(table["word"].to_numpy().tolist(), table["n_sum"].to_numpy().tolist(), strict=True))
+
+
 def _part(scan: Scan, column: str, view: View) -> _Part:
     sample, tally = scan.sample, scan.columns[column]
-    _, tokens, characters = (
-        sample.counts[column].sum(axis=0).tolist() if column in sample.counts else (0, 0, 0)
-    )
-    estimated = characters != tally.characters
-    if not characters:  # A column that is empty in every sampled row borrows the others' rate.
-        tokens, characters = (sum(int(lines[:, i].sum()) for lines in sample.counts.values()) for i in (1, 2))
-    num_tokens = max(round(tokens * tally.characters / max(characters, 1)), tally.unk_tokens)
-    excerpts = [item.text for item in sample.word_excerpts if item.column == column]
-    return _Part(tally, num_tokens, estimated, sample.word_costs.get(column) or measure(view, excerpts))
+    if sample.size is None:
+        costs = sample.word_costs.get(column, WordCosts())
+        return _Part(tally, costs.tokens, False, costs)
+    texts = [item.text for item in sample.excerpts if item.column == column]
+    estimated = sum(map(len, texts)) != tally.characters
+    texts = texts or [item.text for item in sample.excerpts]  # A sparse column borrows the others' rate.
+    num_tokens = round(count_tokens(view, texts) * tally.characters / max(sum(map(len, texts)), 1))
+    few = [item.text[:WORD_CHARACTERS] for item in sample.first(WORD_ROWS) if item.column == column]
+    return _Part(tally, max(num_tokens, tally.unk_tokens), estimated, measure(view, few))

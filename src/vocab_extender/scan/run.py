@@ -103,7 +103,7 @@ def _map(dataset: Dataset, scanner: Scanner, num_proc: int, team: Team) -> list[
     _SCANNERS[key] = scanner
     try:
         results = share.map(
-            partial(_scan_table, key, offset, set(ends.tolist())),
+            partial(_scan_table, key, offset, set(ends.tolist()) if num_proc > 1 else set()),
             batched=True,
             batch_size=TABLE_ROWS,
             with_indices=True,
@@ -116,6 +116,8 @@ def _map(dataset: Dataset, scanner: Scanner, num_proc: int, team: Team) -> list[
         )
     finally:
         del _SCANNERS[key]
+    if num_proc == 1:
+        return [scanner.finish()]
     scans = [pickle.loads(value.as_buffer()) for value in results.data.column("scan")]
     assert sum(part.num_rows for part in scans) == len(share), "datasets has changed how it cuts shards"
     return scans

@@ -8,7 +8,6 @@ import numpy as np
 from .fragmentation import WordCosts
 
 NO_LIMIT = np.iinfo(np.int64).max
-WORD_ROWS = 500
 LOSSY_ROWS = 300
 
 
@@ -44,52 +43,41 @@ class Excerpt(NamedTuple):
 
 @dataclass
 class Sample:
-    """What is measured on some rows only. With a `size` of None, tokens are counted on all of them."""
+    """The rows that are measured after the scan. With a `size` of None, all are measured during it."""
 
     size: int | None
-    counted: Lowest = field(init=False)
-    counts: dict[str, np.ndarray] = field(default_factory=dict)
-    """For each column, lines of a row's key, tokens and characters."""
-    worded: Lowest = field(init=False)
-    word_excerpts: list[Excerpt] = field(default_factory=list)
+    picked: Lowest = field(init=False)
+    excerpts: list[Excerpt] = field(default_factory=list)
     word_costs: dict[str, WordCosts] = field(default_factory=dict)
     lossy: Lowest = field(default_factory=lambda: Lowest(LOSSY_ROWS))
     lossy_excerpts: list[Excerpt] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.counted = Lowest(self.size or 0)
-        self.worded = Lowest(min(self.size or 0, WORD_ROWS))
+        self.picked = Lowest(self.size or 0)
 
     def expect(self, num_rows: int) -> None:
-        """Settle the rows ahead, so that none is tokenized only to be pushed out by a later one."""
+        """Settle the rows ahead, so that none is copied only to be pushed out by a later one."""
         if self.size is not None:
             lowest = Lowest(self.size)
             for start in range(0, num_rows, 1 << 16):
                 lowest.offer(row_keys(start, min(start + (1 << 16), num_rows)))
-            self.counted.limit = lowest.limit
-            self.worded.offer(lowest.keys)
-            self.worded = Lowest(self.worded.size, self.worded.limit)
-
-    def add_counts(self, column: str, lines: np.ndarray) -> None:
-        if column in self.counts:
-            lines = np.concatenate([self.counts[column], lines])
-        if self.size is None:
-            lines = lines.sum(axis=0, keepdims=True) * [0, 1, 1]
-        self.counts[column] = lines
+            self.picked.limit = lowest.limit
 
     def trim(self) -> None:
-        self.counts = {name: lines[lines[:, 0] <= self.counted.limit] for name, lines in self.counts.items()}
-        self.word_excerpts = [item for item in self.word_excerpts if item.key <= self.worded.limit]
+        self.excerpts = [item for item in self.excerpts if item.key <= self.picked.limit]
         self.lossy_excerpts = [item for item in self.lossy_excerpts if item.key <= self.lossy.limit]
 
+    def first(self, num_rows: int) -> list[Excerpt]:
+        """A smaller sample, for what costs more to measure."""
+        keys = np.sort(self.picked.keys)[:num_rows]
+        limit = int(keys[-1]) if len(keys) else -1
+        return [item for item in self.excerpts if item.key <= limit]
+
     def merge(self, other: "Sample") -> None:
-        self.counted.offer(other.counted.keys)
-        self.worded.offer(other.worded.keys)
+        self.picked.offer(other.picked.keys)
         self.lossy.offer(other.lossy.keys)
-        for column, lines in other.counts.items():
-            self.add_counts(column, lines)
         for column, costs in other.word_costs.items():
             self.word_costs.setdefault(column, WordCosts()).merge(costs)
-        self.word_excerpts += other.word_excerpts
+        self.excerpts += other.excerpts
         self.lossy_excerpts += other.lossy_excerpts
         self.trim()

@@ -1,6 +1,8 @@
 """What happens to each batch."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +21,7 @@ from .screen import screen_for
 from .segment import count_words, load_segmenter
 from .tally import Scan, Tally
 
-COUNTED_CHARACTERS = 20_000  # Of a sampled row, so that a sample of books stays small.
+COUNTED_CHARACTERS = 10_000  # Of a sampled row, so that a sample of books stays small.
 EXCERPT_CHARACTERS = 2_000
 
 
@@ -41,14 +43,14 @@ class Scanner:
         self.scan = Scan(Sample(self.sample_size))
         if self.num_rows is not None:
             self.scan.sample.expect(self.num_rows)
+        self._trim_at = 0.0
         self._histograms: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(0x110000, np.int64))
 
     def add(self, batch: Batch) -> None:
         scan, sample = self.scan, self.scan.sample
         keys = row_keys(batch.start, batch.start + batch.num_rows)
         if sample.size is not None:
-            sample.counted.offer(keys)
-            sample.worded.offer(keys)
+            sample.picked.offer(keys)
         lossy_rows = np.zeros(batch.num_rows, bool)
         lossy_cells = {}
         for name, cells in batch.columns.items():
@@ -72,29 +74,28 @@ class Scanner:
         for name, (cells, indices) in lossy_cells.items():
             picked = indices[keys[cells.rows[indices]] <= sample.lossy.limit]
             self._keep_lossy(name, Cells(cells.texts.take(picked), cells.rows[picked]), keys, batch.start)
-        sample.trim()
+        if len(sample.excerpts) + len(sample.lossy_excerpts) > self._trim_at:
+            sample.trim()
+            self._trim_at = 1.25 * (len(sample.excerpts) + len(sample.lossy_excerpts))
 
     def finish(self) -> Scan:
         """The counts since the last call."""
         scan = self.scan
+        scan.sample.trim()
         for name, histogram in self._histograms.items():
             tally = scan.columns[name]
             tally.seen = Counter(counts_by_character(histogram))
             if self.fast:
-                words = tally.words
-                tally.words = {} if self.segmenter else words
-                self.fast.count_solos(histogram, tally)
-                tally.words = words if self.segmenter else tally.words
+                with self._finding_words(tally):
+                    self.fast.count_solos(histogram, tally)
         self._start()
         return scan
 
-    def _count(
-        self, cells: Cells, lengths: np.ndarray, start: int, tally: Tally, seen: np.ndarray
-    ) -> np.ndarray:
+    def _count(self, cells: Cells, lengths: np.ndarray, start: int, tally: Tally, seen: np.ndarray) -> np.ndarray:
         """Count a column's part of a batch, and return a mask of the cells with loss."""
         texts = cells.texts
-        if (marker := self.view.family.unk_token) and marker.encode() in bytes_of(texts).to_pybytes():
-            tally.markers += pc.sum(pc.count_substring(texts, marker)).as_py()
+        if marker := self.view.family.unk_token:
+            tally.markers += _occurrences(texts, marker)
         looked_at = np.ones(len(texts), bool)
         if self.fast and np.ptp(offsets_of(texts)) < 1.05 * lengths.sum():  # Nearly all ASCII.
             looked_at = self.fast.worth_a_look(texts)
@@ -107,15 +108,21 @@ class Scanner:
         seen[: len(histogram)] += histogram
         tally.misdecoded += count_misdecoded(texts, histogram)
 
-        words = tally.words
-        tally.words = {} if self.segmenter else words  # The segmenter's words replace the tokenizer's.
-        lossy[looked_at] = self._find(texts, lengths, points, histogram, tally)
+        with self._finding_words(tally):
+            lossy[looked_at] = self._find(texts, lengths, points, histogram, tally)
         if self.segmenter:
-            tally.words = words
             found = cells.where(lossy)
             rows = zip((start + found.rows).tolist(), found.texts.to_pylist(), strict=True)
             count_words(rows, self.segmenter, self.plain, tally)
         return lossy
+
+    @contextmanager
+    def _finding_words(self, tally: Tally) -> Iterator[None]:
+        """With a segmenter, the words found in the block are thrown away, since its own replace them."""
+        words = tally.words
+        tally.words = Counter() if self.segmenter else words
+        yield
+        tally.words = words
 
     def _find(
         self,
@@ -136,19 +143,22 @@ class Scanner:
     def _sample(self, name: str, cells: Cells, lengths: np.ndarray, keys: np.ndarray, start: int) -> None:
         sample = self.scan.sample
         if sample.size is None:
-            costs = measure(self.view, cells.texts.to_pylist())
-            sample.word_costs.setdefault(name, WordCosts()).merge(costs)
-            sample.add_counts(name, np.array([[0, costs.tokens, costs.characters]]))
+            sample.word_costs.setdefault(name, WordCosts()).merge(measure(self.view, cells.texts.to_pylist()))
             return
-        picked = np.flatnonzero(keys <= sample.counted.limit)
-        texts, rows = _row_starts(cells, lengths, picked, COUNTED_CHARACTERS)
-        tokens = list(map(len, self.view.encode(self.view.encoder, texts, ids_only=True)))
-        sample.add_counts(name, np.array([keys[rows], tokens, list(map(len, texts))], np.int64).T)
-        texts, rows = _row_starts(
-            cells, lengths, picked[keys[picked] <= sample.worded.limit], EXCERPT_CHARACTERS
+        picked = np.flatnonzero(keys <= sample.picked.limit)
+        rows = cells.rows[picked]
+        before = np.cumsum(lengths[picked]) - lengths[picked]
+        room = COUNTED_CHARACTERS - (before - before[np.searchsorted(rows, rows)])  # Left in each cell's row.
+        picked, room = picked[room > 0], room[room > 0]
+        found = (
+            keys[picked].tolist(),
+            cells.rows[picked].tolist(),
+            cells.texts.take(picked).to_pylist(),
+            room.tolist(),
         )
-        for index, text in zip(rows.tolist(), texts, strict=True):
-            sample.word_excerpts.append(Excerpt(int(keys[index]), start + int(cells.rows[index]), name, text))
+        sample.excerpts += (
+            Excerpt(key, start + row, name, text[:end]) for key, row, text, end in zip(*found, strict=True)
+        )
 
     def _keep_lossy(self, name: str, cells: Cells, keys: np.ndarray, start: int) -> None:
         room: dict[int, int] = {}
@@ -161,10 +171,7 @@ class Scanner:
     def _lossy_part(self, text: str) -> str:
         step = EXCERPT_CHARACTERS * 3 // 4  # The overlap keeps a word that is too long in one piece.
         for start in range(0, len(text), 20 * step):
-            parts = [
-                text[i : i + EXCERPT_CHARACTERS]
-                for i in range(start, min(start + 20 * step, len(text)), step)
-            ]
+            parts = [text[i : i + EXCERPT_CHARACTERS] for i in range(start, min(start + 20 * step, len(text)), step)]
             texts = pa.array(parts, pa.large_string())
             points = CodePoints(texts).points
             lossy = self._find(texts, lengths_of(texts), points, np.bincount(points), Tally())
@@ -173,13 +180,9 @@ class Scanner:
         return text[:EXCERPT_CHARACTERS]
 
 
-def _row_starts(
-    cells: Cells, lengths: np.ndarray, picked: np.ndarray, limit: int
-) -> tuple[list[str], np.ndarray]:
-    """The picked cells' text, up to `limit` characters for each row, and the cells that it comes from."""
-    rows = cells.rows[picked]
-    before = np.cumsum(lengths[picked]) - lengths[picked]
-    room = limit - (before - before[np.searchsorted(rows, rows)])
-    picked, room = picked[room > 0], room[room > 0]
-    texts = cells.texts.take(picked).to_pylist()
-    return [text[:end] for text, end in zip(texts, room.tolist(), strict=True)], picked
+def _occurrences(texts: pa.LargeStringArray, marker: str) -> int:
+    data = bytes_of(texts).to_pybytes()
+    # Each search is slower than the one before, and nearly all text stops at the first or second.
+    if marker.encode()[:1] not in data or marker.encode() not in data:
+        return 0
+    return pc.sum(pc.count_substring(texts, marker)).as_py()

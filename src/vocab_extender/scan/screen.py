@@ -31,9 +31,7 @@ _DROPS_SPACE = {"BertPreTokenizer", "Whitespace", "WhitespaceSplit"}
 _SPLITS_LOCALLY = _DROPS_SPACE | {"Metaspace", "Punctuation", "Digits"}
 _WHITE_SPACE = regex.compile(r"\p{White_Space}")
 # What can compose with a neighbour, or share a grapheme with it, which is the unit of a precompiled map.
-_JOINS = regex.compile(
-    r"[\p{M}\p{GCB=Extend}\p{GCB=SpacingMark}\p{GCB=ZWJ}\p{GCB=Prepend}\p{GCB=V}\p{GCB=T}]"
-)
+_JOINS = regex.compile(r"[\p{M}\p{GCB=Extend}\p{GCB=SpacingMark}\p{GCB=ZWJ}\p{GCB=Prepend}\p{GCB=V}\p{GCB=T}]")
 
 
 def screen_for(view: View) -> "Screen | None":
@@ -47,15 +45,12 @@ def screen_for(view: View) -> "Screen | None":
         return None
     screen = Screen(view, edits)
     # What the tokenizer itself puts into the text must be safe, too.
-    inserted = set("".join(step.get("content", step.get("prepend", "")) for step in edits) + view.marker)
-    if any(screen.normalize(character) != character for character in inserted - {" "}):
-        return None
-    screen.probe(map(ord, inserted | {" "}))
-    return (
-        None
-        if any(screen.flags[ord(c)] & (SUSPECT | LOST | RUN | SOLO) for c in inserted | {" "})
-        else screen
-    )
+    for character in "".join(step.get("content", "") + step.get("prepend", "") for step in edits) + view.marker:
+        kept = screen.normalize(character) == character or character == view.marker
+        if character != " " and not (kept and all(map(view.family.never_loses, view.spell(character)))):
+            return None
+    screen.probe([ord(" ")])
+    return None if screen.flags[ord(" ")] & SUSPECT else screen
 
 
 def _is_simple_edit(step: Step) -> bool:
@@ -76,11 +71,7 @@ class Screen:
         """The most symbols that one character has become, which bounds the length of a word."""
 
         # Edits of several characters only swap text for constants, so the probe leaves them out.
-        steps = [
-            s
-            for s in view.normalizer_steps
-            if s not in edits or len(s.get("pattern", {}).get("String", "")) == 1
-        ]
+        steps = [s for s in view.normalizer_steps if s not in edits or len(s.get("pattern", {}).get("String", "")) == 1]
         probe = normalizers.Sequence([])
         probe.__setstate__(json.dumps({"type": "Sequence", "normalizers": steps}).encode())
         self.normalize = probe.normalize_str if steps else str
@@ -110,9 +101,24 @@ class Screen:
         )
         self._isolates &= self._cuts
         self._keeps_words = set(kinds) <= {"WhitespaceSplit", "Metaspace"}
+        self.parts_at_spaces = self._cuts and self._drops_space
+        """Whether a text's tokens are just those of its stretches between spaces."""
+        self.isolates_han = (
+            self._isolates and self.normalize("一") == " 一 " and not UNSPACED.search("".join(self._in_added))
+        )
+
+    def probe_new(self, histogram: np.ndarray) -> None:
+        self.probe(np.flatnonzero((self.flags[: len(histogram)] == UNPROBED) & (histogram > 0)).tolist())
 
     def probe(self, code_points: Iterable[int]) -> None:
         fresh = list(code_points)
+        han = "".join(chr(point) for point in fresh if 0x4E00 <= point <= 0x9FFF)
+        # A Chinese corpus has thousands of these, and no stock normalizer changes one. So they go in bulk.
+        if self.isolates_han or (self.normalize(han) == han and not self.view.byte_level):
+            known, unknown = (BREAK, BREAK | SOLO) if self.isolates_han else (ROUGH, UNPROBED)
+            has = self.view.family.has if self.isolates_han else self.view.family.never_loses
+            self.flags[list(map(ord, han))] = [known if has(character) else unknown for character in han]
+            fresh = [p for p, flags in zip(fresh, self.flags[fresh].tolist(), strict=True) if flags == UNPROBED]
         self.flags[fresh] = [self._classify(chr(point)) for point in fresh]
 
     def _classify(self, character: str) -> int:
@@ -122,20 +128,19 @@ class Screen:
             return BREAK
         if self._isolates and (flags := self._classify_isolated(character, image)):
             return flags
-        if not image or character in self._edited and len(self._edited) > 1 and image == character:
+        if not image:
             return SUSPECT  # Its neighbours may meet.
-        if self._composes and _JOINS.search(
-            character + image[0] + unicodedata.normalize("NFKD", character)[0]
-        ):
+        if self._composes and _JOINS.search(character + image[0] + unicodedata.normalize("NFKD", character)[0]):
             return SUSPECT
         kept = _WHITE_SPACE.sub("", image) if self._drops_space and not image.isalpha() else image
         symbols = self.view.spell(kept)
         self.expansion = max(self.expansion, len(symbols))
         unspaced = UNSPACED.match(character) is not None
-        plain = image == character and not character.isspace() and character != self.view.marker
+        plain = image == character != self.view.marker and not character.isspace() and character not in self._edited
         if all(map(family.never_loses, symbols)):
             return 0 if plain and not unspaced and character not in self._sentinels else ROUGH
-        if plain and self._cuts and character not in self._in_added and family.always_loses(character):
+        rare = character.isascii() and not character.isprintable()  # Not worth reading the whole vocabulary for.
+        if plain and self._cuts and not rare and character not in self._in_added and family.always_loses(character):
             if unspaced and unicodedata.category(character) == "Lo":
                 return RUN | ROUGH
             if self._keeps_words and not unspaced:

@@ -1,14 +1,17 @@
 """Real words for scripts that are written without spaces."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from importlib import import_module
+
+import regex
 
 from ..errors import VocabExtenderError
 from ..options import Segmenter
 from .plain import PlainCounter
 from .tally import Tally
 
+_PRIVATE = regex.compile(r"(\p{Co})")
 _NAMED = {"jieba": ("rjieba", "cut"), "cantonese": ("pycantonese", "segment")}
 
 
@@ -17,20 +20,25 @@ def load_segmenter(segmenter: str | Segmenter) -> Segmenter:
         return segmenter
     package, function = _NAMED[segmenter]
     try:
-        return getattr(import_module(package), function)
+        segment = getattr(import_module(package), function)
     except ImportError as error:
         raise VocabExtenderError(
             f"segmenter={segmenter!r} needs the {segmenter!r} extra. Install it with: pip install {package}"
         ) from error
 
+    def words(text: str) -> Iterator[str]:
+        # pycantonese uses private characters as placeholders, and would return its own words for them.
+        for index, part in enumerate(_PRIVATE.split(text)):
+            yield from [part] if index % 2 else segment(part)
 
-def count_words(
-    rows: Iterable[tuple[int, str]], segmenter: Segmenter, plain: PlainCounter, tally: Tally
-) -> None:
+    return words
+
+
+def count_words(rows: Iterable[tuple[int, str]], segmenter: Segmenter, plain: PlainCounter, tally: Tally) -> None:
     """Add the segmenter's lost words in these texts to the tally."""
     view = plain.view
     # One stretch at a time, since a segmenter may join words across a space.
-    stretches = [(row, stretch) for row, text in rows for stretch in text.split(" ") if stretch]
+    stretches = [(row, stretch) for row, text in rows for stretch in text.split()]
     first_rows = {stretch: row for row, stretch in reversed(stretches)}
     counts = Counter(stretch for _, stretch in stretches)
     words: Counter[tuple[str, bool]] = Counter()

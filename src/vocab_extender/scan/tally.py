@@ -10,6 +10,7 @@ from .sample import Sample
 
 MAX_LOST_WORDS = 1_000_000
 MAX_WORD_LENGTH = 200
+SLACK = 1.25  # Each cut of the words sorts their counts, so some room is left between cuts.
 
 
 @dataclass
@@ -24,26 +25,23 @@ class Tally:
     seen: Counter[str] = field(default_factory=Counter)
     lost: Counter[str] = field(default_factory=Counter)
     causes: Counter[str] = field(default_factory=Counter)
-    words: dict[str, int] = field(default_factory=dict)
+    words: Counter[str] = field(default_factory=Counter)
     words_truncated: bool = False
 
     def add_words(self, counts: Iterable[tuple[str, int]]) -> None:
-        words = self.words
         for word, count in counts:
-            if len(word) > MAX_WORD_LENGTH:
-                word = word[: MAX_WORD_LENGTH - 1] + "…"
-            words[word] = words.get(word, 0) + count
-        if len(words) > MAX_LOST_WORDS * 1.25:  # With slack, since each cut sorts the counts.
-            self.cap_words()
+            self.words[_shortened(word)] += count
+        self.cap_words(SLACK)
 
-    def cap_words(self) -> None:
-        if len(self.words) > MAX_LOST_WORDS:
+    def count_words(self, words: list[str]) -> None:
+        self.words.update(map(_shortened, words) if max(map(len, words), default=0) > MAX_WORD_LENGTH else words)
+        self.cap_words(SLACK)
+
+    def cap_words(self, slack: float = 1) -> None:
+        if len(self.words) > MAX_LOST_WORDS * slack:
             counts = np.fromiter(self.words.values(), np.int64)
-            keep = np.zeros(len(counts), bool)
-            keep[np.argsort(-counts, kind="stable")[:MAX_LOST_WORDS]] = True
-            self.words = {
-                word: count for (word, count), kept in zip(self.words.items(), keep, strict=True) if kept
-            }
+            for word in np.array(list(self.words), object)[np.argsort(-counts, kind="stable")[MAX_LOST_WORDS:]]:
+                del self.words[word]
             self.words_truncated = True
 
     def merge(self, other: "Tally") -> None:
@@ -84,6 +82,10 @@ class Scan:
         for start, bits in self.lossy_bits.items():
             mask[start + np.flatnonzero(np.unpackbits(np.frombuffer(bits, np.uint8)))] = True
         return mask
+
+
+def _shortened(word: str) -> str:
+    return word if len(word) <= MAX_WORD_LENGTH else word[: MAX_WORD_LENGTH - 1] + "…"
 
 
 def total_of(tallies: list[Tally]) -> Tally:

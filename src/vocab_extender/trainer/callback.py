@@ -66,9 +66,7 @@ class VocabExtender(TrainerCallback):
         ranks = Ranks(trainer.accelerator)
         with ranks.together():
             if trainer.model_wrapped is not trainer.model:
-                raise VocabExtenderError(
-                    "This Trainer has already wrapped its model. Attach before the first train()."
-                )
+                raise VocabExtenderError("This Trainer has already wrapped its model. Attach before the first train().")
             view = View(_tokenizer_of(trainer))
             parameters = dict(trainer.model.named_parameters())
             setting = Setting(trainer, view, self._options, self._preprocess, self._audit_only)
@@ -105,14 +103,12 @@ class VocabExtender(TrainerCallback):
             state.stateful_callbacks[KEY] = {"version": VERSION, "digest": self._digest}
         if self.extension is None:
             return
-        if self.extension.new_tokens and not has_adapter(trainer.model):
-            if not plain_layers(trainer.model.get_input_embeddings())[0].weight.requires_grad:
-                warn_frozen()
+        needs_embeddings = self.extension.new_tokens and not has_adapter(trainer.model)
+        if needs_embeddings and not plain_layers(trainer.model.get_input_embeddings())[0].weight.requires_grad:
+            warn_frozen()
         if state.global_step == 0:  # A resumed run has them in its history.
             metrics = self.extension.metrics().items()
-            trainer.log(
-                {f"vocab/{k}": v for k, v in metrics if k.endswith("_before") or not self._audit_only}
-            )
+            trainer.log({f"vocab/{k}": v for k, v in metrics if k.endswith("_before") or not self._audit_only})
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """`evaluate(dataset)` and `predict(dataset)` can bring ids that were made before the extension."""
@@ -128,9 +124,7 @@ class VocabExtender(TrainerCallback):
         if "input_ids" not in stored.id_columns or any(_same_ids(stored, own) for own in _eval_sets(trainer)):
             return
         first_new = self.extension.new_tokens[0].id
-        if (stored.has_unk.any() or self._options.compress) and stored.survey(
-            "input_ids"
-        ).highest < first_new:
+        if (stored.has_unk.any() or self._options.compress) and stored.survey("input_ids").highest < first_new:
             warnings.warn(
                 "This dataset holds none of the new ids, so it was probably tokenized before the vocabulary was "
                 "extended. Tokenize it again with trainer.processing_class.",
@@ -179,11 +173,7 @@ def _warn_of_other_tokenizer(trainer: Trainer, view: View) -> None:
 
 
 def _eval_sets(trainer: Trainer) -> list[Any]:
-    return (
-        list(trainer.eval_dataset.values())
-        if isinstance(trainer.eval_dataset, dict)
-        else [trainer.eval_dataset]
-    )
+    return list(trainer.eval_dataset.values()) if isinstance(trainer.eval_dataset, dict) else [trainer.eval_dataset]
 
 
 def _same_ids(stored: Stored, other: Any) -> bool:

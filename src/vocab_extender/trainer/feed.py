@@ -23,9 +23,7 @@ from . import sft
 
 HEAD_ROWS = 1000
 EXTEND_FIRST = (
-    "Extend before you tokenize:\n"
-    "    from vocab_extender import extend\n"
-    "    extend(raw_dataset, tokenizer, model)"
+    "Extend before you tokenize:\n    from vocab_extender import extend\n    extend(raw_dataset, tokenizer, model)"
 )
 
 
@@ -55,11 +53,7 @@ class Feed:
         stored = Stored(table, setting.view)
         self.stored = stored if stored.id_columns else None
         text = self.raw if self.raw is not None else dataset
-        if (
-            _is_stream(text)
-            and setting.options.max_rows is None
-            and (raw is not None or Source(table).text_columns)
-        ):
+        if _is_stream(text) and setting.options.max_rows is None and (raw is not None or Source(table).text_columns):
             raise VocabExtenderError(
                 f"{name} is a stream, which may be endless. Say how many rows to read, as in "
                 "VocabExtender(max_rows=100_000)."
@@ -106,17 +100,13 @@ class Feed:
         elif isinstance(self.dataset, Dataset) and self.dataset.format["type"] == "custom":
             transform = self.dataset.format["format_kwargs"]["transform"]
             with keeping_settings(self.setting.view.backend), torch.random.fork_rng(devices=[]):
-                if columns := fed_columns(
-                    transform, self.dataset.with_format(None)[:32], source.text_columns
-                ):
+                if columns := fed_columns(transform, self.dataset.with_format(None)[:32], source.text_columns):
                     return columns
         try:
             return source.columns_to_learn_from(None)
         except VocabExtenderError:
             # Stored ids will be proven or refused, so reading too much cannot put a label in the vocabulary.
-            if source.text_columns and (
-                self.setting.audit_only or (self.stored is not None and not self.lazy)
-            ):
+            if source.text_columns and (self.setting.audit_only or (self.stored is not None and not self.lazy)):
                 return source.text_columns
             raise
 
@@ -167,10 +157,8 @@ class Feed:
         if self.is_train:
             self._check_new_ids(result, plan)
         if not isinstance(self.dataset, Dataset):
-            return [
-                {**row, **new}
-                for row, new in zip(self.dataset, result.select_columns(self._recipe.outputs), strict=True)
-            ]  # type: ignore[union-attr]
+            renewed = result.select_columns(self._recipe.outputs) if isinstance(self._recipe, Recipe) else result
+            return [{**row, **new} for row, new in zip(self.dataset, renewed, strict=True)]
         settings = self.dataset.format
         columns = None if settings["columns"] == self.dataset.column_names else settings["columns"]
         return result.with_format(
@@ -208,15 +196,9 @@ class Feed:
             not self.is_train or _has_new_ids(now, plan)
         ):
             return self.dataset
-        if (
-            isinstance(self.dataset, IterableDataset)
-            and isinstance(self._recipe, Recipe)
-            and self.raw is None
-        ):
+        if isinstance(self.dataset, IterableDataset) and isinstance(self._recipe, Recipe) and self.raw is None:
             return self.dataset.map(self._recipe.encode, batched=True)
-        if self.is_train and (
-            self.holds_unk and not plan.after.rows_with_loss or self.setting.options.compress
-        ):
+        if self.is_train and ((self.holds_unk and not plan.after.rows_with_loss) or self.setting.options.compress):
             raise VocabExtenderError(
                 f"{self.name} is a {type(self.dataset).__name__} whose ids were made beforehand, and cannot be "
                 f"rebuilt. Use a datasets.Dataset. Or else: {EXTEND_FIRST}"
@@ -244,9 +226,7 @@ class Feed:
             raise VocabExtenderError(
                 f"{problem}. preprocess= must call the same tokenizer object that the Trainer has as processing_class."
             )
-        warnings.warn(
-            f"{problem}, so the new rows will not train. Truncation may cut that text off.", stacklevel=2
-        )
+        warnings.warn(f"{problem}, so the new rows will not train. Truncation may cut that text off.", stacklevel=2)
 
 
 def _has_new_ids(dataset: Dataset, plan: Plan) -> bool:

@@ -18,21 +18,13 @@ from .feed import Feed, Setting
 from .ranks import Ranks
 
 
-def extend_trainer(
-    setting: Setting, dataset: Any, eval_dataset: Any, ranks: Ranks
-) -> tuple[Plan, Extension | None]:
+def extend_trainer(setting: Setting, dataset: Any, eval_dataset: Any, ranks: Ranks) -> tuple[Plan, Extension | None]:
     trainer, view, options = setting.trainer, setting.view, setting.options
     if trainer.train_dataset is None:
-        raise VocabExtenderError(
-            "The Trainer has no train_dataset to learn from. Pass one, or leave the callback out."
-        )
+        raise VocabExtenderError("The Trainer has no train_dataset to learn from. Pass one, or leave the callback out.")
     if splits_of(trainer.train_dataset) is not None:
-        raise VocabExtenderError(
-            "train_dataset is a dict of splits. Pass one of them, such as dataset['train']."
-        )
-    train = Feed(
-        "train_dataset", trainer.train_dataset, None if dataset is None else train_split(dataset), setting
-    )
+        raise VocabExtenderError("train_dataset is a dict of splits. Pass one of them, such as dataset['train'].")
+    train = Feed("train_dataset", trainer.train_dataset, None if dataset is None else train_split(dataset), setting)
     evals = _eval_feeds(setting, eval_dataset)
     feeds = {"train": train, **evals}
     ranks.require_same(
@@ -81,9 +73,7 @@ def extend_trainer(
     if plan.changes_tokenizer and datasets:
         named = trainer.eval_dataset
         if isinstance(named, Mapping):
-            trainer.eval_dataset = type(named)(
-                {name: datasets.get(f"eval_{name}", named[name]) for name in named}
-            )  # type: ignore[call-arg]
+            trainer.eval_dataset = type(named)({name: datasets.get(f"eval_{name}", named[name]) for name in named})  # type: ignore[call-arg]
         else:
             trainer.eval_dataset = datasets["eval"]
     return plan, replace(extension, evals=reports)
@@ -97,14 +87,9 @@ def _eval_feeds(setting: Setting, raw: Any) -> dict[str, Feed]:
             "form: one dataset, or a dict with the same names."
         )
     if isinstance(held, Mapping):
-        sets = {
-            f"eval_{name}": (f"eval_dataset[{name!r}]", item, (raw or {}).get(name))
-            for name, item in held.items()
-        }
+        sets = {f"eval_{name}": (f"eval_dataset[{name!r}]", item, (raw or {}).get(name)) for name, item in held.items()}
     else:
         sets = {} if held is None else {"eval": ("eval_dataset", held, raw)}
     return {
-        key: Feed(*entry, setting)
-        for key, entry in sets.items()
-        if not hasattr(entry[1], "__len__") or len(entry[1])
+        key: Feed(*entry, setting) for key, entry in sets.items() if not hasattr(entry[1], "__len__") or len(entry[1])
     }

@@ -43,7 +43,5 @@ class Ranks(Team):
             self.gather(None)
         except Exception as error:
             if self.size > 1 and not self._all_know:
-                gather_object(
-                    [_Failure(str(error) if isinstance(error, VocabExtenderError) else repr(error))]
-                )
+                gather_object([_Failure(str(error) if isinstance(error, VocabExtenderError) else repr(error))])
             raise

@@ -63,9 +63,7 @@ def _digest_in(checkpoint: Path) -> str:
     return kept["digest"] if kept else vocabulary_digest(read_record(read("tokenizer_config.json")))
 
 
-def update_optimizer(
-    optimizer: torch.optim.Optimizer, model: Any, before: dict[str, torch.nn.Parameter]
-) -> None:
+def update_optimizer(optimizer: torch.optim.Optimizer, model: Any, before: dict[str, torch.nn.Parameter]) -> None:
     """Give a user's optimizer the parameters that extending made, and room for the new rows in its state."""
     held = {id(parameter): group for group in optimizer.param_groups for parameter in group["params"]}
     for name, parameter in model.named_parameters():
@@ -76,9 +74,7 @@ def update_optimizer(
         state = optimizer.state.get(parameter, {})
         for key, value in state.items():
             if torch.is_tensor(value) and value.dim() == parameter.dim() > 0 and len(value) < len(parameter):
-                state[key] = torch.cat(
-                    [value, value.new_zeros(len(parameter) - len(value), *value.shape[1:])]
-                )
+                state[key] = torch.cat([value, value.new_zeros(len(parameter) - len(value), *value.shape[1:])])
     weight = plain_layers(model.get_input_embeddings())[0].weight
     if weight.requires_grad and id(weight) not in held:
         warnings.warn(

@@ -16,6 +16,7 @@ class BpeFamily(Family):
         self.prefix = model.continuing_subword_prefix or ""
         self.suffix = model.end_of_word_suffix or ""
         self.byte_fallback = model.byte_fallback
+        self.ignores_merges = model.ignore_merges
         self.fuses_unk = model.fuse_unk
         lacks_unk = self.unk_token is not None and not self.has(self.unk_token)
         if model.dropout or lacks_unk:
@@ -34,13 +35,13 @@ class BpeFamily(Family):
     def find_loss(self, word: str) -> Loss | None:
         symbols = self.symbols(word)
         missing = {symbol for symbol in set(symbols) if not (self.has(symbol) or self.falls_back(symbol))}
-        if not missing or (self.original.ignore_merges and self.has(word)):
+        if not missing or (self.ignores_merges and self.has(word)):
             return None
         unk_tokens = sum(token.value == self.unk_token for token in self.model.tokenize(word))
         return Loss(self.cause, unk_tokens, [i for i, symbol in enumerate(symbols) if symbol in missing])
 
     def always_loses(self, symbol: str) -> bool:
-        special = self.prefix or self.suffix or self.byte_fallback or self.original.ignore_merges
+        special = self.prefix or self.suffix or self.byte_fallback or self.ignores_merges
         return not special and not self.has(symbol)
 
     def edit(self, added: Mapping[str, int]) -> "BpeEditor":
@@ -95,4 +96,5 @@ class BpeEditor(Editor):
 
 def _build(spec: dict[str, Any]) -> BPE:
     settings = {name: value for name, value in spec.items() if value is not None and name != "type"}
-    return BPE(**settings | {"merges": [tuple(pair) for pair in spec["merges"]]})
+    settings["merges"] = [tuple(pair) for pair in spec["merges"]]
+    return BPE(**settings)

@@ -42,11 +42,12 @@ class Family(ABC):
     def falls_back(self, symbol: str) -> bool:
         return self.byte_fallback and all(map(self.has, byte_tokens(symbol)))
 
-    def forms(self, symbol: str) -> list[str]:
+    def forms(self, symbol: str, *, only_first: bool = False) -> list[str]:
         """The symbol's spellings at the start, middle and end of a word, and alone."""
         if not self.prefix and not self.suffix:
             return [symbol]
-        return list(dict.fromkeys(a + symbol + b for a in ("", self.prefix) for b in ("", self.suffix)))
+        leads = [""] if only_first else ["", self.prefix]
+        return list(dict.fromkeys(lead + symbol + end for lead in leads for end in ("", self.suffix)))
 
     def never_loses(self, symbol: str) -> bool:
         return all(self.has(form) or self.falls_back(form) for form in self.forms(symbol))

@@ -43,9 +43,7 @@ def keeping_settings(backend: Tokenizer) -> Iterator[None]:
 
 def save_without_python(view: View) -> None:
     """Let the Trainer save checkpoints of a tokenizer with Python components, by leaving those out."""
-    if not (view.has_python or has_python(steps_of(view.backend.decoder))) or "save_pretrained" in vars(
-        view.wrapper
-    ):
+    if not (view.has_python or has_python(steps_of(view.backend.decoder))) or "save_pretrained" in vars(view.wrapper):
         return
     warnings.warn(
         "This tokenizer's Python components cannot be saved, so checkpoints leave them out. Attach them to "

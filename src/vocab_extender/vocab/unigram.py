@@ -31,7 +31,7 @@ class UnigramFamily(Family):
                 self.unk_id = len(pieces)
                 pieces.append(("<no unk_id>", 0.0))
             self.model = Unigram(pieces, self.unk_id, self.byte_fallback)
-        self.unk_token = self.model.id_to_token(self.unk_id)
+        self.unk_token = self.model.id_to_token(self.unk_id) or ""
 
     def find_loss(self, word: str) -> Loss | None:
         positions: list[int] = []

@@ -30,7 +30,7 @@ _UTF8_BYTES = [*range(0xC0), *range(0xC2, 0xF5)]
 class View:
     """A tokenizer with truncation, padding and dropout off. `model` and `extra` preview a change to it."""
 
-    def __init__(self, tokenizer: Any, model: models.Model = None, extra: Sequence[AddedToken] = ()) -> None:
+    def __init__(self, tokenizer: Any, model: models.Model | None = None, extra: Sequence[AddedToken] = ()) -> None:
         self.tokenizer = tokenizer
         self.wrapper, self.backend = unwrap(tokenizer)
         model = self.backend.model if model is None else model
@@ -50,9 +50,7 @@ class View:
         self.has_python = has_python(steps)
         self.byte_level = any(step["type"] == "ByteLevel" for step in steps)
         markers = [step["replacement"] for step in steps if step["type"] == "Metaspace"]
-        markers += [
-            step["content"] for step in steps if step.get("pattern") == {"String": " "} and "content" in step
-        ]
+        markers += [step["content"] for step in steps if step.get("pattern") == {"String": " "} and "content" in step]
         self.marker: str = markers[0] if markers and len(markers[0]) == 1 else ""
         """The character that stands for a space, such as `▁`."""
 
@@ -95,18 +93,12 @@ class View:
         """For each text, what the model is given: its pre-tokens, without the added tokens."""
         for encoding in self.encode(self.splitter, texts):
             ids = encoding.ids
-            yield (
-                [t for t, i in zip(encoding.tokens, ids, strict=True) if not i]
-                if any(ids)
-                else encoding.tokens
-            )
+            yield ([t for t, i in zip(encoding.tokens, ids, strict=True) if not i] if any(ids) else encoding.tokens)
 
     def words(self, text: str) -> list[str]:
         return next(self.pre_tokens([text]))
 
-    def encode(
-        self, tokenizer: Tokenizer, texts: Iterable[str], *, ids_only: bool = False
-    ) -> Iterator[Encoding]:
+    def encode(self, tokenizer: Tokenizer, texts: Iterable[str], *, ids_only: bool = False) -> Iterator[Encoding]:
         """Run `encoder` or `splitter` over any amount of text in bounded memory."""
         if self.has_python:
             # Threads would only queue for the interpreter, and the user's code may not expect them.

@@ -34,9 +34,7 @@ class WordPieceFamily(Family):
             return Loss("too_long", 1, ())
         if self.has(word) or self.model.tokenize(word)[0].value != self.unk_token:
             return None
-        positions = [
-            start for start, token in _match(word, self.prefix, self.has, True) if not self.has(token)
-        ]
+        positions = [start for start, token in _match(word, self.prefix, self.has, True) if not self.has(token)]
         return Loss("unknown", 1, positions) if positions else None
 
     def edit(self, added: Mapping[str, int]) -> "WordPieceEditor":

@@ -1,0 +1,55 @@
+"""Counting the tokens of the sampled rows, which is most of an audit's cost."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from ..vocab.view import View
+from .screen import screen_for
+
+JOINED_WORDS = 500  # A call has a cost of its own, so words are tokenized many at a time.
+_HAN = re.compile("[\u4e00-\u9fff]+")
+
+
+def count_tokens(view: View, texts: Sequence[str]) -> int:
+    """The exact total. Where a word's tokens do not depend on its neighbours, each is tokenized once."""
+    screen = screen_for(view)
+    drops_spaces = screen is not None and screen.parts_at_spaces
+    if not drops_spaces and not _cuts_before_words(view):
+        return _encode(view, Counter(texts))
+    total = 0
+    pieces: Counter[str] = Counter()
+    words: Counter[str] = Counter()
+    for text in texts:
+        if screen and screen.isolates_han and not text.isascii():  # Each is one token, known or not.
+            rest, runs = _HAN.subn(" ", text)
+            total += len(text) - len(rest) + runs
+            text = rest
+        first, *others = text.split(" ")
+        if drops_spaces or text.split() == [first, *others]:
+            pieces[first] += 1
+            words.update(others)
+        else:
+            pieces[text] += 1
+    by_count = defaultdict(list)
+    for word, count in words.items():
+        by_count[count].append(word)
+    for count, group in by_count.items():
+        for start in range(0, len(group), JOINED_WORDS):
+            pieces[" " + " ".join(group[start : start + JOINED_WORDS])] += count
+    return total + _encode(view, pieces)
+
+
+def _encode(view: View, texts: Counter[str]) -> int:
+    encodings = view.encode(view.encoder, texts, ids_only=True)
+    return sum(len(encoding) * count for encoding, count in zip(encodings, texts.values(), strict=True))
+
+
+def _cuts_before_words(view: View) -> bool:
+    """GPT-2's pattern always cuts before a lone space, and nothing else looks across that cut."""
+    steps = [(step["type"], step.get("use_regex")) for step in view.pre_tokenizer_steps]
+    return (
+        steps == [("ByteLevel", True)]
+        and not view.normalizer_steps
+        and not any(" " in token.content or token.rstrip for token in view.added)
+    )

@@ -1,0 +1,29 @@
+import importlib.util
+
+import pytest
+import transformers
+from helpers import FAMILIES, make_tokenizer
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=25,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+if importlib.util.find_spec("datasets"):  # The CUDA tests run without it.
+    importlib.import_module("datasets").disable_progress_bars()
+transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture(params=FAMILIES)
+def family(request):
+    return request.param
+
+
+@pytest.fixture
+def tokenizer(family):
+    return make_tokenizer(family)

@@ -1,0 +1,149 @@
+"""The main job, through a real Trainer."""
+
+import json
+
+import pytest
+import torch
+from datasets import Dataset
+from helpers import CLEAN, LOSSY, make_args, make_model, make_tokenizer, make_trainer, snapshot
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from transformers import (
+    DataCollatorForSeq2Seq,
+    Seq2SeqTrainer,
+    Seq2SeqTrainingArguments,
+    T5Config,
+    T5ForConditionalGeneration,
+)
+
+from vocab_extender import VocabExtender, VocabExtenderError
+
+RAW = Dataset.from_dict({"text": LOSSY + CLEAN})
+
+
+def tokenized(tokenizer, raw=RAW, **settings):
+    return raw.map(lambda batch: tokenizer(batch["text"]), batched=True, **settings)
+
+
+def test_batches_hold_the_new_ids_and_the_new_rows_move(tokenizer, tmp_path):
+    model, callback, size = make_model(tokenizer), VocabExtender(), len(tokenizer)
+    trainer = make_trainer(tmp_path, tokenizer, model, tokenized(tokenizer), callback)
+    layers = model.get_input_embeddings(), model.lm_head
+    start = [layer.weight.clone() for layer in layers]
+    seen = set()
+    layers[0].register_forward_pre_hook(lambda _, inputs: seen.update(inputs[0].flatten().tolist()))
+    trainer.train()
+    new = sorted(index for index in seen if index >= size)
+    assert new and tokenizer.unk_token_id not in seen
+    assert set(new) <= {token.id for token in callback.extension.new_tokens}
+    for layer, old in zip(layers, start, strict=True):
+        assert (layer.weight[new] != old[new]).any(dim=1).all()
+
+
+def test_coverage_is_printed_logged_and_written(tmp_path, capsys):
+    tokenizer = make_tokenizer("bpe")
+    evals = {"a": tokenized(tokenizer, Dataset.from_dict({"text": ["ž", "ø"]})), "b": tokenized(tokenizer)}
+    callback = VocabExtender()
+    trainer = make_trainer(
+        tmp_path,
+        tokenizer,
+        make_model(tokenizer),
+        tokenized(tokenizer),
+        callback,
+        {"report_to": "tensorboard"},
+        eval_dataset=evals,
+    )
+    assert "50.00% -> 100%" in capsys.readouterr().out
+    assert trainer.eval_dataset["a"]["input_ids"] == tokenizer(["ž", "ø"]).input_ids
+    trainer.train()
+    logged = trainer.state.log_history[0]
+    expected = {
+        "vocab/row_coverage_before": 0.5,
+        "vocab/row_coverage_after": 1,
+        "vocab/unk_rate_after": 0,
+        "vocab/eval_a_row_coverage_before": 0,
+        "vocab/eval_a_row_coverage_after": 0.5,
+        "vocab/new_tokens": 5,
+    }
+    assert expected.items() <= logged.items()
+    events = EventAccumulator(str(next(tmp_path.rglob("events.out.*")))).Reload()
+    assert {name: events.Scalars(f"train/{name}")[0].value for name in expected} == expected
+    assert json.loads((tmp_path / "vocab_report.json").read_bytes()) == callback.extension.to_dict()
+    assert "5 new tokens" in (tmp_path / "vocab_report.html").read_text(encoding="utf-8")
+
+
+def test_audit_only_reports_and_changes_nothing(tokenizer, tmp_path):
+    model, train, callback = (
+        make_model(tokenizer),
+        tokenized(tokenizer),
+        VocabExtender(audit_only=True, tokens="zorb"),
+    )
+    model.config.use_cache = False  # The Trainer itself sets this.
+    before = snapshot(tokenizer, model)
+    trainer = make_trainer(tmp_path, tokenizer, model, train, callback, eval_dataset=train)
+    assert snapshot(tokenizer, model) == before and trainer.train_dataset is train
+    assert not callback.extension.new_tokens and callback.extension.after == callback.extension.before
+    trainer.train()
+    keys = [key for key in trainer.state.log_history[0] if key.startswith("vocab/")]
+    assert "vocab/eval_row_coverage_before" in keys and all(key.endswith("_before") for key in keys)
+
+
+def test_no_loss_changes_nothing_even_if_the_recipe_is_unknown(tokenizer, tmp_path, recwarn):
+    train = Dataset.from_dict({"text": CLEAN}).map(lambda row: tokenizer("the " + row["text"]))
+    before = snapshot(tokenizer)
+    assert make_trainer(tmp_path, tokenizer, make_model(tokenizer), train, VocabExtender()).train_dataset is train
+    assert snapshot(tokenizer) == before and not list(recwarn)
+
+
+def test_seq2seq_targets_are_audited_and_renewed(tmp_path):
+    tokenizer = make_tokenizer("unigram")
+    raw = Dataset.from_dict({"translation": [{"en": a, "cs": b} for a, b in zip(CLEAN, LOSSY, strict=True)]})
+    train = raw.map(lambda row: tokenizer(row["translation"]["en"], text_target=row["translation"]["cs"]))
+    config = T5Config(
+        vocab_size=len(tokenizer),
+        d_model=8,
+        d_kv=4,
+        d_ff=8,
+        num_layers=1,
+        num_heads=2,
+        decoder_start_token_id=1,
+    )
+    trainer = Seq2SeqTrainer(
+        T5ForConditionalGeneration(config),
+        make_args(tmp_path, Seq2SeqTrainingArguments),
+        DataCollatorForSeq2Seq(tokenizer),
+        train,
+        processing_class=tokenizer,
+        callbacks=[VocabExtender()],
+    )
+    assert tokenizer.batch_decode(trainer.train_dataset[:]["labels"]) == LOSSY
+    assert torch.isfinite(torch.tensor(trainer.train().training_loss))
+
+
+def test_add_callback_points_to_attach_which_works(tokenizer, tmp_path):
+    trainer, callback = (
+        make_trainer(tmp_path, tokenizer, make_model(tokenizer), tokenized(tokenizer), None),
+        VocabExtender(),
+    )
+    trainer.add_callback(callback)
+    with pytest.raises(VocabExtenderError, match=r"\.attach\(trainer\)"):
+        trainer.train()
+    callback.attach(trainer)
+    trainer.train()
+    assert trainer.state.log_history[0]["vocab/row_coverage_after"] == 1
+    assert trainer.train_dataset["input_ids"] == tokenizer(LOSSY + CLEAN).input_ids
+
+
+def test_predicting_on_ids_from_before_the_extension_warns(tmp_path, recwarn):
+    tokenizer = make_tokenizer("bpe")
+    stale, unseen = tokenized(tokenizer), tokenized(tokenizer, Dataset.from_dict({"text": ["a ø"]}))
+    trainer = make_trainer(tmp_path, tokenizer, make_model(tokenizer), stale, VocabExtender(), eval_dataset=unseen)
+    trainer.evaluate()
+    trainer.evaluate(tokenized(tokenizer))
+    assert not [item for item in recwarn if "tokenized before" in str(item.message)]
+    with pytest.warns(UserWarning, match="tokenized before"):
+        trainer.predict(stale)
+
+
+def test_a_trainer_without_a_tokenizer_is_refused(tokenizer, tmp_path):
+    with pytest.raises(VocabExtenderError, match="processing_class"):
+        make_trainer(tmp_path, None, make_model(tokenizer), tokenized(tokenizer), VocabExtender(), data_collator=None)

@@ -1,0 +1,227 @@
+"""Datasets that were tokenized before the Trainer was built. The right ids are those of tokenizing afresh."""
+
+import copy
+
+import pytest
+import torch
+from datasets import Dataset, load_from_disk
+from helpers import CLEAN, LOSSY, make_model, make_tokenizer, make_trainer, snapshot
+
+from vocab_extender import VocabExtender, VocabExtenderError, extend
+
+RAW = Dataset.from_dict({"id": ["ø"] * 8, "text": CLEAN + LOSSY, "other": CLEAN[::-1] + CLEAN, "label": [0, 1] * 4})
+WORDS = Dataset.from_dict({"tokens": [text.split() for text in LOSSY + CLEAN]}).map(
+    lambda r: {"tags": ["ø"] * len(r["tokens"])}
+)
+
+
+@pytest.fixture
+def tokenizer():
+    return make_tokenizer("wordpiece")
+
+
+@pytest.fixture
+def build(tokenizer, tmp_path):
+    def build(train, evals=None, **options):
+        callback = VocabExtender(**options)
+        return make_trainer(tmp_path, tokenizer, make_model(tokenizer), train, callback, eval_dataset=evals)
+
+    return build
+
+
+def with_labels(encoded, masked=False):
+    pairs = zip(encoded["input_ids"], encoded["attention_mask"], strict=True)
+    labels = [[i if real or not masked else -100 for i, real in zip(*pair, strict=True)] for pair in pairs]
+    return {**encoded, "labels": labels}
+
+
+def tag(tokenizer, batch):
+    encoded = tokenizer(batch["tokens"], is_split_into_words=True)
+    tags = [[{"ø": 2}[name] for name in names] for names in batch["tags"]]
+    labels = [[row[word] + word for word in encoded.word_ids(index)] for index, row in enumerate(tags)]
+    return {**encoded, "labels": labels}
+
+
+CALLS = {
+    "plain": lambda t, b: t(b["text"]),
+    "pair": lambda t, b: t(b["other"], b["text"], return_token_type_ids=True),
+    "truncated": lambda t, b: t(b["text"], truncation=True, max_length=9),
+    "roomy": lambda t, b: t(b["text"], truncation=True, max_length=200),
+    "fixed": lambda t, b: t(b["text"], truncation=True, max_length=12, padding="max_length"),
+    "wide": lambda t, b: t(b["text"], truncation=True, max_length=99, padding="max_length"),
+    "longest": lambda t, b: t(b["text"], padding=True),
+    "extras": lambda t, b: t(
+        b["text"], return_special_tokens_mask=True, return_offsets_mapping=True, return_length=True
+    ),
+    "labels": lambda t, b: with_labels(t(b["text"])),
+    "masked labels": lambda t, b: with_labels(t(b["text"], padding="max_length", max_length=60), masked=True),
+    "target": lambda t, b: t(b["other"], text_target=b["text"], truncation=True, max_length=10),
+}
+
+
+@pytest.mark.parametrize("options", [{}, {"compress": 6}])
+@pytest.mark.parametrize("explicit", [False, True])
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.filterwarnings("ignore:compress=")
+def test_the_common_calls_are_repeated(tokenizer, build, call, explicit, options):
+    def preprocess(batch):
+        return CALLS[call](tokenizer, batch)
+
+    train = RAW.map(preprocess, batched=True)
+    trainer = build(train, train, **options, **({"preprocess": preprocess} if explicit else {}))
+    fresh = RAW.map(preprocess, batched=True)
+    assert trainer.train_dataset[:] == trainer.eval_dataset[:] == fresh[:] != train[:]
+    assert trainer.train_dataset.features == train.features
+    assert "ø" not in tokenizer.get_vocab()
+
+
+def test_left_padding_is_repeated(tokenizer, build):
+    tokenizer.padding_side = "left"
+    train = RAW.map(lambda batch: CALLS["wide"](tokenizer, batch), batched=True)
+    assert build(train).train_dataset["input_ids"] == CALLS["wide"](tokenizer, RAW[:]).input_ids
+
+
+def test_order_format_and_the_users_cache_are_kept(tokenizer, build, tmp_path):
+    RAW.save_to_disk(tmp_path / "raw")
+    train = load_from_disk(tmp_path / "raw").map(lambda b: tokenizer(b["text"]), batched=True).shuffle(0)
+    cached = {path: path.read_bytes() for path in (tmp_path / "raw").iterdir()}
+    result = build(train.with_format("torch", ["input_ids", "label"])).train_dataset
+    assert set(result[0]) == {"input_ids", "label"} and torch.is_tensor(result[0]["input_ids"])
+    assert result.with_format(None)[:] == train[:] | dict(tokenizer(train[:]["text"]))
+    assert all(path.read_bytes() == content for path, content in cached.items())
+
+
+def test_only_the_rows_that_change_are_encoded_again(tokenizer, build):
+    sizes = []
+
+    def preprocess(batch):
+        sizes.append(len(batch["text"]))
+        return tokenizer(batch["text"])
+
+    train = Dataset.from_dict({"text": CLEAN * 2500 + LOSSY}).map(preprocess, batched=True)
+    sizes.clear()
+    assert build(train, preprocess=preprocess).train_dataset[-4:]["input_ids"] == tokenizer(LOSSY).input_ids
+    assert sum(sizes) < 1000
+
+
+def test_text_comes_from_the_raw_dataset_when_it_is_gone(tokenizer, build):
+    train = RAW.map(lambda batch: tokenizer(batch["text"]), batched=True, remove_columns=RAW.column_names)
+    trainer = build(train, {"dev": train}, dataset=RAW, eval_dataset={"dev": RAW[:]["text"]})
+    assert trainer.train_dataset[:] == trainer.eval_dataset["dev"][:] == dict(tokenizer(RAW[:]["text"]))
+
+
+def test_rows_past_max_rows_are_renewed_too(tokenizer, build):
+    train = Dataset.from_dict({"text": ["ž", "a", "až"]}).map(lambda row: tokenizer(row["text"]))
+    assert tokenizer.decode(build(train, max_rows=1).train_dataset[2]["input_ids"]) == "až"
+
+
+def test_word_tags_follow_their_words(tokenizer, build):
+    train = WORDS.map(lambda batch: tag(tokenizer, batch), batched=True)
+    result = build(train, preprocess=lambda batch: tag(tokenizer, batch)).train_dataset
+    assert result["labels"] == tag(tokenizer, WORDS[:])["labels"] != train["labels"]
+    assert "ø" not in tokenizer.get_vocab()
+
+
+def test_a_list_of_rows_is_renewed(tokenizer, build):
+    rows = [{"text": text, **tokenizer(text)} for text in LOSSY]
+    assert build(rows).train_dataset == [{"text": text, **tokenizer(text)} for text in LOSSY] != rows
+
+
+def test_tokenizing_on_the_fly_leaves_nothing_stale(tokenizer, build):
+    train = RAW.with_transform(lambda batch: tokenizer(batch["text"]))
+    assert build(train).train_dataset is train
+    assert tokenizer.decode(train[4]["input_ids"]) == LOSSY[0] and "ø" not in tokenizer.get_vocab()
+
+
+@pytest.mark.parametrize("beforehand", [False, True])
+def test_a_stream_needs_max_rows_and_gets_the_new_ids(tokenizer, build, beforehand):
+    def encode(dataset):
+        return dataset.map(lambda batch: tokenizer(batch["text"]), batched=True)
+
+    stream = encode(RAW).to_iterable_dataset() if beforehand else encode(RAW.to_iterable_dataset())
+    with pytest.raises(VocabExtenderError, match="max_rows"):
+        build(stream)
+    trainer = build(stream.repeat(None), max_rows=20)
+    assert [row["input_ids"] for row in trainer.train_dataset.take(8)] == tokenizer(RAW[:]["text"]).input_ids
+    assert "ž" in tokenizer.get_vocab() and trainer.train().global_step == 3
+
+
+class Rows(torch.utils.data.Dataset):
+    def __init__(self, row):
+        self.row = row
+
+    def __len__(self):
+        return len(LOSSY)
+
+    def __getitem__(self, index):
+        return self.row(index)
+
+
+def test_a_torch_dataset_works_only_if_it_tokenizes_as_it_is_read(tokenizer, build):
+    rows = [tokenizer(text) for text in LOSSY]
+    with pytest.raises(VocabExtenderError, match=r"extend\(raw_dataset"):
+        build(Rows(rows.__getitem__), dataset=LOSSY)
+    trainer = build(Rows(lambda index: tokenizer(LOSSY[index])), dataset=LOSSY)
+    assert tokenizer.decode(trainer.train_dataset[0]["input_ids"]) == LOSSY[0]
+
+
+def test_no_text_and_no_unk_is_a_warning_unless_tokens_were_asked_for(tokenizer, build):
+    train = Dataset.from_dict(dict(tokenizer(CLEAN)))
+    with pytest.raises(VocabExtenderError, match="no text"):
+        build(train, tokens="zorb")
+    with pytest.warns(UserWarning, match="holds no text"):
+        assert build(train).train().global_step == 3
+
+
+def test_ids_from_before_an_earlier_extension_are_refused(tokenizer, build):
+    train = RAW.remove_columns("id").map(lambda batch: tokenizer(batch["text"]), batched=True)
+    extend(LOSSY, tokenizer)
+    with pytest.raises(VocabExtenderError, match="could not be repeated"):
+        build(train)
+
+
+def encode(tokenizer, dataset=RAW, **settings):
+    return dataset.map(lambda batch: tokenizer(batch["text"]), batched=True, **settings)
+
+
+REFUSED = {
+    "no text": (lambda t: (encode(t, remove_columns=RAW.column_names), {}), "holds UNK ids, and has no text"),
+    "only an id": (
+        lambda t: (encode(t, RAW.map(lambda r: {"id": "x"}), remove_columns=["text", "other"]), {}),
+        "repeated",
+    ),
+    "filtered": (
+        lambda t: (encode(t).select(range(5)), {"dataset": RAW}),
+        r"extend\(raw_dataset, tokenizer, model\)",
+    ),
+    "reordered": (
+        lambda t: (encode(t).select(range(7, -1, -1)), {"dataset": RAW}),
+        "row 0 has other 'input_ids'",
+    ),
+    "prefix": (lambda t: (RAW.map(lambda row: t("the " + row["text"])), {}), "preprocess="),
+    "tags": (lambda t: (WORDS.map(lambda batch: tag(t, batch), batched=True), {}), "'labels'.*preprocess="),
+    "spans": (lambda t: (encode(t).map(lambda row: {"start_positions": 1}), {}), "start_positions"),
+    "aligned": (
+        lambda t: (encode(t).map(lambda row: {"weights": [0.5] * len(row["input_ids"])}), {}),
+        "weights",
+    ),
+    "wrong function": (
+        lambda t: (encode(t), {"preprocess": lambda batch: t(batch["other"])}),
+        "row 0 has other",
+    ),
+    "other tokenizer": (
+        lambda t: (encode(t), {"preprocess": lambda batch, other=copy.deepcopy(t): other(batch["text"])}),  # noqa: B008
+        "same tokenizer object",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", REFUSED)
+def test_what_cannot_be_proven_is_refused_with_nothing_changed(tokenizer, tmp_path, case):
+    make, says = REFUSED[case]
+    (train, options), model = make(tokenizer), make_model(tokenizer)
+    trainer = make_trainer(tmp_path, tokenizer, model, train, None)
+    before = snapshot(tokenizer, model)
+    with pytest.raises(VocabExtenderError, match=says):
+        VocabExtender(**options).attach(trainer)
+    assert snapshot(tokenizer, model) == before and trainer.train_dataset is train
