@@ -1,0 +1,47 @@
+"""Two real processes with different hash seeds, under `accelerate launch`."""
+
+import json
+from pathlib import Path
+
+import pytest
+from helpers import launch
+from transformers import AutoTokenizer
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    output = launch(Path(__file__).with_name("rank_script.py"), folder)
+    return folder, output, [json.loads((folder / f"rank{rank}.json").read_bytes()) for rank in (0, 1)]
+
+
+def test_every_rank_ends_as_one_process_would_and_trains_the_new_rows(run, tmp_path, monkeypatch):
+    folder, _, ranks = run
+    monkeypatch.setenv("PYTHONHASHSEED", "0")
+    from trainer.rank_script import build
+
+    alone, callback = build(tmp_path)
+    assert AutoTokenizer.from_pretrained(folder / "saved").get_vocab() == alone.processing_class.get_vocab()
+    for seen in ranks:
+        assert seen["report"] == callback.extension.to_dict()
+        assert seen["start"] == alone.model.lm_head.weight.tolist()
+        assert seen["end"] == ranks[0]["end"] and seen["end"][-1] != seen["start"][-1]
+
+
+def test_only_the_main_process_prints_and_writes(run):
+    folder, output, _ = run
+    assert output.count("vocab-extender:") == 1
+    assert [path.parent.name for path in folder.rglob("vocab_report.json")] == ["out0"]
+
+
+def test_a_failure_on_one_rank_stops_both_with_its_message(run):
+    first, second = (seen["failure"] for seen in run[2])
+    assert first == f"Process 1 failed: {second}" and "segmenter failed on row 24" in second
+
+
+def test_ranks_with_different_data_are_refused(run):
+    assert all("same whole dataset" in seen["uneven"] for seen in run[2])
+
+
+def test_an_extended_model_shards_and_a_sharded_one_is_refused(run):
+    assert all(seen["sharded_row_moved"] and "already sharded" in seen["sharded"] for seen in run[2])
