@@ -22,12 +22,13 @@ def fragment(result: Data) -> str:
     return _render(whole_page=False, results={"": result})
 
 
-def comparison_page(reports: Mapping[str, Data]) -> str:
+def page_of_reports(reports: Mapping[str, Data]) -> str:
+    """Reports on the same data, by the name of their tokenizer."""
     return _render(whole_page=True, results=reports)
 
 
 def _render(**values: Any) -> str:
-    return _environment().get_template("report.html.jinja").render(**values)
+    return _environment().get_template("report.html.jinja").render(**values).lstrip()
 
 
 def _chart(report: Data) -> dict[str, Any] | None:

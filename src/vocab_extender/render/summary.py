@@ -43,9 +43,7 @@ def headline(report: Data) -> str:
 def extension_headline(extension: Data) -> str:
     count = len(extension["new_tokens"])
     parameters = extension["num_new_parameters"]
-    return f"{count:,} new token{'s' * (count != 1)}" + (
-        f", {parameters:,} new parameters" if parameters else ""
-    )
+    return f"{count:,} new token{'s' * (count != 1)}" + (f", {parameters:,} new parameters" if parameters else "")
 
 
 def figures(report: Data) -> dict[str, str]:
@@ -68,16 +66,15 @@ def sample_note(report: Data) -> str:
 
 def changes(extension: Data) -> dict[str, tuple[Data, Data]]:
     """Before and after, for the train split and each eval set."""
-    return {
-        name: (pair["before"], pair["after"])
-        for name, pair in {"train": extension, **extension["evals"]}.items()
-    }
+    return {name: (pair["before"], pair["after"]) for name, pair in {"train": extension, **extension["evals"]}.items()}
 
 
 def saving(before: Data, after: Data) -> str:
     saved = before["num_tokens"] - after["num_tokens"]
     about = "~" if before["num_sampled_rows"] else ""
-    return f"{about}{abs(saved):,} {'saved' if saved >= 0 else 'more'} ({abs(saved) / max(before['num_tokens'], 1):.1%})"
+    return (
+        f"{about}{abs(saved):,} {'saved' if saved >= 0 else 'more'} ({abs(saved) / max(before['num_tokens'], 1):.1%})"
+    )
 
 
 def top(counts: Mapping[str, int], limit: int) -> list[tuple[str, int]]:
@@ -85,9 +82,7 @@ def top(counts: Mapping[str, int], limit: int) -> list[tuple[str, int]]:
 
 
 def character_rows(report: Data, limit: int) -> list[tuple[str, int, str]]:
-    return [
-        (character, count, describe(character)) for character, count in top(report["lost_characters"], limit)
-    ]
+    return [(character, count, describe(character)) for character, count in top(report["lost_characters"], limit)]
 
 
 def loss_by_script(report: Data) -> list[tuple[str, int]]:

@@ -40,7 +40,7 @@ def comparison(reports: Mapping[str, Data]) -> RenderableType:
 
 def _report(report: Data) -> Iterator[RenderableType]:
     yield Text(summary.headline(report), "bold red" if report["num_rows_with_loss"] else "bold green")
-    parts = next((report[key] for key in ("splits", "columns") if len(report[key]) > 1), {})
+    parts: Data = next((report[key] for key in ("splits", "columns") if len(report[key]) > 1), {})
     columns = [summary.figures(part) for part in (report, *parts.values())]
     rows = [[label, *(column[label] for column in columns)] for label in columns[0]]
     yield _table(rows, ["", "all", *map(visible, parts)] if parts else ())
@@ -73,12 +73,8 @@ def _extension(extension: Data) -> Iterator[RenderableType]:
         yield _title(f"Skipped ({len(skipped):,})")
         yield _table(([visible(item["text"][:24]), item["reason"]] for item in skipped[:3]), left=(0, 1))
     if extension["new_tokens"] or skipped:
-        yield from _findings(
-            [item for item in extension["after"]["findings"] if item["code"] != "fragmented"]
-        )
-        yield from _findings(
-            [item for item in extension["before"]["findings"] if item["code"] == "script_not_covered"]
-        )
+        yield from _findings([item for item in extension["after"]["findings"] if item["code"] != "fragmented"])
+        yield from _findings([item for item in extension["before"]["findings"] if item["code"] == "script_not_covered"])
     else:
         yield from _findings(extension["before"]["findings"])
 
@@ -86,9 +82,7 @@ def _extension(extension: Data) -> Iterator[RenderableType]:
 def _findings(findings: Sequence[Data]) -> Iterator[RenderableType]:
     if findings:
         yield _title("Findings")
-        yield _table(
-            ([Text(item["code"], "yellow"), visible(item["message"])] for item in findings), left=(0, 1)
-        )
+        yield _table(([Text(item["code"], "yellow"), visible(item["message"])] for item in findings), left=(0, 1))
 
 
 def _example(example: Data) -> Text:
@@ -98,9 +92,7 @@ def _example(example: Data) -> Text:
 
 def _counts(counts: Mapping[str, int]) -> RenderableType:
     items = [(visible(word[:30]), count) for word, count in summary.top(counts, TOP)]
-    return Padding(
-        Text("   ").join(Text.assemble(word, (f" ×{count:,}", "dim")) for word, count in items), (0, 2)
-    )
+    return Padding(Text("   ").join(Text.assemble(word, (f" ×{count:,}", "dim")) for word, count in items), (0, 2))
 
 
 def _note(report: Data) -> Iterator[RenderableType]:

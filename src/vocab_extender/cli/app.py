@@ -1,0 +1,191 @@
+"""The command's options and exit codes. Heavy imports wait until a command runs, so that `--help` is quick."""
+
+import json
+import re
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from ..errors import VocabExtenderError
+from ..options import AuditOptions, ExtendOptions, parse_options
+
+UNDER_THE_GATE, BAD_INPUT = 1, 2
+READING, ADDING = "Reading the data", "What to add"
+
+app = typer.Typer(
+    help="Find the text that a tokenizer destroys, and give it tokens.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+
+def _reading(*flags: str, help: str, **settings: Any) -> Any:
+    return Option(*flags, help=help, rich_help_panel=READING, **settings)
+
+
+Data = Annotated[
+    list[str],
+    Argument(
+        metavar="DATA...",
+        help="Text, CSV, TSV, JSON, JSON Lines, Parquet or Arrow files, compressed or not. Or globs, a "
+        "save_to_disk folder, a Hub dataset, or - for standard input.",
+    ),
+]
+Columns = Annotated[list[str] | None, _reading("--column", "--columns", help="A text column. Repeat for more.")]
+Split = Annotated[str | None, _reading(help="The split of a Hub dataset or saved folder.")]
+Streaming = Annotated[bool, _reading("--streaming", help="Read a Hub dataset without downloading it.")]
+Format = Annotated[str | None, _reading("--format", help="txt, csv, jsonl and so on, where no suffix says.")]
+Encoding = Annotated[str, _reading(help="The encoding of text, CSV and JSON files.")]
+Delimiter = Annotated[str | None, _reading(help="The CSV separator, if not that of the header line.")]
+MaxRows = Annotated[int | None, _reading(help="Read only the first rows.")]
+SampleSize = Annotated[str, _reading(help="Rows to count tokens on. Loss is always exact.", metavar="N|all")]
+Segmenter = Annotated[str | None, _reading(help="jieba or cantonese, for real words in unspaced text.")]
+NumProc = Annotated[int | None, _reading(help="Processes to scan with.")]
+AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+
+@app.command()
+def audit(
+    context: typer.Context,
+    data: Data,
+    tokenizer: Annotated[list[str], Option(help="A Hub name, a folder or a tokenizer.json. Repeat to compare.")],
+    output: Annotated[Path | None, Option(help="Also write the report to a .json or .html file.")] = None,
+    as_json: AsJson = False,
+    min_coverage: Annotated[float, Option(help="Exit with 1 if row coverage is under this, from 0 to 1.")] = 0,
+    columns: Columns = None,
+    split: Split = None,
+    streaming: Streaming = False,
+    file_format: Format = None,
+    encoding: Encoding = "utf-8",
+    delimiter: Delimiter = None,
+    max_rows: MaxRows = None,
+    sample_size: SampleSize = "10000",
+    segmenter: Segmenter = None,
+    num_proc: NumProc = None,
+) -> None:
+    """Show what a tokenizer does to your data."""
+    if not 0 <= min_coverage <= 1:
+        raise VocabExtenderError(f"--min-coverage is a share from 0 to 1, such as 0.99, not {min_coverage}.")
+    if output is not None and output.suffix.lower() not in (".json", ".html", ".htm"):
+        raise VocabExtenderError(f"--output must end in .json or .html, and {output} does not.")
+    options = _library_options(context, AuditOptions)
+    from .. import pipeline
+    from ..render import html, terminal
+    from ..results import write_text
+    from .models import load_tokenizer
+
+    with tempfile.TemporaryDirectory() as scratch:
+        dataset = _load(context, scratch)
+        tokenizers = {name: load_tokenizer(name) for name in tokenizer}
+        reports = {name: pipeline.audit(dataset, item, **options).to_dict() for name, item in tokenizers.items()}
+    first, *others = reports.values()
+    text = json.dumps(reports if others else first, indent=1)
+    if output is not None:
+        write_text(output, text if output.suffix.lower() == ".json" else html.page_of_reports(reports))
+    _show(text if as_json else terminal.comparison(reports) if others else terminal.renderable(first))
+    if (coverage := min(report["metrics"]["row_coverage"] for report in reports.values())) < min_coverage:
+        _say(f"Row coverage is {coverage:.6f}, under --min-coverage {min_coverage}.")
+        raise typer.Exit(UNDER_THE_GATE)
+
+
+@app.command()
+def extend(
+    context: typer.Context,
+    data: Data,
+    model: Annotated[str | None, Option(help="A Hub name or a folder, with its tokenizer.")] = None,
+    tokenizer: Annotated[str | None, Option(help="The tokenizer alone, or one other than the model's.")] = None,
+    output: Annotated[Path | None, Option(help="The folder to write.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a model or tokenizer at --output.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Show what would be added, and write nothing.")] = False,
+    as_json: AsJson = False,
+    min_word_count: Annotated[int, Option(help="Uses that earn a lost word a token.", rich_help_panel=ADDING)] = 10,
+    max_words: Annotated[str, Option(help="The most lost words.", metavar="N|all", rich_help_panel=ADDING)] = "1000",
+    tokens: Annotated[
+        list[str] | None,
+        Option("--token", "--tokens", help="A word to add. Repeat for more.", rich_help_panel=ADDING),
+    ] = None,
+    compress: Annotated[int, Option(help="Learn this many tokens that shorten the text.", rich_help_panel=ADDING)] = 0,
+    columns: Columns = None,
+    split: Split = None,
+    streaming: Streaming = False,
+    file_format: Format = None,
+    encoding: Encoding = "utf-8",
+    delimiter: Delimiter = None,
+    max_rows: MaxRows = None,
+    sample_size: SampleSize = "10000",
+    segmenter: Segmenter = None,
+    num_proc: NumProc = None,
+) -> None:
+    """Write a tokenizer and model that lose none of your data."""
+    if (name := tokenizer or model) is None:
+        raise VocabExtenderError("Name what to extend, with --model or --tokenizer.")
+    if output is None and not dry_run:
+        raise VocabExtenderError("Name the folder to write with --output, or pass --dry-run.")
+    options = _library_options(context, ExtendOptions)
+    from .. import pipeline
+    from ..render import terminal
+    from .models import load_model, load_tokenizer
+    from .output import new_folder
+
+    with (
+        new_folder(None if dry_run else output, overwrite) as folder,
+        tempfile.TemporaryDirectory() as scratch,
+    ):
+        dataset = _load(context, scratch)
+        parts = [load_tokenizer(name), *([load_model(model)] if model else [])]
+        extension = pipeline.extend(dataset, *parts, **options)
+        if folder is not None:
+            for part in parts:
+                part.save_pretrained(folder)
+            for suffix in "json", "html":
+                extension.save(folder / f"vocab_report.{suffix}")
+    _show(json.dumps(extension.to_dict(), indent=1) if as_json else terminal.renderable(extension.to_dict()))
+    _say("Dry run: nothing was written." if dry_run else f"Wrote {output}")
+
+
+def _library_options(context: typer.Context, accepted: type) -> dict[str, Any]:
+    options = {
+        name: context.params[name] for name in accepted.__annotations__ if context.params[name] not in (None, (), [])
+    }
+    for name in {"sample_size", "max_words"} & set(options):
+        text = options[name].lower()
+        if text not in ("all", "none") and not text.isdecimal():
+            raise VocabExtenderError(f"--{name.replace('_', '-')} takes a whole number or 'all', not {text!r}.")
+        options[name] = int(text) if text.isdecimal() else None
+    parse_options(options, accepted)
+    return options
+
+
+def _load(context: typer.Context, scratch: str) -> Any:
+    from .data import Reading, load_data
+
+    settings = {name: context.params[name] for name in Reading.__annotations__ if name != "scratch"}
+    return load_data(context.params["data"], Reading(Path(scratch), **settings))
+
+
+def _show(result: Any) -> None:
+    from rich.console import Console
+
+    print(result) if isinstance(result, str) else Console(width=None if sys.stdout.isatty() else 110).print(result)
+
+
+def _say(message: object) -> None:
+    from ..render.summary import visible
+
+    print(visible(" ".join(str(message).split())), file=sys.stderr)
+
+
+def main() -> None:
+    warnings.showwarning = lambda message, *_, **__: _say(f"Warning: {message}")
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        app()
+    except (VocabExtenderError, OSError) as error:
+        _say("Error: " + re.sub(r"such as columns=\[(.*?)\]", r"such as --column \1", str(error)))
+        sys.exit(BAD_INPUT)
