@@ -35,6 +35,8 @@ def script_of(character: str) -> str:
 def describe(character: str) -> str:
     """The code point and name, such as `U+200C ZERO WIDTH NON-JOINER`."""
     name = unicodedata.name(character, _CONTROL_NAMES.get(character, ""))
-    if name.startswith("CJK"):
+    if unicodedata.category(character) == "Co":
+        name = "PRIVATE USE"
+    elif name.startswith("CJK"):
         name = ""  # It only repeats the code point.
     return f"U+{ord(character):04X} {name}".rstrip()

@@ -140,6 +140,7 @@ def test_extend_writes_a_stock_folder_with_the_models_class_and_type(run):
     [
         ("audit missing.csv", None, "no file missing.csv"),
         ("audit f.jsonl", b'{"text": "a"}\n\n{"text": "b\n', "f.jsonl: line 3"),
+        ("audit f.jsonl", b'{"text": "a"}\n{"text": NaN}\n', "line 2"),
         ("audit f.csv", b"text,label\na,1\nb,c,2\n", "line 3 has more cells"),
         ("audit f.csv", b'text,label\n"a"b,1\n', "line 2 is broken"),
         ("audit f.csv", b"My export\ntext,label\na,1\n", "title above the header"),

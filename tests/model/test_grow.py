@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 from accelerate import cpu_offload
-from helpers import CLEAN, LOSSY, MBERT, T5, ids, load, make_model, make_tokenizer, snapshot
+from helpers import BERT, CLEAN, LOSSY, MBERT, T5, ids, load, make_model, make_tokenizer, snapshot
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from vocab_extender import VocabExtenderError, extend
@@ -31,6 +31,14 @@ def test_an_input_row_is_the_mean_of_its_pieces_and_an_output_row_is_halfway_to_
     token = extend(CLEAN, tokenizer, model, tokens="zorb").new_tokens[0]
     torch.testing.assert_close(model.get_input_embeddings().weight[token.id], inputs[pieces].mean(0))
     torch.testing.assert_close(model.lm_head.weight[token.id], (outputs[pieces].mean(0) + outputs.mean(0)) / 2)
+
+
+def test_input_rows_of_han_characters_lie_as_far_apart_as_old_ones():
+    tokenizer = load(BERT)
+    model = transformers.BertModel(transformers.BertConfig(**TINY))
+    extend(["哋喺咗嚟啲嘅"], tokenizer, model)
+    rows = model.get_input_embeddings().weight
+    assert 1 < torch.pdist(rows[-6:]).mean() / torch.pdist(rows[1000:1100]).mean() < 3
 
 
 def test_t5_uses_its_spare_rows_first():

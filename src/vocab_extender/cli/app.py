@@ -15,18 +15,14 @@ from ..errors import VocabExtenderError
 from ..options import AuditOptions, ExtendOptions, parse_options
 
 UNDER_THE_GATE, BAD_INPUT = 1, 2
-READING, ADDING = "Reading the data", "What to add"
 
 app = typer.Typer(
     help="Find the text that a tokenizer destroys, and give it tokens.",
     add_completion=False,
     no_args_is_help=True,
+    rich_markup_mode=None,  # Drawing the help with rich takes longer than all the rest of starting up.
     pretty_exceptions_enable=False,
 )
-
-
-def _reading(*flags: str, help: str, **settings: Any) -> Any:
-    return Option(*flags, help=help, rich_help_panel=READING, **settings)
 
 
 Data = Annotated[
@@ -37,16 +33,16 @@ Data = Annotated[
         "save_to_disk folder, a Hub dataset, or - for standard input.",
     ),
 ]
-Columns = Annotated[list[str] | None, _reading("--column", "--columns", help="A text column. Repeat for more.")]
-Split = Annotated[str | None, _reading(help="The split of a Hub dataset or saved folder.")]
-Streaming = Annotated[bool, _reading("--streaming", help="Read a Hub dataset without downloading it.")]
-Format = Annotated[str | None, _reading("--format", help="txt, csv, jsonl and so on, where no suffix says.")]
-Encoding = Annotated[str, _reading(help="The encoding of text, CSV and JSON files.")]
-Delimiter = Annotated[str | None, _reading(help="The CSV separator, if not that of the header line.")]
-MaxRows = Annotated[int | None, _reading(help="Read only the first rows.")]
-SampleSize = Annotated[str, _reading(help="Rows to count tokens on. Loss is always exact.", metavar="N|all")]
-Segmenter = Annotated[str | None, _reading(help="jieba or cantonese, for real words in unspaced text.")]
-NumProc = Annotated[int | None, _reading(help="Processes to scan with.")]
+Columns = Annotated[list[str] | None, Option("--column", "--columns", help="A text column. Repeat for more.")]
+Split = Annotated[str | None, Option(help="The split of a Hub dataset or saved folder.")]
+Streaming = Annotated[bool, Option("--streaming", help="Read a Hub dataset without downloading it.")]
+Format = Annotated[str | None, Option("--format", help="txt, csv, jsonl and so on, where no suffix says.")]
+Encoding = Annotated[str, Option(help="The encoding of text, CSV and JSON files.")]
+Delimiter = Annotated[str | None, Option(help="The CSV separator, if not that of the header line.")]
+MaxRows = Annotated[int | None, Option(help="Read only the first rows.")]
+SampleSize = Annotated[str, Option(help="Rows to count tokens on. Loss is always exact.", metavar="N|all")]
+Segmenter = Annotated[str | None, Option(help="jieba or cantonese, for real words in unspaced text.")]
+NumProc = Annotated[int | None, Option(help="Processes to scan with.")]
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
@@ -104,13 +100,13 @@ def extend(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a model or tokenizer at --output.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Show what would be added, and write nothing.")] = False,
     as_json: AsJson = False,
-    min_word_count: Annotated[int, Option(help="Uses that earn a lost word a token.", rich_help_panel=ADDING)] = 10,
-    max_words: Annotated[str, Option(help="The most lost words.", metavar="N|all", rich_help_panel=ADDING)] = "1000",
+    min_word_count: Annotated[int, Option(help="Uses that earn a lost word a token.")] = 10,
+    max_words: Annotated[str, Option(help="The most lost words.", metavar="N|all")] = "1000",
     tokens: Annotated[
         list[str] | None,
-        Option("--token", "--tokens", help="A word to add. Repeat for more.", rich_help_panel=ADDING),
+        Option("--token", "--tokens", help="A word to add. Repeat for more."),
     ] = None,
-    compress: Annotated[int, Option(help="Learn this many tokens that shorten the text.", rich_help_panel=ADDING)] = 0,
+    compress: Annotated[int, Option(help="Learn this many tokens that shorten the text.")] = 0,
     columns: Columns = None,
     split: Split = None,
     streaming: Streaming = False,

@@ -124,10 +124,14 @@ def _name_broken_line(path: Path) -> None:
         lines.seek(0)
         for number, line in enumerate(lines, 1):
             try:
-                if line.strip() and not isinstance(json.loads(line), dict):
+                if line.strip() and not isinstance(json.loads(line, parse_constant=_refuse), dict):
                     raise VocabExtenderError(f'line {number} is not a JSON object, such as {{"text": "..."}}.')
             except json.JSONDecodeError as error:
                 raise VocabExtenderError(f"line {number} is not valid JSON ({error.msg}). Mend or remove it.") from None
+
+
+def _refuse(constant: str) -> None:
+    raise json.JSONDecodeError(f"{constant} must be null", constant, 0)
 
 
 def _with_plain_names(dataset: Any, wanted: Sequence[str]) -> Any:

@@ -13,7 +13,7 @@ from ..data.batches import MAX_ROW_BYTES
 from ..errors import VocabExtenderError
 
 SEPARATORS = ",;\t"
-_NUMBER = re.compile(r"\s*([-+]?\d+([.,]\d+)?)?\s*")
+_NUMBER = re.compile(r"\s*([-+]?\d+([.,]\d+)?([eE][-+]?\d+)?)?\s*")
 _TITLE = "If there is a title above the header, remove it."
 
 
@@ -25,7 +25,7 @@ def read_table(
     rows = _rows(iter(lines), delimiter, {name.lower() for name in wanted})
     names = next(rows)
     schema = pa.schema([(name, pa.string()) for name in names])
-    numeric = {name for name in names if name.lower() not in map(str.lower, wanted)}
+    numeric = {name for name in names if name.lower() not in ("text", *map(str.lower, wanted))}
     rows = islice(rows, limit)
     with pa.ipc.new_stream(str(target), schema) as writer:
         while batch := list(islice(rows, 1000)):

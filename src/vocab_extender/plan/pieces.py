@@ -5,9 +5,9 @@ A lost character's old piece is the UNK token, which is no start at all. So it g
 
 import random
 import unicodedata
-from bisect import bisect_left
 from collections import defaultdict
 from functools import cached_property
+from itertools import chain
 
 from ..characters import script_of
 from ..results import NewToken
@@ -15,7 +15,6 @@ from ..vocab.family import Editor
 from ..vocab.view import View
 
 DRAWN = 16
-NEIGHBOURS = 64
 IN_A_WORD = 4  # So that a lost character's stand-ins do not drown the known parts of its word.
 _FILLER = {
     "letter",
@@ -92,18 +91,15 @@ class _Finder:
         return [self.editor.old[t] for t in encoding.tokens if t not in useless and t in self.editor.old]
 
     def _drawn(self, character: str, token: str) -> list[int]:
-        """Known characters of the same script. Han is ordered by radical, so near ones tend to be related."""
-        known = self._known[script_of(character)] or sorted(item for items in self._known.values() for item in items)
-        if not known:
-            return sorted(self.editor.old.values())[:DRAWN]
-        start = max(0, min(bisect_left(known, (character, 0)) - NEIGHBOURS // 2, len(known) - NEIGHBOURS))
-        near = [index for _, index in known[start : start + NEIGHBOURS]]
-        return random.Random(token).sample(near, min(DRAWN, (len(near) + 1) // 2))
+        """Known characters of the same script, or else of any."""
+        known = self._known[script_of(character)] or sorted(chain(*self._known.values()))
+        known = known or sorted(self.editor.old.values())
+        return random.Random(token).sample(known, min(DRAWN, (len(known) + 1) // 2))
 
     @cached_property
-    def _known(self) -> dict[str, list[tuple[str, int]]]:
+    def _known(self) -> dict[str, list[int]]:
         known = defaultdict(list)
         for token, index in sorted(item for item in self.editor.old.items() if len(item[0]) == 1):
             if token not in self.view.added_ids:
-                known[script_of(token)].append((token, index))
+                known[script_of(token)].append(index)
         return known

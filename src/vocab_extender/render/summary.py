@@ -71,6 +71,8 @@ def changes(extension: Data) -> dict[str, tuple[Data, Data]]:
 
 def saving(before: Data, after: Data) -> str:
     saved = before["num_tokens"] - after["num_tokens"]
+    if not saved:
+        return "no change"
     about = "~" if before["num_sampled_rows"] else ""
     return (
         f"{about}{abs(saved):,} {'saved' if saved >= 0 else 'more'} ({abs(saved) / max(before['num_tokens'], 1):.1%})"

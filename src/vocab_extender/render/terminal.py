@@ -48,7 +48,7 @@ def _report(report: Data) -> Iterator[RenderableType]:
     if characters := summary.character_rows(report, TOP):
         yield _title(f"Lost characters ({len(report['lost_characters']):,} kinds)")
         yield _table(([visible(c), f"{count:,}", name] for c, count, name in characters), left=(0, 2))
-    if report["lost_words"].keys() - report["lost_characters"].keys():
+    if any(word not in report["lost_characters"] for word, _ in summary.top(report["lost_words"], TOP)):
         yield _title(f"Lost words ({len(report['lost_words']):,} kinds)")
         yield _counts(report["lost_words"])
     if not report["num_rows_with_loss"] and report["fragmentation"]["costliest_words"]:
@@ -66,7 +66,7 @@ def _extension(extension: Data) -> Iterator[RenderableType]:
     columns = [(summary.figures(before), summary.figures(after)) for before, after in changes.values()]
     labels = "Rows with loss", "Row coverage", "Character coverage", "UNK tokens", "Tokens"
     rows = [[label, *(f"{before[label]} -> {after[label]}" for before, after in columns)] for label in labels]
-    rows.append(["", *(summary.saving(*pair) for pair in changes.values())])
+    rows.append(["Length", *(summary.saving(*pair) for pair in changes.values())])
     yield _table(rows, ["", *map(visible, changes)])
     yield from _note(extension["before"])
     if skipped := extension["skipped"]:

@@ -115,6 +115,6 @@ def _part(scan: Scan, column: str, view: View) -> _Part:
     texts = [item.text for item in sample.excerpts if item.column == column]
     estimated = sum(map(len, texts)) != tally.characters
     texts = texts or [item.text for item in sample.excerpts]  # A sparse column borrows the others' rate.
-    num_tokens = round(count_tokens(view, texts) * tally.characters / max(sum(map(len, texts)), 1))
+    num_tokens = round(count_tokens(view, texts, exact=not estimated) * tally.characters / max(sum(map(len, texts)), 1))
     few = [item.text[:WORD_CHARACTERS] for item in sample.first(WORD_ROWS) if item.column == column]
     return _Part(tally, max(num_tokens, tally.unk_tokens), estimated, measure(view, few))

@@ -8,11 +8,15 @@ from ..vocab.view import View
 from .screen import screen_for
 
 JOINED_WORDS = 500  # A call has a cost of its own, so words are tokenized many at a time.
+MANY_WORDS, STANDS_FOR = 20_000, 4
 _HAN = re.compile("[\u4e00-\u9fff]+")
 
 
-def count_tokens(view: View, texts: Sequence[str]) -> int:
-    """The exact total. Where a word's tokens do not depend on its neighbours, each is tokenized once."""
+def count_tokens(view: View, texts: Sequence[str], *, exact: bool = True) -> int:
+    """The total. Where a word's tokens do not depend on its neighbours, each is tokenized once.
+
+    Most of the work is then in the words that occur once. If an estimate will do, some stand for the rest.
+    """
     screen = screen_for(view)
     drops_spaces = screen is not None and screen.parts_at_spaces
     if not drops_spaces and not _cuts_before_words(view):
@@ -31,9 +35,11 @@ def count_tokens(view: View, texts: Sequence[str]) -> int:
             words.update(others)
         else:
             pieces[text] += 1
-    by_count = defaultdict(list)
+    by_count: dict[int, list[str]] = defaultdict(list)
     for word, count in words.items():
         by_count[count].append(word)
+    if not exact and len(by_count[1]) > MANY_WORDS:
+        by_count[STANDS_FOR] += sorted(by_count.pop(1))[::STANDS_FOR]
     for count, group in by_count.items():
         for start in range(0, len(group), JOINED_WORDS):
             pieces[" " + " ".join(group[start : start + JOINED_WORDS])] += count
