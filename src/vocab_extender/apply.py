@@ -27,8 +27,7 @@ def check_extendable(view: View, model: Any, options: Options) -> None:
 def growth_for(model: Any, plan: Plan) -> Any:
     from .model.grow import prepare_growth  # It imports torch, which an audit does not need.
 
-    size = max(plan.old.backend.get_vocab_size(), *(token.id + 1 for token in plan.tokens), 0)
-    return prepare_growth(model, [entry.tokens for entry in plan.rounds], size)
+    return prepare_growth(model, [entry.tokens for entry in plan.rounds], plan.old.size)
 
 
 @contextmanager

@@ -47,6 +47,7 @@ def test_the_format_is_kept_and_a_null_cell_is_empty(tokenizer):
         (LOSSY, {}, "Dataset.from_dict"),
         (DATA, {"target": "a"}, "decoder-only"),
         (DATA, {"preprocess": dict, "max_length": 4}, "move target="),
+        (DATA, {"columns": "a", "preprocess": lambda batch: {"input_ids": [[1]]}}, "number of rows"),
         (DATA, {"columns": "a", "max_length": 0}, "max_length must be"),
         (Dataset.from_dict({"tokens": [["ž"]]}), {}, "preprocess="),
     ],

@@ -17,7 +17,7 @@ def grow(model):
     size = model.config.vocab_size
     pieces = [(3, 4, 5), (3, 4, 5), (9,), tuple(range(10, 26))]
     tokens = [NewToken(f"t{index}", size + index, 1, item) for index, item in enumerate(pieces)]
-    prepare_growth(model, [tokens], size + len(tokens)).apply()
+    prepare_growth(model, [tokens], size).apply()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

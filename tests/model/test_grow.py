@@ -90,6 +90,7 @@ def test_a_thousand_new_rows_are_distinct_and_take_under_a_hundredth():
             {"dim": 16, "n_layers": 1, "n_heads": 2, "hidden_dim": 8},
             "vocab_projector.bias",
         ),
+        ("MobileBertForMaskedLM", {"num_hidden_layers": 1}, "cls.predictions.bias"),
         ("BartForConditionalGeneration", TINY_BART, "final_logits_bias"),
     ],
 )
@@ -187,10 +188,19 @@ def test_a_trained_model_with_the_base_tokenizer_keeps_its_rows_or_is_refused(to
     assert model.lm_head.weight[-1].eq(7).all()
 
 
-def test_trained_rows_survive_in_a_model_that_lost_its_record(tokenizer):
+@pytest.mark.parametrize("own_token", [False, True])
+def test_trained_rows_survive_in_a_model_that_was_resized_by_hand(tokenizer, own_token):
     model = make_model(tokenizer)
-    extend(LOSSY, tokenizer, model)
-    model.get_input_embeddings().weight.data[-1] = 7.0
-    del model.config.vocab_extender
-    extend(LOSSY, tokenizer, model)
-    assert model.get_input_embeddings().weight[-1].eq(7).all()
+    index = extend(LOSSY, tokenizer).new_tokens[0].id
+    tokenizer.add_tokens(["<sep>"] * own_token)
+    model.resize_token_embeddings(len(tokenizer)).weight.data[index] = 7.0
+    with pytest.warns(UserWarning, match="kept as they are"):
+        extend(LOSSY, tokenizer, model)
+    assert model.get_input_embeddings().weight[index].eq(7).all()
+
+
+def test_spare_rows_that_the_new_tokens_just_fill_are_initialised(tokenizer):
+    model = make_model(tokenizer, spare=1)
+    (token,) = extend(["喺"], tokenizer, model).new_tokens
+    weight = model.get_input_embeddings().weight
+    torch.testing.assert_close(weight[token.id], weight[list(token.pieces)].mean(0))

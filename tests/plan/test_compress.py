@@ -1,11 +1,18 @@
 import random
+from collections import Counter
+from functools import cache
 
+import numpy as np
 import pytest
 from helpers import CLEAN, SMOL, VARIANTS, ids, load, make_tokenizer, round_trip, shared
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from vocab_extender import extend
-from vocab_extender.plan import compress
+from vocab_extender.plan import compress, corpus
+from vocab_extender.plan.merges import learn_merges
+from vocab_extender.vocab.view import View
 
 generator = random.Random(0)
 WORDS = ["".join(generator.choices("abcdefgh", k=generator.randint(3, 8))) for _ in range(60)]
@@ -75,8 +82,43 @@ def test_new_text_gets_a_new_budget(tokenizer):
 
 
 def test_a_large_corpus_is_sampled(monkeypatch):
-    monkeypatch.setattr(compress, "SAMPLE_CHARACTERS", 2000)
-    sizes, learn = [], compress._learn
-    monkeypatch.setattr(compress, "_learn", lambda runs, size: sizes.append(runs.total()) or learn(runs, size))
+    monkeypatch.setattr(corpus, "SAMPLE_CHARACTERS", 2000)
+    sizes = []
+    monkeypatch.setattr(
+        compress, "count_words", lambda v, texts: sizes.append(len(texts)) or corpus.count_words(v, texts)
+    )
     assert len(extend(TEXTS, make_tokenizer("bpe"), compress=10).new_tokens) == 10
-    assert 150 < sizes[0] < 500  # Of 1,600 words.
+    assert 20 < sizes[0] < 60  # Of 200 rows of about 50 characters.
+
+
+@given(words=st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9), min_size=1, max_size=9))
+@settings(max_examples=200)
+def test_each_merge_is_a_commonest_pair(words):
+    texts = ["".join(map(chr, word)) for word in words]
+    ids = np.array([index for word in words for index in word])
+    joinable = np.array([place < len(word) - 1 for word in words for place in range(len(word))])
+    for new, (left, right, count) in enumerate(
+        learn_merges(ids, joinable, np.full(len(ids), 2), 3, lambda *_: True), 3
+    ):
+        pairs = {text[i : i + 2] for text in texts for i in range(len(text) - 1)}
+        counts = {pair: 2 * sum(text.count(pair) for text in texts) for pair in pairs}
+        assert count == counts[chr(left) + chr(right)] == max(counts.values())
+        texts = [text.replace(chr(left) + chr(right), chr(new)) for text in texts]
+    assert all(len(text) == 1 for text in texts)
+
+
+@given(texts=st.lists(st.text("ab the's 12\n\t\x1c\x85é我哋🦊，!", min_size=1, max_size=20), min_size=1, max_size=5))
+def test_the_quick_byte_level_route_gives_the_tokenizers_own_words_and_ids(texts):
+    view = View(shared(SMOL))
+    texts = [*texts, "a<|im_end|> b"]
+    words = corpus.count_words(view, texts)
+    assert words == Counter(word for words in view.pre_tokens(texts) for word in words)
+    quick = corpus.encode_byte_level(view.family.model, smol_editor(), list(words))
+    assert [part.tolist() for part in quick] == [
+        part.tolist() for part in corpus.encode_words(view.family.model, words)
+    ]
+
+
+@cache
+def smol_editor():
+    return View(shared(SMOL)).family.edit({})

@@ -41,6 +41,7 @@ def test_the_text_itself_comes_back(name, text, tokens, tmp_path):
         (GPT2, ["zorb"], "zorb", ["zorb"]),
         (MBERT, ["演唱會"], "去看演唱會", ["去", "看", "演唱會"]),
         (T5, ["zorb"], "see zorb run", ["▁see", "▁zorb", "▁run"]),
+        (T5, ["<sep>"], "the<sep>s <sep>", ["▁the", "<sep>", "s", "▁<sep>"]),
         (T5, ["\n"], "one\ntwo", ["▁one", "\n", "▁two"]),
         (XLMR, ["陳奕迅"], "我去看陳奕迅的", ["▁我", "去看", "陳奕迅", "的"]),
     ],
@@ -59,6 +60,12 @@ def test_two_spellings_of_one_normalized_word_make_one_token():
     (token,) = extend(["Zorb zorbing"], tokenizer, tokens=["Zorb", "zorb"]).new_tokens
     assert (token.text, token.count, list(token.pieces)) == ("zorb", 2, ids(shared(BERT), "zorb"))
     assert round_trip(tokenizer, "zorbing") == "zorbing"
+
+
+def test_a_phrase_that_was_added_before_is_a_token_already():
+    tokenizer = load(BERT)
+    extend(["the"], tokenizer, tokens="New York")
+    assert "already" in extend(["the"], tokenizer, tokens="New York").skipped[0].reason
 
 
 def test_spaces_beside_an_added_token_decode_as_the_docs_say():

@@ -3,12 +3,12 @@
 import itertools
 
 import pytest
-from datasets import Dataset, Features, IterableDataset, Value, load_from_disk
+from datasets import Dataset, Features, IterableDataset, Value, load_dataset, load_from_disk
 from helpers import CLEAN, LOSSY, ids, make_tokenizer, python
 
 from vocab_extender import VocabExtenderError, audit, extend
 from vocab_extender.data import batches
-from vocab_extender.data.source import Source
+from vocab_extender.data.source import Source, reads_tables
 from vocab_extender.scan import tally
 
 TEXTS = [f"{text} {'ab' * (index % 7)}" for index, text in enumerate((CLEAN + LOSSY) * 150)]
@@ -22,6 +22,16 @@ def test_any_way_of_reading_gives_the_same_report(tokenizer, monkeypatch):
     for data in dataset, dataset.to_iterable_dataset(3), untyped, iter(TEXTS):
         assert audit(data, tokenizer, sample_size=100).to_dict() == expected
     assert audit(dataset, tokenizer, sample_size=100, num_proc=3).to_dict() == expected
+
+
+def test_a_stream_of_files_is_read_as_tables_even_without_features(tmp_path):
+    Dataset.from_dict({"text": TEXTS, "n": range(len(TEXTS))}).to_json(tmp_path / "a.jsonl")
+    stream = load_dataset("json", data_files=str(tmp_path / "a.jsonl"), split="train", streaming=True)
+    assert reads_tables(stream) and not reads_tables(IterableDataset.from_generator(lambda: iter([{"text": "a"}])))
+    tokenizer = make_tokenizer("bpe")
+    assert audit(stream, tokenizer, max_rows=999).to_dict() == audit(TEXTS[:999], tokenizer).to_dict()
+    with pytest.raises(VocabExtenderError, match="'n' holds no text"):
+        audit(stream, tokenizer, columns="n")
 
 
 def test_selected_filtered_and_shuffled_rows_are_read_as_they_now_stand(tokenizer):

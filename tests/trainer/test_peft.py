@@ -15,7 +15,7 @@ from helpers import (
     make_trainer,
     python,
 )
-from peft import IA3Config, LoraConfig, get_peft_model
+from peft import AutoPeftModelForCausalLM, IA3Config, LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from trl import SFTConfig, SFTTrainer
@@ -111,6 +111,18 @@ def test_a_resumed_adapter_with_a_users_optimizer_ends_the_same(tmp_path):
         return rows(model)
 
     torch.testing.assert_close(run(None), run(str(tmp_path / "checkpoint-2")), rtol=0, atol=0)
+
+
+def test_rows_that_the_user_added_are_still_saved(tmp_path):
+    tokenizer = make_tokenizer("bpe")
+    model = base_model(tokenizer, tmp_path)
+    tokenizer.add_tokens(["<sep>"])
+    model.resize_token_embeddings(len(tokenizer)).weight.data[-1] = 1.0
+    model = get_peft_model(model, lora())
+    extend(LOSSY, tokenizer, model)
+    for part in model, tokenizer:
+        part.save_pretrained(tmp_path / "adapter")
+    torch.testing.assert_close(rows(AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")), rows(model))
 
 
 def test_layers_that_are_saved_whole_grow_too(tmp_path):

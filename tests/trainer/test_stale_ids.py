@@ -5,9 +5,9 @@ import copy
 import pytest
 import torch
 from datasets import Dataset, load_from_disk
-from helpers import CLEAN, LOSSY, make_model, make_tokenizer, make_trainer, snapshot
+from helpers import CLEAN, LOSSY, VARIANTS, make_model, make_tokenizer, make_trainer, snapshot
 
-from vocab_extender import VocabExtender, VocabExtenderError, extend
+from vocab_extender import VocabExtender, VocabExtenderError
 
 RAW = Dataset.from_dict({"id": ["ø"] * 8, "text": CLEAN + LOSSY, "other": CLEAN[::-1] + CLEAN, "label": [0, 1] * 4})
 WORDS = Dataset.from_dict({"tokens": [text.split() for text in LOSSY + CLEAN]}).map(
@@ -101,7 +101,7 @@ def test_only_the_rows_that_change_are_encoded_again(tokenizer, build):
     train = Dataset.from_dict({"text": CLEAN * 2500 + LOSSY}).map(preprocess, batched=True)
     sizes.clear()
     assert build(train, preprocess=preprocess).train_dataset[-4:]["input_ids"] == tokenizer(LOSSY).input_ids
-    assert sum(sizes) < 1000
+    assert sum(sizes) < 2000  # Of 10,004. The proofs take a fixed number.
 
 
 def test_text_comes_from_the_raw_dataset_when_it_is_gone(tokenizer, build):
@@ -173,11 +173,53 @@ def test_no_text_and_no_unk_is_a_warning_unless_tokens_were_asked_for(tokenizer,
         assert build(train).train().global_step == 3
 
 
-def test_ids_from_before_an_earlier_extension_are_refused(tokenizer, build):
-    train = RAW.remove_columns("id").map(lambda batch: tokenizer(batch["text"]), batched=True)
-    extend(LOSSY, tokenizer)
-    with pytest.raises(VocabExtenderError, match="could not be repeated"):
-        build(train)
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("options", [{}, {"tokens": ["liquor", "lazy dog"]}, {"compress": 3}])
+@pytest.mark.filterwarnings("ignore:compress=")
+def test_a_second_trainer_on_the_same_stale_dataset_gets_the_new_ids_too(variant, options, tmp_path):
+    tokenizer = make_tokenizer(variant)
+    train, models = encode(tokenizer), [make_model(tokenizer), make_model(tokenizer)]
+    for model in models:
+        trainer = make_trainer(tmp_path, tokenizer, model, train, VocabExtender(**options), eval_dataset=train)
+        assert trainer.train_dataset[:] == trainer.eval_dataset[:] == encode(tokenizer)[:]
+    assert snapshot(tokenizer, models[0]) == snapshot(tokenizer, models[1]) and "ø" not in tokenizer.get_vocab()
+
+
+def test_inputs_are_not_cut_to_the_limit_of_the_labels(tmp_path):
+    tokenizer = make_tokenizer("unigram")
+
+    def preprocess(row):
+        encoded = tokenizer(row["text"], truncation=True, max_length=99)
+        return {**encoded, "labels": tokenizer(text_target=row["answer"], truncation=True, max_length=6).input_ids}
+
+    raw = Dataset.from_dict({"text": ["the " + "ž" * 20], "answer": [CLEAN[0]]})
+    trainer = make_trainer(tmp_path, tokenizer, make_model(tokenizer), raw.map(preprocess), VocabExtender())
+    assert trainer.train_dataset[:] == raw.map(preprocess)[:]
+
+
+def test_rows_that_were_all_full_keep_their_width(tokenizer, build):
+    def preprocess(batch):
+        return tokenizer(batch["text"], truncation=True, max_length=8, padding="max_length")
+
+    raw = Dataset.from_dict({"text": ["the liquor jugs", CLEAN[0]]})
+    result = build(raw.map(preprocess, batched=True), tokens="liquor").train_dataset
+    assert result[:] == raw.map(preprocess, batched=True)[:] and 0 in result[0]["attention_mask"]
+
+
+def test_unk_from_a_template_and_stale_counts_get_warnings(tokenizer, build):
+    def preprocess(batch):
+        encoded = tokenizer([f"{{ {text}" for text in batch["text"]])
+        return {**encoded, "weights": [[0.1] * len(row) for row in encoded.input_ids]}
+
+    train = RAW.map(preprocess, batched=True).map(lambda row: {"prompt_len": 2, "job_position": "a"})
+    with pytest.warns(UserWarning, match="from a template"), pytest.warns(UserWarning, match="'prompt_len'"):
+        result = build(train, preprocess=preprocess).train_dataset
+    assert result["weights"] == preprocess(RAW[:])["weights"]
+
+
+def test_a_list_of_class_numbers_is_kept(tokenizer, build):
+    result = build(encode(tokenizer).map(lambda row: {"labels": [0, 2]})).train_dataset
+    assert result["input_ids"] == encode(tokenizer)["input_ids"] and result[0]["labels"] == [0, 2]
 
 
 def encode(tokenizer, dataset=RAW, **settings):

@@ -95,14 +95,16 @@ def input_guesses(tokenizer: Any, stored: Stored, text: Rows, columns: Sequence[
     aligned = ("input_ids", "attention_mask", "token_type_ids", "special_tokens_mask", "offset_mapping")
     outputs = tuple(name for name in aligned if name in stored.types)
     fields = _fields(text, columns)
-    shapes = _shapes(tokenizer, stored.survey("input_ids"))
+    survey = stored.survey("input_ids")
+    has_target = "labels" in stored.integer_lists and (stored.survey("labels").widths != survey.widths).any()
+    shapes = _shapes(tokenizer, survey, was_last_call=not has_target, has_mask="attention_mask" in outputs)
     for inputs, special, shape in product([*permutations(fields, 1), *permutations(fields, 2)], (True, False), shapes):
         yield CommonCall(tokenizer, outputs, inputs, special, shape)
 
 
 def label_guesses(call: CommonCall, stored: Stored, text: Rows, columns: Sequence[str]) -> Iterator[CommonCall]:
     call = replace(call, outputs=(*call.outputs, "labels"))
-    shapes = _shapes(call.tokenizer, stored.survey("labels"))
+    shapes = _shapes(call.tokenizer, stored.survey("labels"), was_last_call=True, has_mask=False)
     targets = [(COPY, call.shape), *product(_fields(text, columns), shapes)]
     for (target, shape), fill in product(targets, (IGNORED, stored.pad_id)):
         yield replace(call, target=target, target_shape=shape, label_padding=fill)
@@ -121,14 +123,18 @@ def _values(rows: Rows, field: Field) -> list[Any]:
     return [(value[key] if key else value) or "" for value in rows[name]]
 
 
-def _shapes(tokenizer: Any, survey: Survey) -> list[Shape]:
+def _shapes(tokenizer: Any, survey: Survey, *, was_last_call: bool, has_mask: bool) -> list[Shape]:
     """First that nothing was cut, then that the longest rows were."""
     longest = int(survey.widths.max())
     # Uncut rows do not show their limit. The tokenizer's last call may, and the model's own limit holds anyway.
-    limits = [(tokenizer.backend_tokenizer.truncation or {}).get("max_length", 0), tokenizer.model_max_length]
+    left_on = tokenizer.backend_tokenizer.truncation if was_last_call else None
+    limits = [left_on["max_length"] if left_on else 0, tokenizer.model_max_length]
     roomy = next((limit for limit in limits if longest <= limit < 1e9), None)
     if not survey.padded:
-        return [Shape(roomy, None), Shape(longest, None)]
+        # If all rows were cut, the collator may rely on their equal length.
+        keeps_width = survey.uniform and has_mask and tokenizer.pad_token_id is not None
+        cut = Shape(longest, longest if keeps_width else None)
+        return [cut] if roomy == longest else [Shape(roomy, None), cut]
     if not survey.uniform:
         return [Shape(roomy, LONGEST), Shape(longest, LONGEST)]
     fixed = Shape(longest, longest)

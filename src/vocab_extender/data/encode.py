@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import pyarrow as pa
 from datasets import Dataset
 
 from ..errors import VocabExtenderError
@@ -48,13 +49,19 @@ def tokenized(dataset: Any, function: Preprocess, view: View, num_proc: int | No
         return type(dataset)({name: tokenized(splits[str(name)], function, view, num_proc) for name in dataset})
     if not isinstance(dataset, Dataset):
         return dataset.map(function, batched=True)
-    mapped = dataset.with_format(None).map(
-        function,
-        batched=True,
-        num_proc=None if view.has_python else num_proc,
-        new_fingerprint=derived_fingerprint(dataset, view.fingerprint, function),
-        desc="Tokenizing",
-    )
+    try:
+        mapped = dataset.with_format(None).map(
+            function,
+            batched=True,
+            num_proc=None if view.has_python else num_proc,
+            new_fingerprint=derived_fingerprint(dataset, view.fingerprint, function),
+            desc="Tokenizing",
+        )
+    except pa.ArrowInvalid as error:
+        raise VocabExtenderError(
+            f"What preprocess= returns does not fit beside the dataset's columns: {error}. To change the number of "
+            "rows, as chunking does, call extend and then your own dataset.map."
+        ) from error
     settings = dataset.format
     if settings["type"] is None:
         return mapped

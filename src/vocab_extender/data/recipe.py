@@ -3,6 +3,8 @@
 Nothing is taken on trust: word tags or answer spans that slip by one token would poison training silently.
 """
 
+import re
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,10 +19,12 @@ from .common_calls import CommonCall, Rows, input_guesses, label_guesses
 from .encode import Preprocess
 from .fingerprint import derived_fingerprint, fingerprint_of
 from .source import Source
-from .stored import IGNORED, Stored, holds_integers
+from .stored import IGNORED, Stored, holds_numbers
 
-PROOF_ROWS = 64  # Of each kind: the first, the longest, those with UNK and those with loss.
+PROOF_ROWS = 64  # Of each kind: the first, the shortest, the longest, those with UNK and those with loss.
 ONE_BATCH_ROWS = 100_000
+MOST_CLASSES = 20
+_COUNTS_TOKENS = re.compile(r"_(len|length|start|end|tokens)$")
 
 
 class Unrepeatable(VocabExtenderError):
@@ -90,7 +94,8 @@ def find_recipe(
     text = text.with_format(None)
     picked = {*range(min(PROOF_ROWS, len(text))), *_spread(lossy), *_spread(np.flatnonzero(stored.has_unk))}
     for column in {*stored.id_columns, "labels"} & set(stored.integer_lists):
-        picked.update(np.argsort(-stored.survey(column).lengths, kind="stable")[:PROOF_ROWS].tolist())
+        by_length = np.argsort(stored.survey(column).lengths, kind="stable")
+        picked.update([*by_length[:PROOF_ROWS].tolist(), *by_length[-PROOF_ROWS:].tolist()])
     numbers = sorted(picked)
     proof = _Proof(name, numbers, text[numbers], stored.dataset[numbers], preprocess is not None)
     candidates = Source(text).text_columns
@@ -102,6 +107,12 @@ def find_recipe(
     for column, values in proof.stored.items():
         if column not in recipe.outputs and _follows_tokens(column, values, proof.stored, stored):
             raise proof.failure(f"its {column!r} depend on where the tokens fall")
+        if column not in recipe.outputs and _COUNTS_TOKENS.search(column) and isinstance(values[0], int):
+            warnings.warn(
+                f"The column {column!r} of {name} is kept as it is. If it counts tokens, it is now stale: compute it "
+                "in the function that you pass as preprocess=.",
+                stacklevel=2,
+            )
     return recipe
 
 
@@ -167,7 +178,9 @@ def _common_call(proof: _Proof, stored: Stored, tokenizer: Any, candidates: Sequ
             call = proof.first_proven(list(label_guesses(call, stored, proof.text, candidates)), "labels")
         except Unrepeatable:
             survey = stored.survey("labels")
-            if survey.highest > 1 or not survey.uniform:  # Anything but a fixed list of yes and no.
+            # A fixed list of class numbers is no target. If it is as long as the ids, it is refused later.
+            values = [value for row in proof.stored["labels"] for value in row]
+            if not survey.uniform or survey.highest >= MOST_CLASSES or IGNORED in values:
                 raise
     if proof.stored.get("length") == list(map(len, proof.stored["input_ids"])):
         call = replace(call, outputs=(*call.outputs, "length"))
@@ -181,11 +194,11 @@ def _users_function(
         result = dict(preprocess(dict(proof.text)))
     except Exception as error:
         raise proof.failure(f"preprocess raised {error!r} on a batch with the columns {list(proof.text)}") from error
-    outputs = [name for name in result if name in stored.types and holds_integers(stored.types[name])]
+    outputs = [name for name in result if name in stored.types and holds_numbers(stored.types[name])]
     if any(len(result[name]) != len(proof.numbers) for name in outputs):
         raise proof.failure("preprocess does not return one row for each row of its batch")
     recipe = Recipe(stored, text, preprocess, outputs, fed_columns(preprocess, proof.text, candidates), False)
-    result = {name: result[name] for name in outputs}
+    result = {name: pa.array(_as_lists(result[name]), stored.types[name]).to_pylist() for name in outputs}
     if "input_ids" in outputs and (survey := stored.survey("input_ids")).padded:
         shortest = int(survey.lengths.argmin())
         alone = recipe.encode(text[shortest : shortest + 1])
@@ -204,7 +217,9 @@ def _users_function(
 
 
 def _follows_tokens(column: str, values: list[Any], rows: Rows, stored: Stored) -> bool:
-    if column in stored.id_columns or column.endswith(("_position", "_positions")):
+    if column in stored.id_columns or (
+        column.endswith(("_position", "_positions")) and holds_numbers(stored.types[column])
+    ):
         return True
     ids = rows[stored.id_columns[0]]
     if column == "labels" and column in stored.integer_lists and stored.survey(column).highest > 1000:

@@ -6,6 +6,7 @@ from itertools import chain, islice
 from os import PathLike
 from typing import Any
 
+import pyarrow as pa
 from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 
 from ..errors import VocabExtenderError
@@ -14,7 +15,7 @@ from .cells import holds_text, is_list, strings_in
 
 HEAD_ROWS = 32
 TABLE_ROWS = 50_000
-STREAM_ROWS = 2048
+STREAM_ROWS = 4096
 
 
 def splits_of(dataset: Any) -> dict[str, Any] | None:
@@ -46,6 +47,11 @@ def train_split(dataset: Any) -> Any:
 def rows_of(dataset: Any) -> Iterator[Any]:
     """An iterator over any dataset, even a torch one that has only a length and an index."""
     return iter(dataset) if isinstance(dataset, Iterable) else map(dataset.__getitem__, range(len(dataset)))
+
+
+def reads_tables(stream: IterableDataset) -> bool:
+    """Whether a stream reads files into Arrow tables. Taking those row by row is a hundred times as slow."""
+    return stream._ex_iterable.iter_arrow is not None  # `datasets` has no public way to ask.
 
 
 class Source:
@@ -131,20 +137,23 @@ class Source:
             for index, table in enumerate(self.dataset.select_columns(columns).iter(TABLE_ROWS)):
                 yield from table_batches(table, index * TABLE_ROWS)
             return
-        if self.schema is not None:
-            stream = self.dataset.select_columns(columns)
-            stream = stream if self.max_rows is None else stream.take(self.max_rows)
+        rows = self.dataset if self.schema is None else self.dataset.select_columns(columns)
+        if isinstance(rows, IterableDataset) and reads_tables(rows):
+            rows = rows if self.max_rows is None else rows.take(self.max_rows)
             # A stream hands out a fixed number of rows at a time, so its first rows set that number.
             longest = max(sum(map(len, strings_in(list(row.values())))) for row in self.head)
-            rows = max(1, min(STREAM_ROWS, BATCH_BYTES // (longest + 1)))
-            try:
-                yield from stream_batches(stream.with_format("arrow").iter(rows))
-            except UnicodeEncodeError:
-                for _ in python_batches(self.dataset, columns):  # Slower, but it can name the row.
-                    pass
-                raise
-            return
-        yield from python_batches(islice(rows_of(self.dataset), self.max_rows), columns)
+            tables = rows.with_format("arrow").iter(max(1, min(STREAM_ROWS, BATCH_BYTES // (longest + 1))))
+            yield from stream_batches(table.select(self._text_of(table.schema, columns)) for table in tables)
+        else:
+            yield from python_batches(islice(rows_of(rows), self.max_rows), columns)
+
+    def _text_of(self, schema: pa.Schema, columns: Sequence[str] | None) -> list[str]:
+        """The columns to read from one table of a stream, whose types may show only as it goes."""
+        fields = [field for field in schema if columns is None or field.name in columns]
+        for field in fields:
+            if columns is not None and pa.types.is_primitive(field.type) and not pa.types.is_null(field.type):
+                raise self.not_text(field.name)
+        return [field.name for field in fields if holds_text(field.type)]
 
     def not_text(self, name: str) -> VocabExtenderError:
         problem = f"Column {name!r} holds no text" if name in self.names else f"There is no column {name!r}"

@@ -22,6 +22,12 @@ def holds_integers(kind: pa.DataType) -> bool:
     return holds_integers(kind.value_type) if is_list(kind) else pa.types.is_integer(kind)
 
 
+def holds_numbers(kind: pa.DataType) -> bool:
+    if is_list(kind):
+        return holds_numbers(kind.value_type)
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
+
+
 @dataclass(frozen=True, slots=True)
 class Survey:
     """For each row of a column of ids: its length with and without padding, and whether it holds UNK."""
@@ -58,6 +64,10 @@ class Stored:
         if "labels" in self.integer_lists and self.survey("labels").highest > 1000:
             names.append("labels")
         return np.any([self.survey(name).has_unk for name in names], axis=0)
+
+    @cached_property
+    def highest(self) -> int:
+        return max(self.survey(name).highest for name in self.integer_lists if name in (*self.id_columns, "labels"))
 
     def survey(self, name: str) -> Survey:
         if name not in self._surveys:

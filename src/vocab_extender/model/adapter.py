@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ..errors import VocabExtenderError
-from .layers import is_tied, plain_layers
+from .layers import input_height, is_tied, plain_layers
 
 
 def has_adapter(model: Any) -> bool:
@@ -84,8 +84,17 @@ def train_rows(model: Any, ids: list[int]) -> None:
                 stacklevel=2,
             )
     # Seeing a changed vocab_size, PEFT would save both matrices whole.
-    if "save_pretrained" not in vars(model):
+    if "save_pretrained" not in vars(model) and _only_these_are_new(model, ids):
         model.save_pretrained = partial(model.save_pretrained, save_embedding_layers=False)
+
+
+def _only_these_are_new(model: Any, ids: list[int]) -> bool:
+    """Whether the base model that the adapter names has every other row. The user may have added some, too."""
+    try:
+        config = type(model.config).from_pretrained(model.active_peft_config.base_model_name_or_path)
+    except (OSError, TypeError, ValueError):  # PEFT assumes as much when it cannot find the base.
+        return True
+    return set(range(config.get_text_config().vocab_size, input_height(model))) <= set(ids)
 
 
 def _layers(model: Any) -> list[Any]:

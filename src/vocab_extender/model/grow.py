@@ -19,6 +19,7 @@ from .rows import starting_rows
 KEY = "vocab_extender"
 VERSION = 1
 PADDING = 64  # Published matrices with spare rows are padded to a multiple of this.
+UNUSED_SPECIALS = 4  # Some published tokenizers list a special token or two that their model has no row for.
 
 Rounds = Sequence[Sequence[NewToken]]
 
@@ -64,14 +65,15 @@ def warn_frozen() -> None:
     )
 
 
-def prepare_growth(model: Any, rounds: Rounds, vocabulary_size: int) -> Growth:
-    """Check that the model belongs to a tokenizer of this size and record, and compute the missing rows."""
+def prepare_growth(model: Any, rounds: Rounds, old_size: int) -> Growth:
+    """Check that the model fits the record, and compute the missing rows. The tokenizer had `old_size` until now."""
     tokens = [token for entry in rounds for token in entry]
     height = input_height(model)
-    done = _tokens_with_rows(model, rounds, height)
+    done = _tokens_with_rows(model, rounds, height, old_size)
     missing = set(tokens[done:])
     pending = [part for entry in rounds if (part := [token for token in entry if token in missing])]
-    _check_size(height, pending, vocabulary_size)
+    if tokens or not 0 < old_size - height <= UNUSED_SPECIALS:
+        _check_size(height, pending, max(old_size, *(token.id + 1 for token in tokens), 0))
     if tokens and adapter.has_adapter(model):
         adapter.check(model, growing=bool(pending))
     if not pending:
@@ -83,7 +85,7 @@ def prepare_growth(model: Any, rounds: Rounds, vocabulary_size: int) -> Growth:
     return Growth(model, tokens, layers, grown, added)
 
 
-def _tokens_with_rows(model: Any, rounds: Rounds, height: int) -> int:
+def _tokens_with_rows(model: Any, rounds: Rounds, height: int, old_size: int) -> int:
     """How many of the recorded tokens have rows. Size alone cannot tell, since T5 has 28 spare ones."""
     tokens = [token for entry in rounds for token in entry]
     record = getattr(model.config, KEY, None) or {"version": VERSION, "tokens": 0, "digest": digest_of([])}
@@ -99,9 +101,14 @@ def _tokens_with_rows(model: Any, rounds: Rounds, height: int) -> int:
             "tokens. Load the tokenizer that was saved with the model."
         )
     # Stock PEFT resizes a base model and merges trained rows into it, and leaves no record of that.
-    count = next((index + 1 for index, token in enumerate(tokens) if token.id + 1 == height), 0)
-    ends_a_round = any(entry[-1].id + 1 == height for entry in rounds if entry)
-    if count > done and ends_a_round and height % PADDING and _look_trained(model, tokens[done].id):
+    count = sum(token.id < height for token in tokens)
+    resized = height == old_size or any(entry[-1].id + 1 == height < old_size for entry in rounds if entry)
+    if count > done and resized and height % PADDING and _look_trained(model, tokens[done].id):
+        warnings.warn(
+            f"The model was already resized for {count - done:,} of the tokenizer's new tokens. Those rows may be "
+            "trained, so they are kept as they are.",
+            stacklevel=2,
+        )
         return count
     return done
 

@@ -86,6 +86,10 @@ def find_layers(model: Any) -> Layers:
         for name, tensor in [*owner.named_parameters(recurse=False), *owner.named_buffers(recurse=False)]:
             if name.endswith("bias") and tensor.shape[-1] == height:
                 tables[id(tensor)] = Table(tensor, tensor.dim() - 1, True)
+    # MobileBERT keeps the rest of its output matrix, transposed, in a second layer beside the first.
+    for layer in (child for owner in owners if owner is not model for child in owner.children()):
+        if isinstance(layer, nn.Linear) and layer.in_features == height != layer.out_features and layer not in outputs:
+            tables[id(layer.weight)] = Table(layer.weight, 1, True)
     return Layers(inputs, outputs, list(tables.values()), height)
 
 

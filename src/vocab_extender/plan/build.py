@@ -17,7 +17,8 @@ from ..scan.tally import Scan
 from ..vocab.family import Editor
 from ..vocab.record import Round, read_record
 from ..vocab.view import View
-from .compress import add_compressing, sample_texts
+from .compress import add_compressing
+from .corpus import sample_texts
 from .pieces import new_tokens
 from .repair import add_characters, add_words, beyond_repair
 from .requested import add_requested, add_stranded
@@ -67,7 +68,7 @@ def make_plan(source: Source, view: View, before: Scan, options: Options, team: 
     skipped += refused
 
     def preview() -> View:
-        return View(view.tokenizer, editor.build(), extra)
+        return View(view.tokenizer, editor.build(), extra) if editor.changed or extra else view
 
     compressed = {}
     if options.compress or len(editor.new) > len(repair):

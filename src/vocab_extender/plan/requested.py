@@ -39,7 +39,8 @@ def _add(view: View, editor: Editor, text: str) -> AddedToken | str | None:
     """Add one token. Returns the added token that it needs, or the reason why there is nothing to do."""
     if text in ("", " "):
         return "It is empty."
-    if text in view.added_ids:
+    (encoding,) = view.encode(view.splitter, [text])
+    if text in view.added_ids or (len(encoding) == 1 and encoding.ids[0]):
         return "It is a single token already."
     words = view.words(text)
     visible = view.readable("".join(words)).strip(" ")
@@ -56,7 +57,6 @@ def _add(view: View, editor: Editor, text: str) -> AddedToken | str | None:
         return f"too_long: WordPiece refuses a word of over {view.family.max_word_length} characters."
 
     size = len(editor.new)
-    (encoding,) = view.encode(view.splitter, [text])
     if len([word for word in encoding.tokens if view.readable(word).strip(" ")]) > 1:
         return _add_phrase(view, editor, text, words)
     forms = _forms(view, editor, text, words[-1])
@@ -66,7 +66,7 @@ def _add(view: View, editor: Editor, text: str) -> AddedToken | str | None:
             add_characters(view, editor, dict.fromkeys(visible, 0))
             parts = editor.split(word, initial=initial)
         if len(parts) > 1:
-            editor.add_word(parts, 0, eager=UNSPACED.search(text) is not None)
+            editor.add_word(parts, 0, eager=UNSPACED.search(text) is not None or not text[0].isalnum())
     return None if len(editor.new) > size else "It is a single token already."
 
 
@@ -85,7 +85,9 @@ def _forms(view: View, editor: Editor, text: str, word: str) -> list[tuple[str, 
         return [(bare, True)]
     after_space = view.words(f". {text}")[-1]
     spaced = [after_space] if after_space.endswith(bare) and len(after_space) <= len(bare) + 1 else []
-    return [(form, True) for form in dict.fromkeys([*([bare] if anywhere else []), word, *spaced])]
+    return [
+        (form, True) for form in dict.fromkeys([*([bare] if anywhere or not text[0].isalnum() else []), word, *spaced])
+    ]
 
 
 def _add_phrase(view: View, editor: Editor, text: str, words: list[str]) -> AddedToken | str:

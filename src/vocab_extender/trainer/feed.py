@@ -1,8 +1,8 @@
 """One of the Trainer's datasets: the text behind it, and its ids once the vocabulary has grown."""
 
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,15 +11,16 @@ from datasets import Dataset, IterableDataset
 
 from ..data.encode import Preprocess
 from ..data.recipe import Recipe, fed_columns, find_recipe
-from ..data.source import Source, rows_of
+from ..data.source import Source
 from ..data.stored import Stored
 from ..errors import VocabExtenderError
 from ..options import Options
-from ..plan.build import Plan
+from ..plan.build import Plan, recorded_rounds
 from ..scan.tally import Scan
-from ..vocab.swap import keeping_settings
+from ..vocab.swap import keeping_settings, rewound
 from ..vocab.view import View
 from . import sft
+from .tables import is_stream, table_of
 
 HEAD_ROWS = 1000
 EXTEND_FIRST = (
@@ -49,11 +50,11 @@ class Feed:
         self.raw = sft.text_of(setting.trainer, raw) if self.is_sft and raw is not None else raw
         # A stream or a torch dataset may tokenize as it is read. Only its first rows can be examined.
         self.lazy = not isinstance(dataset, Dataset | list | tuple)
-        table = dataset if isinstance(dataset, Dataset) else _table(dataset, HEAD_ROWS if self.lazy else None)
+        table = dataset if isinstance(dataset, Dataset) else table_of(dataset, HEAD_ROWS if self.lazy else None)
         stored = Stored(table, setting.view)
         self.stored = stored if stored.id_columns else None
         text = self.raw if self.raw is not None else dataset
-        if _is_stream(text) and setting.options.max_rows is None and (raw is not None or Source(table).text_columns):
+        if is_stream(text) and setting.options.max_rows is None and (raw is not None or Source(table).text_columns):
             raise VocabExtenderError(
                 f"{name} is a stream, which may be endless. Say how many rows to read, as in "
                 "VocabExtender(max_rows=100_000)."
@@ -63,6 +64,7 @@ class Feed:
         self._table = table
         self._recipe: Recipe | sft.SftRecipe | None = None
         self._changed = np.zeros(0, bool)
+        self._from_older_vocabulary = False
 
     @property
     def holds_unk(self) -> bool:
@@ -119,16 +121,25 @@ class Feed:
             if plan.changes_tokenizer and not self.lazy and (self.holds_unk or options.changes_clean_rows):
                 raise self.no_text()
             return
-        total = scan.total()
-        if not plan.changes_tokenizer:
-            if self.holds_unk and not (scan.rows_with_loss or total.markers or options.max_rows):
-                self._find([])  # The UNKs are from an older vocabulary or from other text, unless this works.
+        size = len(self.stored.dataset)
+        if self._first_id_it_lacks() is not None:
+            with suppress(VocabExtenderError):
+                self._recipe = self._find([])
+            if self._from_older_vocabulary:
+                self._changed = np.ones(size, bool)
+                return
+            if self.is_train and self._recipe is None:
                 warnings.warn(
-                    f"{self.name} holds UNK ids that come from preprocessing, not from its text.",
+                    f"{self.name} holds none of the ids of the tokenizer's last extension. If it was tokenized before "
+                    "that, tokenize it again.",
                     stacklevel=2,
                 )
+            self._recipe = None
+        if not plan.changes_tokenizer:
+            if self.holds_unk and not self._explains_unk(scan):
+                self._find([])  # The UNKs are from other text, unless this works.
+                self._warn_of_unk()
             return
-        size = len(self.stored.dataset)
         lossy = np.zeros(size, bool)
         if isinstance(self.source and self.source.dataset, Dataset):
             lossy[: scan.num_rows] = scan.lossy_rows()[:size]
@@ -147,9 +158,7 @@ class Feed:
 
     def rebuilt(self, plan: Plan) -> Any:
         """The dataset for the Trainer, now that the tokenizer is extended."""
-        if self.stored is None or not plan.changes_tokenizer:
-            return self.dataset
-        if self.lazy:
+        if self.stored is not None and self.lazy and plan.changes_tokenizer:
             return self._rebuilt_lazily(plan)
         if self._recipe is None:
             return self.dataset
@@ -165,12 +174,28 @@ class Feed:
             settings["type"], columns, settings["output_all_columns"], **settings["format_kwargs"]
         )
 
+    def _first_id_it_lacks(self) -> int | None:
+        """Where the earlier extensions begin that left no trace in the stored ids, which may predate them."""
+        if self.stored is None or self.lazy or self.is_sft:
+            return None
+        firsts = (entry.tokens[0].id for entry in recorded_rounds(self.setting.view) if entry.tokens)
+        return next((first for first in firsts if first > self.stored.highest), None)
+
     def _find(self, lossy: Any) -> Recipe | sft.SftRecipe:
+        # A second Trainer, as in a seed loop or a notebook cell that is run again, gets the first one's stale ids.
+        if (first := self._first_id_it_lacks()) is not None:
+            with rewound(self.setting.view.backend, first), suppress(VocabExtenderError):
+                recipe = self._find_as_it_is(lossy)
+                self._from_older_vocabulary = True
+                return recipe
+        return self._find_as_it_is(lossy)
+
+    def _find_as_it_is(self, lossy: Any) -> Recipe | sft.SftRecipe:
         assert self.stored is not None
         trainer, view = self.setting.trainer, self.setting.view
         text = self._table if self.raw is None else self.raw
         if self.lazy or not isinstance(text, Dataset):
-            text = _table(text, len(self._table) + (not self.lazy))
+            text = table_of(text, len(self._table) + (not self.lazy))
         with keeping_settings(view.backend):
             if self.is_sft and self.setting.preprocess is None and not self.lazy:
                 packed = "seq_lengths" in self.stored.types or (
@@ -191,9 +216,9 @@ class Feed:
     def _rebuilt_lazily(self, plan: Plan) -> Any:
         assert self.stored is not None
         names = [name for name in (*self.stored.id_columns, "labels") if name in self.stored.types]
-        now = _table(self.dataset, HEAD_ROWS)
+        now = table_of(self.dataset, HEAD_ROWS)
         if now.select_columns(names)[:] != self.stored.dataset.select_columns(names)[:] and (
-            not self.is_train or _has_new_ids(now, plan)
+            not (self.is_train and plan.tokens) or Stored(now, plan.old).highest >= plan.tokens[0].id
         ):
             return self.dataset
         if isinstance(self.dataset, IterableDataset) and isinstance(self._recipe, Recipe) and self.raw is None:
@@ -211,12 +236,22 @@ class Feed:
             )
         return self.dataset
 
+    def _explains_unk(self, scan: Scan) -> bool:
+        return bool(scan.rows_with_loss or scan.total().markers or self.setting.options.max_rows)
+
+    def _warn_of_unk(self) -> None:
+        warnings.warn(
+            f"{self.name} holds UNK ids that do not come from the audited text, but from a template or another "
+            "column. Name that text in tokens=, or the column in columns=.",
+            stacklevel=2,
+        )
+
     def _check_new_ids(self, result: Dataset, plan: Plan) -> None:
-        assert self.stored is not None
         rows = np.flatnonzero(self._changed) if len(result) == len(self._changed) else np.arange(len(result))
-        if not any(token.count for token in plan.tokens) or _has_new_ids(
-            result.select(rows, keep_in_memory=True), plan
-        ):
+        renewed = Stored(result.select(rows, keep_in_memory=True), plan.old)
+        if not any(token.count for token in plan.tokens) or renewed.highest >= plan.tokens[0].id:
+            if renewed.has_unk.any() and not self._explains_unk(plan.after):
+                self._warn_of_unk()
             return
         problem = f"No new token appears in {self.name} after encoding it again"
         preprocess = self.setting.preprocess
@@ -227,28 +262,3 @@ class Feed:
                 f"{problem}. preprocess= must call the same tokenizer object that the Trainer has as processing_class."
             )
         warnings.warn(f"{problem}, so the new rows will not train. Truncation may cut that text off.", stacklevel=2)
-
-
-def _has_new_ids(dataset: Dataset, plan: Plan) -> bool:
-    stored = Stored(dataset, plan.old)
-    names = [name for name in stored.integer_lists if name in (*stored.id_columns, "labels")]
-    return not plan.tokens or any(stored.survey(name).highest >= plan.tokens[0].id for name in names)
-
-
-def _is_stream(dataset: Any) -> bool:
-    return isinstance(dataset, IterableDataset | torch.utils.data.IterableDataset)
-
-
-def _table(dataset: Any, limit: int | None) -> Dataset:
-    """The first rows of any dataset, with the fields that Arrow can hold."""
-    with torch.random.fork_rng(devices=[]):
-        rows = [row if hasattr(row, "items") else {"text": row} for row in islice(rows_of(dataset), limit)]
-    if not rows:
-        raise VocabExtenderError("The dataset is empty. Pass one with at least one row of text.")
-    columns = {}
-    for name, first in rows[0].items():
-        if hasattr(first, "tolist") and getattr(first, "ndim", 0) <= 1:
-            columns[name] = [row[name].tolist() for row in rows]
-        elif first is None or isinstance(first, str | int | float | list | dict):
-            columns[name] = [row.get(name) for row in rows]
-    return Dataset.from_dict(columns or {"row": list(range(len(rows)))})

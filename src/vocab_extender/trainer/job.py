@@ -70,7 +70,7 @@ def extend_trainer(setting: Setting, dataset: Any, eval_dataset: Any, ranks: Ran
         datasets = {key: feed.rebuilt(plan) for key, feed in feeds.items()}
         ranks.gather(None)  # Until here, a failure on any rank undoes the change on all.
     trainer.train_dataset = datasets.pop("train")
-    if plan.changes_tokenizer and datasets:
+    if any(datasets[key] is not evals[key].dataset for key in datasets):
         named = trainer.eval_dataset
         if isinstance(named, Mapping):
             trainer.eval_dataset = type(named)({name: datasets.get(f"eval_{name}", named[name]) for name in named})  # type: ignore[call-arg]

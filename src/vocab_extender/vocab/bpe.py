@@ -54,7 +54,8 @@ class BpeEditor(Editor):
     def __init__(self, family: BpeFamily, added: Mapping[str, int]) -> None:
         self.spec = family.spec()
         super().__init__(family, self.spec["vocab"], added)
-        self.ranks = {(left, right): rank for rank, (left, right) in enumerate(self.spec["merges"])}
+        self.spec["merges"] = list(map(tuple, self.spec["merges"]))
+        self.ranks: dict[tuple[str, str], int] = {pair: rank for rank, pair in enumerate(self.spec["merges"])}
         self.new_merges: list[tuple[str, str]] = []
 
     @property

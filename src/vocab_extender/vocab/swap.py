@@ -1,5 +1,6 @@
 """Putting a checked vocabulary into the user's tokenizer, and taking it out again after an error."""
 
+import json
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -39,6 +40,28 @@ def keeping_settings(backend: Tokenizer) -> Iterator[None]:
     finally:
         backend.enable_truncation(**truncation) if truncation else backend.no_truncation()
         backend.enable_padding(**padding) if padding else backend.no_padding()
+
+
+@contextmanager
+def rewound(backend: Tokenizer, first_id: int) -> Iterator[None]:
+    """Inside the block, the tokenizer is as it was before the extension that began at `first_id`."""
+    with _without_python(backend):
+        state = backend.__getstate__()
+    spec = json.loads(state)
+    model = spec["model"]
+    spec["added_tokens"] = [token for token in spec["added_tokens"] if token["id"] < first_id]
+    if isinstance(model["vocab"], list):
+        model["vocab"] = model["vocab"][:first_id]
+    else:
+        model["vocab"] = vocab = {token: index for token, index in model["vocab"].items() if index < first_id}
+        prefix = model["continuing_subword_prefix"] or ""
+        pairs = model.get("merges", ())
+        model["merges"] = [(a, b) for a, b in pairs if {a, b, a + b.removeprefix(prefix)} <= vocab.keys()]
+    _restore(backend, json.dumps(spec).encode())
+    try:
+        yield
+    finally:
+        _restore(backend, state)
 
 
 def save_without_python(view: View) -> None:

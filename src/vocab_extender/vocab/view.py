@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+from codecs import charmap_decode
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 from tokenizers import AddedToken, Encoding, Tokenizer, models
 
 from ..errors import VocabExtenderError
@@ -20,11 +22,18 @@ CHUNK_CHARACTERS = 250_000  # An encoding takes about a hundred times the memory
 
 # Byte-level models spell a printable byte as itself, and each other byte as a character from U+0100 up.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_TO_SYMBOL = {byte: byte for byte in _PRINTABLE} | {
-    byte: 0x100 + index for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
-}
-_SYMBOL_TO_BYTE = {symbol: byte for byte, symbol in _BYTE_TO_SYMBOL.items()}
+_OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
+_SYMBOLS = "".join(chr(byte if byte in _PRINTABLE else 0x100 + _OTHERS.index(byte)) for byte in range(256))
+_BYTES = np.array([_SYMBOLS.index(c) if c in _SYMBOLS else ord("?") for c in map(chr, range(0x145))], np.uint8)
 _UTF8_BYTES = [*range(0xC0), *range(0xC2, 0xF5)]
+
+
+def bytes_to_symbols(data: bytes) -> str:
+    return charmap_decode(data, "strict", _SYMBOLS)[0]
+
+
+def symbols_to_bytes(symbols: str) -> bytes:
+    return _BYTES.take(np.frombuffer(symbols.encode("utf-32-le"), np.uint32), mode="clip").tobytes()
 
 
 class View:
@@ -41,6 +50,8 @@ class View:
             )
         self.family: Family = FAMILIES[type(model)](model)
         self.extra = tuple(extra)
+        self.size: int = self.backend.get_vocab_size()
+        """The size of the user's tokenizer when this view was made."""
         added = sorted(self.backend.get_added_tokens_decoder().items())
         self.added_ids = {token.content: index for index, token in added}
         self.added: list[AddedToken] = [*(token for _, token in added), *extra]
@@ -79,7 +90,7 @@ class View:
             self.byte_level
             and not self.marker
             and not has_python(self.pre_tokenizer_steps)
-            and all(family.never_loses(chr(_BYTE_TO_SYMBOL[byte])) for byte in _UTF8_BYTES)
+            and all(family.never_loses(_SYMBOLS[byte]) for byte in _UTF8_BYTES)
         )
 
     @cached_property
@@ -118,13 +129,13 @@ class View:
     def readable(self, symbols: str) -> str:
         """The text that the vocabulary's spelling stands for, with real spaces."""
         if self.byte_level:
-            symbols = symbols.translate(_SYMBOL_TO_BYTE).encode("latin-1", "replace").decode(errors="replace")
+            symbols = symbols_to_bytes(symbols).decode(errors="replace")
         return symbols.replace(self.marker, " ") if self.marker else symbols
 
     def spell(self, text: str) -> str:
         """The reverse of `readable`."""
         text = text.replace(" ", self.marker) if self.marker else text
-        return text.encode().decode("latin-1").translate(_BYTE_TO_SYMBOL) if self.byte_level else text
+        return bytes_to_symbols(text.encode()) if self.byte_level else text
 
     def fallback_tokens(self, symbol: str) -> list[str]:
         """The byte tokens that spell a symbol without a piece, if the model has them."""
