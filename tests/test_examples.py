@@ -30,7 +30,7 @@ RECIPES = ROOT / "recipes"
         ),
         (
             "own_tokenizer_names",
-            "--rows 3000 --steps 2",
+            "--rows 25000 --steps 2",
             r"(?s)Before: [^\n]*<unk>.*After: [^<]* 陳奕迅 [^<]*$",
         ),
     ],

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers
 
 from vocab_extender import audit
-from vocab_extender.scan import scanner
+from vocab_extender.data import batches
+from vocab_extender.scan import scanner, tally
 from vocab_extender.scan.screen import screen_for
 from vocab_extender.scan.token_counts import count_tokens
 from vocab_extender.vocab.view import View
@@ -197,6 +198,14 @@ def test_the_paths_agree_for_any_mix_of_stock_components(variant, texts, edits, 
     # A token that normalizes to nothing makes `tokenizers` itself panic.
     backend.add_tokens([token for token in added if backend.normalizer.normalize_str(token.content).strip()])
     assert_paths_agree([*texts, "a b x-y 喺我喺 {a{} ``", "a" * 60 + "x-y" + "a" * 60], backend)
+
+
+def test_the_paths_drop_the_same_words_past_the_cap(monkeypatch):
+    monkeypatch.setattr(tally, "MAX_LOST_WORDS", 20)
+    monkeypatch.setattr(batches, "BATCH_BYTES", 500)
+    texts = [f"{chr(0x4E00 + n * n % 97)} <{n % 31} {{{n % 43}" for n in range(300)]
+    assert audit(texts, shared(T5)).lost_words_truncated
+    assert_paths_agree(texts, shared(T5))
 
 
 def test_a_long_word_is_found_wherever_it_lies():

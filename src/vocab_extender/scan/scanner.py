@@ -19,7 +19,7 @@ from .plain import PlainCounter
 from .sample import Excerpt, Sample, row_keys
 from .screen import screen_for
 from .segment import count_words, load_segmenter
-from .tally import Scan, Tally
+from .tally import SLACK, Scan, Tally
 
 COUNTED_CHARACTERS = 10_000  # Of a sampled row, so that a sample of books stays small.
 EXCERPT_CHARACTERS = 2_000
@@ -63,6 +63,7 @@ class Scanner:
                 cells, lengths = cells.where(wanted), lengths[wanted]
             if len(lengths):
                 lossy = self._count(cells, lengths, batch.start, tally, self._histograms[name])
+                tally.cap_words(SLACK)
                 lossy_cells[name] = cells, np.flatnonzero(lossy)
                 lossy_rows[cells.rows[lossy]] = True
                 tally.rows_with_loss += int(np.count_nonzero(np.diff(cells.rows[lossy], prepend=-1)))

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from .sample import Sample
 
@@ -31,17 +33,21 @@ class Tally:
     def add_words(self, counts: Iterable[tuple[str, int]]) -> None:
         for word, count in counts:
             self.words[_shortened(word)] += count
-        self.cap_words(SLACK)
 
     def count_words(self, words: list[str]) -> None:
         self.words.update(map(_shortened, words) if max(map(len, words), default=0) > MAX_WORD_LENGTH else words)
-        self.cap_words(SLACK)
 
     def cap_words(self, slack: float = 1) -> None:
+        """Drop the rarest words. Which ones must not depend on the order in which they were found."""
         if len(self.words) > MAX_LOST_WORDS * slack:
-            counts = np.fromiter(self.words.values(), np.int64)
-            for word in np.array(list(self.words), object)[np.argsort(-counts, kind="stable")[MAX_LOST_WORDS:]]:
-                del self.words[word]
+            words = list(self.words)
+            table = pa.table(
+                [np.fromiter(self.words.values(), np.int64), pa.array(words, pa.large_string())], ["n", "word"]
+            )
+            for index in pc.sort_indices(table, [("n", "descending"), ("word", "ascending")])[
+                MAX_LOST_WORDS:
+            ].to_pylist():
+                del self.words[words[index]]
             self.words_truncated = True
 
     def merge(self, other: "Tally") -> None:
@@ -51,7 +57,8 @@ class Tally:
         self.lost.update(other.lost)
         self.causes.update(other.causes)
         self.words_truncated |= other.words_truncated
-        self.add_words(other.words.items())
+        self.words.update(other.words)
+        self.cap_words(SLACK)
 
 
 @dataclass
