@@ -52,7 +52,7 @@ def extend(dataset: Any, tokenizer: Any, model: Any = None, **options: Unpack[Ex
     """
     settings = parse_options(options, ExtendOptions)
     source = Source(train_split(dataset), settings.max_rows)
-    plan = _plan(source, source.columns_to_learn_from(settings.columns), tokenizer, model, settings)
+    plan = _plan(source, source.columns_to_learn_from(settings.columns), View(tokenizer), model, settings)
     with applied(plan, model) as extension:
         return extension
 
@@ -76,16 +76,17 @@ def extend_and_tokenize(
     """
     settings = parse_options(options, ExtendOptions)
     check_count("max_length", max_length, 1, optional=True)
-    _check_encodable(dataset, View(tokenizer), model, target, max_length, preprocess)
+    view = View(tokenizer)
+    _check_encodable(dataset, view, model, target, max_length, preprocess)
     source = Source(train_split(dataset), settings.max_rows)
     targets = [] if target is None else source.columns_to_learn_from([target])
     columns = source.columns_to_learn_from(settings.columns, but=targets)
     if preprocess is None:
-        preprocess = Encode(View(tokenizer).wrapper, columns, target, max_length)
+        preprocess = Encode(view.wrapper, columns, target, max_length)
         for split in (splits_of(dataset) or {"": dataset}).values():
             if not isinstance(split, Dataset) or len(split):
                 preprocess.check(Source(split))
-    plan = _plan(source, columns + targets, tokenizer, model, settings)
+    plan = _plan(source, columns + targets, view, model, settings)
     with applied(plan, model) as extension:
         result = tokenized(dataset, preprocess, plan.new, settings.num_proc)
     if not logger.hasHandlers():
@@ -94,8 +95,7 @@ def extend_and_tokenize(
     return result
 
 
-def _plan(source: Source, columns: list[str], tokenizer: Any, model: Any, options: Options) -> Plan:
-    view = View(tokenizer)
+def _plan(source: Source, columns: list[str], view: View, model: Any, options: Options) -> Plan:
     check_extendable(view, model, options)
     return make_plan(source, view, scan(source, columns, view, options), options, ALONE)
 

@@ -25,7 +25,7 @@ class Batch:
 
 
 def table_batches(table: pa.Table, start: int) -> Iterator[Batch]:
-    """Halve a table until its parts are small. Until then it is only a view of the dataset's memory."""
+    """Cut a table until its parts are small. Until then it is only a view of the dataset's memory."""
     size = table.nbytes
     if size > 1.5 * BATCH_BYTES and len(table) > 1:
         step = -(-len(table) // (size // BATCH_BYTES + 1))

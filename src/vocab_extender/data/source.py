@@ -50,7 +50,7 @@ def rows_of(dataset: Any) -> Iterator[Any]:
 
 
 def reads_tables(stream: IterableDataset) -> bool:
-    """Whether a stream reads files into Arrow tables. Taking those row by row is a hundred times as slow."""
+    """Whether a stream reads files into Arrow tables. Taking those row by row is much slower."""
     return stream._ex_iterable.iter_arrow is not None  # `datasets` has no public way to ask.
 
 

@@ -13,7 +13,7 @@ from ..errors import VocabExtenderError
 from ..options import Options
 from ..results import NewToken, Skipped
 from ..scan.run import Team, scan
-from ..scan.tally import Scan
+from ..scan.tally import Scan, Tally
 from ..vocab.family import Editor
 from ..vocab.record import Round, read_record
 from ..vocab.view import View
@@ -56,11 +56,11 @@ def unchanged(view: View, before: Scan, skipped: Sequence[Skipped] = ()) -> Plan
 
 def make_plan(source: Source, view: View, before: Scan, options: Options, team: Team) -> Plan:
     tally = before.total()
-    if not _mendable(before) and not options.changes_clean_rows:
+    if not _mendable(tally) and not options.changes_clean_rows:
         return unchanged(view, before, list(beyond_repair(view, tally)))
     rounds = recorded_rounds(view)
     editor = view.family.edit(view.added_ids)
-    add_characters(view, editor, _mendable(before))
+    add_characters(view, editor, _mendable(tally))
     extra, skipped = add_words(view, editor, tally, options)
     repair = set(editor.new)
     requested, refused = add_requested(view, editor, options.tokens)
@@ -95,19 +95,19 @@ def make_plan(source: Source, view: View, before: Scan, options: Options, team: 
         new = preview()
         repaired = None if options.changes_clean_rows else before
         after = scan(source, list(before.columns), new, options, team, repaired)
-        size = len(editor.new)
-        add_characters(view, editor, _mendable(after), every_form=True)
+        remaining, size = after.total(), len(editor.new)
+        add_characters(view, editor, _mendable(remaining), every_form=True)
         if len(editor.new) == size:
             break
     if not options.changes_clean_rows:
         _check_clean_rows(view, new, before)
     tokens = new_tokens(view, editor)
-    skipped += beyond_repair(new, after.total())
+    skipped += beyond_repair(new, remaining)
     return Plan(view, new, before, after, tokens, tuple(skipped), (*rounds, Round(tokens, compressed)))
 
 
-def _mendable(scan: Scan) -> dict[str, int]:
-    return {character: count for character, count in scan.total().lost.items() if character != REPLACEMENT}
+def _mendable(tally: Tally) -> dict[str, int]:
+    return {character: count for character, count in tally.lost.items() if character != REPLACEMENT}
 
 
 def _count_uses(view: View, editor: Editor, tokens: set[str], texts: Sequence[str], share: float) -> None:

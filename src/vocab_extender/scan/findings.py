@@ -88,7 +88,8 @@ class Explainer:
             return False
         # At any other limit, the sign is that what was kept is all commoner than what was lost.
         kept = [tally.seen[c] for c in self._alphabet if not c.isascii() and c != view.marker]
-        commoner = sum(count >= max(tally.lost.values()) for count in kept)
+        most_lost = max(tally.lost.values())
+        commoner = sum(count >= most_lost for count in kept)
         return len(self._alphabet) == DEFAULT_ALPHABET or commoner >= max(10, 0.9 * len(kept))
 
     @cached_property

@@ -17,7 +17,6 @@ from ..data.batches import table_batches
 from ..data.source import TABLE_ROWS, Source
 from ..options import Options
 from ..vocab.view import View
-from .sample import Sample
 from .scanner import Scanner
 from .tally import Scan, Tally
 
@@ -61,7 +60,7 @@ def scan(
                     scanner.add(batch)
                 bar.update(batch.num_rows)
         mine = [scanner.finish()]
-    result, *others = [part for parts in team.gather(mine) for part in parts] or [Scan(Sample(None))]
+    result, *others = [part for parts in team.gather(mine) for part in parts]
     for other in others:
         result.merge(other)
 
