@@ -62,8 +62,12 @@ def tokenized(dataset: Any, function: Preprocess, view: View, num_proc: int | No
             f"What preprocess= returns does not fit beside the dataset's columns: {error}. To change the number of "
             "rows, as chunking does, call extend and then your own dataset.map."
         ) from error
-    settings = dataset.format
-    if settings["type"] is None:
-        return mapped
-    columns = settings["columns"] + [name for name in mapped.column_names if name not in dataset.column_names]
-    return mapped.with_format(settings["type"], columns, settings["output_all_columns"], **settings["format_kwargs"])
+    return formatted_like(dataset, mapped)
+
+
+def formatted_like(original: Dataset, derived: Dataset) -> Dataset:
+    """`derived` in the format that the user gave `original`, with its new columns on show too."""
+    settings = original.format
+    hidden = set(original.column_names) - set(settings["columns"])
+    columns = [name for name in derived.column_names if name not in hidden] if hidden else None
+    return derived.with_format(settings["type"], columns, settings["output_all_columns"], **settings["format_kwargs"])

@@ -53,9 +53,4 @@ def _encode(view: View, texts: Counter[str]) -> int:
 
 def _cuts_before_words(view: View) -> bool:
     """GPT-2's pattern always cuts before a lone space, and nothing else looks across that cut."""
-    steps = [(step["type"], step.get("use_regex")) for step in view.pre_tokenizer_steps]
-    return (
-        steps == [("ByteLevel", True)]
-        and not view.normalizer_steps
-        and not any(" " in token.content or token.rstrip for token in view.added)
-    )
+    return view.splits_like_gpt2 and not any(" " in token.content or token.rstrip for token in view.added)

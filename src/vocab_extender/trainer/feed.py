@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from datasets import Dataset, IterableDataset
 
-from ..data.encode import Preprocess
+from ..data.encode import Preprocess, formatted_like
 from ..data.recipe import Recipe, fed_columns, find_recipe
 from ..data.source import Source
 from ..data.stored import Stored
@@ -64,7 +64,6 @@ class Feed:
         self._table = table
         self._recipe: Recipe | sft.SftRecipe | None = None
         self._changed = np.zeros(0, bool)
-        self._from_older_vocabulary = False
 
     @property
     def holds_unk(self) -> bool:
@@ -122,19 +121,18 @@ class Feed:
                 raise self.no_text()
             return
         size = len(self.stored.dataset)
-        if self._first_id_it_lacks() is not None:
-            with suppress(VocabExtenderError):
-                self._recipe = self._find([])
-            if self._from_older_vocabulary:
-                self._changed = np.ones(size, bool)
-                return
-            if self.is_train and self._recipe is None:
+        if (older := self._find_before_extension([])) is not None:
+            self._recipe, self._changed = older, np.ones(size, bool)
+            return
+        if self.is_train and self._first_id_it_lacks() is not None:
+            try:
+                self._find_as_it_is([])
+            except VocabExtenderError:
                 warnings.warn(
                     f"{self.name} holds none of the ids of the tokenizer's last extension. If it was tokenized before "
                     "that, tokenize it again.",
                     stacklevel=2,
                 )
-            self._recipe = None
         if not plan.changes_tokenizer:
             if self.holds_unk and not self._explains_unk(scan):
                 self._find([])  # The UNKs are from other text, unless this works.
@@ -168,11 +166,7 @@ class Feed:
         if not isinstance(self.dataset, Dataset):
             renewed = result.select_columns(self._recipe.outputs) if isinstance(self._recipe, Recipe) else result
             return [{**row, **new} for row, new in zip(self.dataset, renewed, strict=True)]
-        settings = self.dataset.format
-        columns = None if settings["columns"] == self.dataset.column_names else settings["columns"]
-        return result.with_format(
-            settings["type"], columns, settings["output_all_columns"], **settings["format_kwargs"]
-        )
+        return formatted_like(self.dataset, result)
 
     def _first_id_it_lacks(self) -> int | None:
         """Where the earlier extensions begin that left no trace in the stored ids, which may predate them."""
@@ -182,13 +176,14 @@ class Feed:
         return next((first for first in firsts if first > self.stored.highest), None)
 
     def _find(self, lossy: Any) -> Recipe | sft.SftRecipe:
-        # A second Trainer, as in a seed loop or a notebook cell that is run again, gets the first one's stale ids.
+        return self._find_before_extension(lossy) or self._find_as_it_is(lossy)
+
+    def _find_before_extension(self, lossy: Any) -> Recipe | sft.SftRecipe | None:
+        """A second Trainer, as in a seed loop or a notebook cell that is run again, gets the first one's stale ids."""
         if (first := self._first_id_it_lacks()) is not None:
             with rewound(self.setting.view.backend, first), suppress(VocabExtenderError):
-                recipe = self._find_as_it_is(lossy)
-                self._from_older_vocabulary = True
-                return recipe
-        return self._find_as_it_is(lossy)
+                return self._find_as_it_is(lossy)
+        return None
 
     def _find_as_it_is(self, lossy: Any) -> Recipe | sft.SftRecipe:
         assert self.stored is not None

@@ -60,6 +60,9 @@ class View:
         steps = self.normalizer_steps + self.pre_tokenizer_steps
         self.has_python = has_python(steps)
         self.byte_level = any(step["type"] == "ByteLevel" for step in steps)
+        kinds = [(step["type"], step.get("use_regex")) for step in self.pre_tokenizer_steps]
+        self.splits_like_gpt2 = kinds == [("ByteLevel", True)] and not self.normalizer_steps
+        """Whether GPT-2's fixed pattern is all that happens to the text before the model sees it."""
         markers = [step["replacement"] for step in steps if step["type"] == "Metaspace"]
         markers += [step["content"] for step in steps if step.get("pattern") == {"String": " "} and "content" in step]
         self.marker: str = markers[0] if markers and len(markers[0]) == 1 else ""
