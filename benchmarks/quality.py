@@ -42,13 +42,15 @@ def prepare(method: str, name: str, model: Any, rows: Rows, **options: Any) -> A
     tokenizer = AutoTokenizer.from_pretrained(name)
     if method in ("ours", "characters"):
         extend(rows, tokenizer, model, max_words=1000 if method == "ours" else 0, **options)
+    elif method == "resize":
+        extend(rows, tokenizer, **options)
     elif method == "add_tokens" and "compress" in options:
         learned = AutoTokenizer.from_pretrained(name)
         texts = [learned.decode([token.id]) for token in extend(rows, learned, **options).new_tokens]
         tokenizer.add_tokens([text for text in texts if "\ufffd" not in text])
     elif method == "add_tokens":
         tokenizer.add_tokens(list(audit(rows, tokenizer, **options).lost_characters))
-    if method == "add_tokens":
+    if method in ("add_tokens", "resize"):
         model.resize_token_embeddings(len(tokenizer))
     return tokenizer
 
@@ -118,7 +120,7 @@ def commands(method: str, seed: int, rows: Rows, test: Rows, args: argparse.Name
     name = "google-t5/t5-small"
     model = AutoModelForSeq2SeqLM.from_pretrained(name).to(DEVICE)
     tokenizer = prepare(method, name, model, rows, columns=["request", "command"])
-    test = sorted(test[:400], key=lambda row: len(row["command"]))
+    test = sorted(test[:1000], key=lambda row: len(row["command"]))
 
     def encode(batch: Rows) -> Any:
         requests, targets = ([row[column] for row in batch] for column in ("request", "command"))
@@ -130,12 +132,12 @@ def commands(method: str, seed: int, rows: Rows, test: Rows, args: argparse.Name
 
     torch.manual_seed(seed)
     data = batches(rows, seed, 16, lambda row: len(row["request"]) + 2 * len(row["command"]))
-    for _ in train(model, data, encode, 1e-3, args.steps or 150):
+    for _ in train(model, data, encode, 1e-3, args.steps or 300):
         pass
     written = []
     for batch in chunks(test, 50):
         inputs = tokenizer([row["request"] for row in batch], padding=True, return_tensors="pt").to(DEVICE)
-        ids = model.generate(**inputs, max_new_tokens=48)
+        ids = model.generate(**inputs, max_new_tokens=64)
         written += tokenizer.batch_decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     wanted = [" ".join(row["command"].split()) for row in test]
     exact = [" ".join(ours.split()) == theirs for ours, theirs in zip(written, wanted, strict=True)]
@@ -155,7 +157,7 @@ def language(method: str, seed: int, rows: Rows, test: Rows, args: argparse.Name
     tokenizer = prepare(method, name, model, rows, columns="text", compress=2000)
     tokenizer.pad_token = tokenizer.eos_token
     english = read(args.english)
-    held_out = {"cantonese": test[:120], "english": english[-50:] if args.validation else english[:50]}
+    held_out = {"cantonese": test[:250], "english": english[-50:] if args.validation else english[:50]}
 
     def encode(batch: Rows) -> Any:
         encoded = tokenizer([tokenizer.eos_token + row["text"] for row in batch], padding=True, return_tensors="pt")
@@ -173,7 +175,7 @@ def language(method: str, seed: int, rows: Rows, test: Rows, args: argparse.Name
         return scores
 
     torch.manual_seed(seed)
-    scores, speeds, steps = bits_per_byte(0), [], args.steps or 80
+    scores, speeds, steps = bits_per_byte(0), [], args.steps or 100
     for step, batch, seconds in train(model, batches(rows, seed, 8, lambda row: len(row["text"])), encode, 3e-4, steps):
         speeds.append(sum(len(row["text"]) for row in batch) / seconds)
         if step in (50, steps):
@@ -194,7 +196,7 @@ def main() -> None:
     parser.add_argument("train")
     parser.add_argument("test")
     parser.add_argument("--english", help="English rows, on which the language task shows forgetting")
-    parser.add_argument("--methods", nargs="+", default=METHODS, choices=[*METHODS, "characters"])
+    parser.add_argument("--methods", nargs="+", default=METHODS, choices=[*METHODS, "resize", "characters"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--steps", type=int)
     parser.add_argument("--validation", action="store_true", help="score the held-out train rows, for tuning")
