@@ -125,12 +125,17 @@ class Report(_Result):
 
 @dataclass(frozen=True, slots=True)
 class NewToken:
-    """A new id. `text` is spelt as in the vocabulary, and its row is made from the old ids in `pieces`."""
+    """A new id. `text` is spelt as in the vocabulary, and its row is made from the old ids in `pieces`.
+
+    `basis` says what those are: its own `spelling`, a `description` of its lost characters (their decomposition,
+    other case or Unicode name), or known characters of a like `usage`.
+    """
 
     text: str
     id: int
     count: int
     pieces: tuple[int, ...]
+    basis: str = "spelling"
 
 
 @dataclass(frozen=True, slots=True)

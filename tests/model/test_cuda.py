@@ -15,8 +15,9 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 
 def grow(model):
     size = model.config.vocab_size
-    pieces = [(3, 4, 5), (3, 4, 5), (9,), tuple(range(10, 26))]
-    tokens = [NewToken(f"t{index}", size + index, 1, item) for index, item in enumerate(pieces)]
+    pieces = [(3, 4, 5), (3, 4, 5), (9,), tuple(range(10, 26)), tuple(range(4, 20))]
+    bases = ["spelling", "spelling", "description", "usage", "usage"]
+    tokens = [NewToken(f"t{i}", size + i, 1, *start) for i, start in enumerate(zip(pieces, bases, strict=True))]
     prepare_growth(model, [tokens], size).apply()
 
 

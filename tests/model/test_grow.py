@@ -41,6 +41,16 @@ def test_input_rows_of_han_characters_lie_as_far_apart_as_old_ones():
     assert 1 < torch.pdist(rows[-6:]).mean() / torch.pdist(rows[1000:1100]).mean() < 3
 
 
+@torch.no_grad()
+def test_output_rows_for_lost_text_are_nearly_as_long_as_old_ones_and_point_apart():
+    tokenizer, model = load(T5), AutoModelForSeq2SeqLM.from_pretrained(T5)
+    extend(["{}<\\"], tokenizer, model)
+    rows = model.lm_head.weight - model.lm_head.weight[:32100].mean(0)
+    lengths = rows[32100:32104].norm(dim=1) / rows[:32100].norm(dim=1).mean()
+    assert lengths.min() > 0.8 and lengths.max() < 1
+    assert torch.corrcoef(rows[32100:32104]).triu(1).max() < 0.4
+
+
 def test_t5_uses_its_spare_rows_first():
     tokenizer, model = load(T5), AutoModelForSeq2SeqLM.from_pretrained(T5)
     old = model.shared.weight.clone()
@@ -201,6 +211,6 @@ def test_trained_rows_survive_in_a_model_that_was_resized_by_hand(tokenizer, own
 
 def test_spare_rows_that_the_new_tokens_just_fill_are_initialised(tokenizer):
     model = make_model(tokenizer, spare=1)
-    (token,) = extend(["喺"], tokenizer, model).new_tokens
+    (token,) = extend(["“"], tokenizer, model).new_tokens
     weight = model.get_input_embeddings().weight
     torch.testing.assert_close(weight[token.id], weight[list(token.pieces)].mean(0))

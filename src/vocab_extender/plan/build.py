@@ -5,6 +5,7 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain
 
 from ..characters import REPLACEMENT
@@ -70,9 +71,10 @@ def make_plan(source: Source, view: View, before: Scan, options: Options, team: 
     def preview() -> View:
         return View(view.tokenizer, editor.build(), extra) if editor.changed or extra else view
 
+    sample = cache(lambda: sample_texts(source, before))  # It reads the data again, so only when needed.
     compressed = {}
     if options.compress or len(editor.new) > len(repair):
-        texts, share = sample_texts(source, before)
+        texts, share = sample()
         if len(editor.new) > len(repair):
             _count_uses(preview(), editor, set(editor.new) - repair, texts, share)
         digest = hashlib.sha256("\0".join(sorted(texts)).encode()).hexdigest()[:16]
@@ -101,7 +103,7 @@ def make_plan(source: Source, view: View, before: Scan, options: Options, team: 
             break
     if not options.changes_clean_rows:
         _check_clean_rows(view, new, before)
-    tokens = new_tokens(view, editor)
+    tokens = new_tokens(view, editor, lambda: sample()[0])
     skipped += beyond_repair(new, remaining)
     return Plan(view, new, before, after, tokens, tuple(skipped), (*rounds, Round(tokens, compressed)))
 

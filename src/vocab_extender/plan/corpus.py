@@ -1,4 +1,4 @@
-"""The text that `compress=` learns from: a seeded sample, as distinct pre-tokens in their old encoding."""
+"""The text that a plan learns from: a seeded sample and, for `compress=`, its pre-tokens in their old encoding."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -25,18 +25,18 @@ def sample_texts(source: Source, scan: Scan) -> tuple[list[str], float]:
     characters = sum(tally.characters for tally in scan.columns.values())
     wanted = SAMPLE_CHARACTERS / max(min(characters, scan.num_rows * CELL_CHARACTERS), 1)
     limit = min(int(NO_LIMIT * wanted), NO_LIMIT)
-    texts: list[str] = []
-    for batch in source.batches(list(scan.columns)):
+    columns: dict[str, list[str]] = {name: [] for name in scan.columns}
+    for batch in source.batches(list(columns)):
         picked = row_keys(batch.start, batch.start + batch.num_rows) <= limit
-        for cells in batch.columns.values():
-            texts += (text[:CELL_CHARACTERS] for text in cells.where(picked[cells.rows]).texts.to_pylist())
+        for name, cells in batch.columns.items():
+            columns[name] += (text[:CELL_CHARACTERS] for text in cells.where(picked[cells.rows]).texts.to_pylist())
+    texts = list(chain(*columns.values()))
     return texts, max(sum(map(len, texts)), 1) / max(characters, 1)
 
 
 def count_words(view: View, texts: Sequence[str]) -> dict[str, int]:
     """The pre-tokens, as the vocabulary spells them."""
-    steps = [(s["type"], s.get("use_regex"), s.get("add_prefix_space")) for s in view.pre_tokenizer_steps]
-    if steps != [("ByteLevel", True, False)] or view.normalizer_steps:
+    if not view.splits_like_gpt2 or view.pre_tokenizer_steps[0]["add_prefix_space"]:
         return Counter(chain.from_iterable(view.pre_tokens(texts)))
     # This pre-tokenizer is one fixed pattern. Run here, it does not have to track each byte's offsets.
     added = regex.compile("|".join(regex.escape(token.content) for token in view.added) or "(?!)")

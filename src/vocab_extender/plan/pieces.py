@@ -6,15 +6,18 @@ A lost character's old piece is the UNK token, which is no start at all. So it g
 import random
 import unicodedata
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import chain
+from typing import NamedTuple
 
 from ..characters import script_of
 from ..results import NewToken
 from ..vocab.family import Editor
 from ..vocab.view import View
+from .usage import Usage
 
-DRAWN = 16
+STAND_INS = 16
 IN_A_WORD = 4  # So that a lost character's stand-ins do not drown the known parts of its word.
 _FILLER = {
     "letter",
@@ -31,29 +34,40 @@ _FILLER = {
 }
 
 
-def new_tokens(view: View, editor: Editor) -> tuple[NewToken, ...]:
-    """The editor's new tokens, with their ids and pieces. `view` is of the old tokenizer."""
-    finder = _Finder(view, editor)
+class Start(NamedTuple):
+    pieces: list[int]
+    basis: str
+
+
+def new_tokens(view: View, editor: Editor, texts: Callable[[], Sequence[str]]) -> tuple[NewToken, ...]:
+    """The editor's new tokens. `view` is of the old tokenizer, and `texts` reads a sample of the user's text."""
+    finder = _Finder(view, editor, texts)
+    starts = zip(editor.new.items(), map(finder.start, editor.new), strict=True)
     return tuple(
-        NewToken(text, editor.first_id + index, draft.count, tuple(finder.pieces(text)))
-        for index, (text, draft) in enumerate(editor.new.items())
+        NewToken(text, index, draft.count, tuple(start.pieces), start.basis)
+        for index, ((text, draft), start) in enumerate(starts, editor.first_id)
     )
 
 
 class _Finder:
-    def __init__(self, view: View, editor: Editor) -> None:
+    def __init__(self, view: View, editor: Editor, texts: Callable[[], Sequence[str]]) -> None:
         self.view = view
         self.editor = editor
+        self.texts = texts
 
-    def pieces(self, token: str, limit: int = DRAWN) -> list[int]:
+    def start(self, token: str, limit: int = STAND_INS) -> Start:
         if token in self.editor.old:
-            return [self.editor.old[token]]
+            return Start([self.editor.old[token]], "spelling")
         draft = self.editor.new.get(token)
         if draft and draft.parts:
-            return [piece for part in draft.parts for piece in self.pieces(part, IN_A_WORD)]
-        return self._stand_ins(token)[:limit]
+            parts = [self.start(part, IN_A_WORD) for part in draft.parts]
+            bases = {part.basis for part in parts}
+            pieces = [piece for part in parts for piece in part.pieces]
+            return Start(pieces, bases.pop() if len(bases) == 1 else "description")
+        pieces, basis = self._stand_ins(token)
+        return Start(pieces[:limit], basis)
 
-    def _stand_ins(self, token: str) -> list[int]:
+    def _stand_ins(self, token: str) -> Start:
         family = self.view.family
         continues = token != family.prefix and bool(family.prefix) and token.startswith(family.prefix)
         symbol = token.removeprefix(family.prefix if continues else "")
@@ -71,8 +85,10 @@ class _Finder:
         ):
             for initial in not continues, continues:
                 if pieces := self._spelt(text, initial):
-                    return pieces
-        return self._named(character) or self._drawn(character, token)
+                    return Start(pieces, "description")
+        if pieces := self._named(character):
+            return Start(pieces, "description")
+        return Start([self.editor.old[known] for known in self._used_alike(character, token)], "usage")
 
     def _spelt(self, text: str, initial: bool) -> list[int]:
         if not text.strip() or text == "\ufffd":
@@ -83,23 +99,33 @@ class _Finder:
     def _named(self, character: str) -> list[int]:
         name = "line break" if character in "\n\r" else unicodedata.name(character, "").lower()
         script = script_of(character)
-        if character == "\ufffd" or script in ("Han", "Hangul") or (character.isalpha() and self._known[script]):
+        if character == "\ufffd" or script in ("Han", "Hangul") or (character.isalpha() and script in self._known):
             return []
         words = [word for word in name.replace("-", " ").split() if word not in _FILLER | {script.lower()}]
         (encoding,) = self.view.encode(self.view.encoder, [" ".join(words)])
         useless = (self.view.family.unk_token, self.view.marker)
         return [self.editor.old[t] for t in encoding.tokens if t not in useless and t in self.editor.old]
 
-    def _drawn(self, character: str, token: str) -> list[int]:
-        """Known characters of the same script, or else of any."""
-        known = self._known[script_of(character)] or sorted(chain(*self._known.values()))
-        known = known or sorted(self.editor.old.values())
-        return random.Random(token).sample(known, min(DRAWN, (len(known) + 1) // 2))
+    def _used_alike(self, character: str, token: str) -> list[str]:
+        """Known characters of the same script, or else of any. Where the text shows too few, the rest are drawn."""
+        known = self._known.get(script_of(character), self._any_known)
+        count = min(STAND_INS, (len(known) + 1) // 2)
+        alike = self._usage.closest(character, known, count)
+        return list(dict.fromkeys(alike + random.Random(token).sample(known, count)))[:count]
 
     @cached_property
-    def _known(self) -> dict[str, list[int]]:
+    def _usage(self) -> Usage:
+        return Usage(self.texts())
+
+    @cached_property
+    def _known(self) -> dict[str, tuple[str, ...]]:
+        """The characters that are old tokens, by script."""
         known = defaultdict(list)
-        for token, index in sorted(item for item in self.editor.old.items() if len(item[0]) == 1):
+        for token in sorted(token for token in self.editor.old if len(token) == 1):
             if token not in self.view.added_ids:
-                known[script_of(token)].append(index)
-        return known
+                known[script_of(token)].append(token)
+        return {script: tuple(tokens) for script, tokens in known.items()}
+
+    @cached_property
+    def _any_known(self) -> tuple[str, ...]:
+        return tuple(sorted(chain(*self._known.values()) if self._known else self.editor.old))

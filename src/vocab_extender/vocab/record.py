@@ -1,7 +1,7 @@
 """The record of past extensions, which `save_pretrained` keeps in tokenizer_config.json."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from ..errors import VocabExtenderError
@@ -30,30 +30,21 @@ def read_record(config: Mapping[str, Any]) -> tuple[Round, ...]:
             f"This tokenizer's extension record has format {record['version']}, and this release reads up to "
             f"{VERSION}. Upgrade vocab-extender."
         )
-    return tuple(
-        Round(
-            tuple(
-                NewToken(token["text"], token["id"], token["count"], tuple(map(int, token["pieces"].split())))
-                for token in entry["tokens"]
-            ),
-            entry["compressed"],
-        )
-        for entry in record["rounds"]
-    )
+    return tuple(Round(tuple(map(_read_token, entry["tokens"])), entry["compressed"]) for entry in record["rounds"])
 
 
 def as_json(rounds: tuple[Round, ...]) -> dict[str, Any]:
+    entries = [
+        {"compressed": dict(entry.compressed), "tokens": list(map(_token_as_json, entry.tokens))} for entry in rounds
+    ]
+    return {"version": VERSION, "rounds": entries}
+
+
+def _read_token(saved: Mapping[str, Any]) -> NewToken:
+    pieces = tuple(map(int, saved["pieces"].split()))
+    return NewToken(saved["text"], saved["id"], saved["count"], pieces, saved["basis"])
+
+
+def _token_as_json(token: NewToken) -> dict[str, Any]:
     # The file is written with one value a line, so the pieces go in one string.
-    return {
-        "version": VERSION,
-        "rounds": [
-            {
-                "compressed": dict(entry.compressed),
-                "tokens": [
-                    {"id": t.id, "text": t.text, "count": t.count, "pieces": " ".join(map(str, t.pieces))}
-                    for t in entry.tokens
-                ],
-            }
-            for entry in rounds
-        ],
-    }
+    return asdict(token) | {"pieces": " ".join(map(str, token.pieces))}
