@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .errors import VocabExtenderError
-from .results import Example, Extension, Finding, Fragmentation, NewToken, Report, Skipped
+from .report.results import Example, Extension, Finding, Fragmentation, NewToken, Report, Skipped
 
 if TYPE_CHECKING:
-    from .pipeline import audit, extend, extend_and_tokenize
-    from .trainer.callback import VocabExtender
+    from .api import audit, extend, extend_and_tokenize
+    from .integrations.callback import VocabExtender
 
 __all__ = [
     "Example",
@@ -30,7 +30,7 @@ def __getattr__(name: str) -> Any:
     # torch and datasets take seconds to import, so what needs them loads on first use.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = ".trainer.callback" if name == "VocabExtender" else ".pipeline"
+    module = ".integrations.callback" if name == "VocabExtender" else ".api"
     return getattr(import_module(module, __name__), name)
 
 

@@ -4,16 +4,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from .auditing.build_report import report_of
+from .config import Options
 from .errors import VocabExtenderError
-from .options import Options
-from .plan.build import Plan
-from .results import Extension
-from .scan.report import report_of
-from .vocab.swap import keeping_settings, swapped
-from .vocab.view import View
+from .planning.planner import Plan
+from .report.results import Extension
+from .tokenizer.edit import keeping_settings, swapped
+from .tokenizer.view import TokenizerView
 
 
-def check_extendable(view: View, model: Any, options: Options) -> None:
+def check_extendable(view: TokenizerView, model: Any, options: Options) -> None:
     if view.wrapper is None and (model is not None or options.compress):
         raise VocabExtenderError(
             f"A bare {type(view.tokenizer).__name__} has nowhere to keep the record that "
@@ -25,7 +25,7 @@ def check_extendable(view: View, model: Any, options: Options) -> None:
 
 
 def growth_for(model: Any, plan: Plan) -> Any:
-    from .model.grow import prepare_growth  # It imports torch, which an audit does not need.
+    from .embeddings.edit import prepare_growth  # It imports torch, which an audit does not need.
 
     return prepare_growth(model, [entry.tokens for entry in plan.rounds], plan.old.size)
 

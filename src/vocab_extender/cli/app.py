@@ -11,8 +11,8 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from ..config import AuditOptions, ExtendOptions, parse_options
 from ..errors import VocabExtenderError
-from ..options import AuditOptions, ExtendOptions, parse_options
 
 UNDER_THE_GATE, BAD_INPUT = 1, 2
 
@@ -71,15 +71,15 @@ def audit(
     if output is not None and output.suffix.lower() not in (".json", ".html", ".htm"):
         raise VocabExtenderError(f"--output must end in .json or .html, and {output} does not.")
     options = _library_options(context, AuditOptions)
-    from .. import pipeline
-    from ..render import html, terminal
-    from ..results import write_text
+    from .. import api
+    from ..report import html, terminal
+    from ..report.results import write_text
     from .models import load_tokenizer
 
     with tempfile.TemporaryDirectory() as scratch:
         dataset = _load(context, scratch)
         tokenizers = {name: load_tokenizer(name) for name in tokenizer}
-        reports = {name: pipeline.audit(dataset, item, **options).to_dict() for name, item in tokenizers.items()}
+        reports = {name: api.audit(dataset, item, **options).to_dict() for name, item in tokenizers.items()}
     first, *others = reports.values()
     text = json.dumps(reports if others else first, indent=1)
     if output is not None:
@@ -124,8 +124,8 @@ def extend(
     if output is None and not dry_run:
         raise VocabExtenderError("Name the folder to write with --output, or pass --dry-run.")
     options = _library_options(context, ExtendOptions)
-    from .. import pipeline
-    from ..render import terminal
+    from .. import api
+    from ..report import terminal
     from .models import load_model, load_tokenizer
     from .output import new_folder
 
@@ -135,7 +135,7 @@ def extend(
     ):
         dataset = _load(context, scratch)
         parts = [load_tokenizer(name), *([load_model(model)] if model else [])]
-        extension = pipeline.extend(dataset, *parts, **options)
+        extension = api.extend(dataset, *parts, **options)
         if folder is not None:
             for part in parts:
                 part.save_pretrained(folder)
@@ -172,7 +172,7 @@ def _show(result: Any) -> None:
 
 
 def _say(message: object) -> None:
-    from ..render.summary import visible
+    from ..report.summary import visible
 
     print(visible(" ".join(str(message).split())), file=sys.stderr)
 

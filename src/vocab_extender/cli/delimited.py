@@ -9,7 +9,7 @@ from pathlib import Path
 import pyarrow as pa
 from datasets import Dataset
 
-from ..data.batches import MAX_ROW_BYTES
+from ..corpus.batches import MAX_EXAMPLE_BYTES
 from ..errors import VocabExtenderError
 
 SEPARATORS = ",;\t"
@@ -21,7 +21,7 @@ def read_table(
     lines: Iterable[str], target: Path, delimiter: str | None, wanted: Sequence[str], limit: int | None
 ) -> Dataset:
     """Copy the rows into an Arrow file. Columns of numbers alone are labels, and are left out unless `wanted`."""
-    csv.field_size_limit(MAX_ROW_BYTES)
+    csv.field_size_limit(MAX_EXAMPLE_BYTES)
     rows = _rows(iter(lines), delimiter, {name.lower() for name in wanted})
     names = next(rows)
     schema = pa.schema([(name, pa.string()) for name in names])

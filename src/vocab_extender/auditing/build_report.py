@@ -1,0 +1,122 @@
+"""From counts to a Report."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..report.results import Report
+from ..tokenizer.view import TokenizerView
+from .counts import ColumnCounts, Counts, by_count, total_of
+from .findings import Explainer
+from .fragmentation import WordCosts, measure
+from .lossy_examples import LossyText, examples_of, inspect, repair_curve
+from .plain_path import PlainPath
+from .token_counts import count_tokens
+
+WORD_EXAMPLES, WORD_CHARACTERS = 300, 2000  # What the figures on fragmentation are measured on.
+
+
+@dataclass(frozen=True)
+class _Part:
+    """One column of one split."""
+
+    counts: ColumnCounts
+    num_tokens: int
+    estimated: bool
+    costs: WordCosts
+
+
+def report_of(scan: Counts, view: TokenizerView) -> Report:
+    return _Reporter(view, {"": scan}).split("")
+
+
+def report_of_splits(scans: Mapping[str, Counts], view: TokenizerView) -> Report:
+    return _Reporter(view, scans).everything()
+
+
+class _Reporter:
+    def __init__(self, view: TokenizerView, scans: Mapping[str, Counts]) -> None:
+        self.scans = scans
+        self.plain = PlainPath(view)
+        self.explainer = Explainer(view)
+        self.lossy = {split: inspect(scan.sample.lossy_excerpts, self.plain) for split, scan in scans.items()}
+        self.parts = {
+            (split, column): _part(scan, column, view) for split, scan in scans.items() for column in scan.columns
+        }
+
+    def split(self, name: str) -> Report:
+        return self._with_columns([name])
+
+    def everything(self) -> Report:
+        splits = {name: self.split(name) for name in self.scans}
+        total = self._with_columns(list(splits)) if len(splits) > 1 else next(iter(splits.values()))
+        return replace(total, splits=splits)
+
+    def _with_columns(self, splits: list[str]) -> Report:
+        names = dict.fromkeys(name for split in splits for name in self.scans[split].columns)
+        columns = {name: self._report([s for s in splits if name in self.scans[s].columns], name) for name in names}
+        total = self._report(splits, None) if len(columns) > 1 else next(iter(columns.values()))
+        return replace(total, columns=columns)
+
+    def _report(self, splits: Sequence[str], column: str | None) -> Report:
+        """The report of one column, or of all of them, over these splits."""
+        parts = [part for (s, c), part in self.parts.items() if s in splits and column in (None, c)]
+        scans = [self.scans[split] for split in splits]
+        counts = total_of([part.counts for part in parts])
+        groups: list[tuple[Sequence[LossyText], int]] = [
+            (
+                [item for item in self.lossy[split] if column in (None, item.excerpt.column)],
+                (scan if column is None else scan.columns[column]).num_lossy,
+            )
+            for split, scan in zip(splits, scans, strict=True)
+        ]
+        costs = WordCosts()
+        for part in parts:
+            costs.merge(part.costs)
+        fragmentation = costs.summary()
+        lost = by_count(counts.lost)
+        sampled = sum(min(scan.sample.size or scan.num_examples, scan.num_examples) for scan in scans)
+        return Report(
+            num_rows=sum(scan.num_examples for scan in scans),
+            num_rows_with_loss=sum(examples for _, examples in groups),
+            num_unk_tokens=counts.unk_tokens,
+            num_tokens=sum(part.num_tokens for part in parts),
+            num_characters=counts.characters,
+            num_sampled_rows=sampled if any(part.estimated for part in parts) else None,
+            lost_characters=lost,
+            lost_words=_readable_words(counts),
+            lost_words_truncated=counts.words_truncated,
+            causes=by_count(counts.causes),
+            examples=examples_of([item for texts, _ in groups for item in texts], self.plain),
+            findings=self.explainer.explain(counts, fragmentation),
+            fragmentation=fragmentation,
+            repair_curve=repair_curve(groups, list(lost)),
+        )
+
+
+def _readable_words(counts: ColumnCounts) -> dict[str, int]:
+    """As `by_count` orders them, without the tally's leading space. There can be a million, so Arrow does it."""
+    keys = pa.array(list(counts.words), pa.large_string())
+    words = pc.if_else(pc.equal(keys, " "), keys, pc.utf8_ltrim(keys, " "))
+    table = pa.table({"word": words, "n": np.fromiter(counts.words.values(), np.int64)})
+    table = table.group_by("word", use_threads=False).aggregate([("n", "sum")])
+    table = table.sort_by([("n_sum", "descending"), ("word", "ascending")])
+    return dict(zip(table["word"].to_numpy().tolist(), table["n_sum"].to_numpy().tolist(), strict=True))
+
+
+def _part(scan: Counts, column: str, view: TokenizerView) -> _Part:
+    sample, counts = scan.sample, scan.columns[column]
+    if sample.size is None:
+        costs = sample.word_costs.get(column, WordCosts())
+        return _Part(counts, costs.tokens, False, costs)
+    texts = [item.text for item in sample.excerpts if item.column == column]
+    estimated = sum(map(len, texts)) != counts.characters
+    texts = texts or [item.text for item in sample.excerpts]  # A sparse column borrows the others' rate.
+    num_tokens = round(
+        count_tokens(view, texts, exact=not estimated) * counts.characters / max(sum(map(len, texts)), 1)
+    )
+    few = [item.text[:WORD_CHARACTERS] for item in sample.first(WORD_EXAMPLES) if item.column == column]
+    return _Part(counts, max(num_tokens, counts.unk_tokens), estimated, measure(view, few))

@@ -1,0 +1,172 @@
+"""Which characters can fail, and which shortcuts a tokenizer's settings allow.
+
+Text is lost only where a symbol lacks a piece. If the normalizer treats each character on its own, a
+character whose image has a piece in every position is safe in any company.
+"""
+
+import json
+import unicodedata
+from collections.abc import Iterable
+
+import numpy as np
+import regex
+from tokenizers import normalizers
+
+from ..characters import UNSPACED
+from ..tokenizer.components import Step
+from ..tokenizer.view import TokenizerView
+
+SUSPECT = 1  # It may fail, or make a neighbour fail: its stretch is tokenized.
+BREAK = 2  # Text on its two sides is tokenized independently.
+SOLO = 4  # Always a pre-token of its own, and always lost: only its count is needed.
+LOST = 8  # Always lost, and leaves its neighbours as they are.
+RUN = 16  # The same, in a script without spaces, where the lost word is just the run.
+ROUGH = 32  # Safe, but a stretch that holds it may not be one pre-token, spelt as in the text.
+UNPROBED = 128
+
+_LOCAL = {"BertNormalizer", "Lowercase", "NFD", "NFKD", "StripAccents", "Nmt"}
+_COMPOSING = {"NFC", "NFKC", "Precompiled"}
+_SPACE_PATTERNS = [{"Regex": pattern} for pattern in (" {2,}", " +", r"\s+", r"\s{2,}")]
+_DROPS_SPACE = {"BertPreTokenizer", "Whitespace", "WhitespaceSplit"}
+_SPLITS_LOCALLY = _DROPS_SPACE | {"Metaspace", "Punctuation", "Digits"}
+_WHITE_SPACE = regex.compile(r"\p{White_Space}")
+# What can compose with a neighbour, or share a grapheme with it, which is the unit of a precompiled map.
+_JOINS = regex.compile(r"[\p{M}\p{GCB=Extend}\p{GCB=SpacingMark}\p{GCB=ZWJ}\p{GCB=Prepend}\p{GCB=V}\p{GCB=T}]")
+
+
+def flags_for(view: TokenizerView) -> "CharacterFlags | None":
+    """A screen for the tokenizer, or None where looking at single characters cannot be shown sound."""
+    if view.has_python or (view.byte_level and view.space_marker):
+        return None
+    edits = [step for step in view.normalizer_steps if step["type"] not in _LOCAL | _COMPOSING]
+    if edits and view.family.max_word_length is not None:
+        return None  # They could change the length of a word.
+    if not all(map(_is_simple_edit, edits)):
+        return None
+    screen = CharacterFlags(view, edits)
+    # What the tokenizer itself puts into the text must be safe, too.
+    for character in "".join(step.get("content", "") + step.get("prepend", "") for step in edits) + view.space_marker:
+        kept = screen.normalize(character) == character or character == view.space_marker
+        if character != " " and not (kept and all(map(view.family.never_loses, view.spell(character)))):
+            return None
+    screen.probe([ord(" ")])
+    return None if screen.flags[ord(" ")] & SUSPECT else screen
+
+
+def _is_simple_edit(step: Step) -> bool:
+    if step["type"] != "Replace":
+        return step["type"] in ("Strip", "Prepend")
+    if "Regex" in step["pattern"]:
+        return step["pattern"] in _SPACE_PATTERNS and step["content"] in (" ", "▁")
+    return len(step["pattern"]["String"]) == 1 or (step["pattern"]["String"] != "" != step["content"])
+
+
+class CharacterFlags:
+    """Flags for each code point, worked out when it is first met."""
+
+    def __init__(self, view: TokenizerView, edits: list[Step]) -> None:
+        self.view = view
+        self.flags = np.full(0x110000, UNPROBED, np.uint8)
+        self.expansion = 1
+        """The most symbols that one character has become, which bounds the length of a word."""
+
+        # Edits of several characters only swap text for constants, so the probe leaves them out.
+        steps = [s for s in view.normalizer_steps if s not in edits or len(s.get("pattern", {}).get("String", "")) == 1]
+        probe = normalizers.Sequence([])
+        probe.__setstate__(json.dumps({"type": "Sequence", "normalizers": steps}).encode())
+        self.normalize = probe.normalize_str if steps else str
+        self._composes = any(step["type"] in _COMPOSING for step in steps)
+        self._edited = set("".join(step.get("pattern", {}).get("String", "") for step in edits))
+
+        spellings = [token.content for token in view.added]
+        spellings += [self.normalize(token.content) for token in view.added if token.normalized]
+        self._in_added = set("".join(spellings))
+        # One character of each added token is enough to notice it.
+        self._sentinels = {min(text, key=str.isalnum) for text in spellings if text}
+
+        kinds = [step["type"] for step in view.pre_tokenizer_steps]
+        self._drops_space = bool(kinds) and kinds[0] in _DROPS_SPACE
+        self._isolates = (
+            kinds == ["BertPreTokenizer"]
+            and not (edits or self._composes or any(token.single_word for token in view.added))
+            and view.family.max_word_length is not None
+        )
+        # Padding that a normalizer puts around a Han character cannot match a space in the text.
+        phrases = [token.content for token in view.added] if self._isolates else spellings
+        self._cuts = (
+            (self._drops_space or kinds[:1] == ["Metaspace"])
+            and all(map(_splits_locally, view.pre_tokenizer_steps))
+            and not any(step["type"] == "Prepend" or step.get("content") == "▁" for step in edits)
+            and " " not in self._edited.union(*phrases)
+        )
+        self._isolates &= self._cuts
+        self._keeps_words = set(kinds) <= {"WhitespaceSplit", "Metaspace"}
+        self.parts_at_spaces = self._cuts and self._drops_space
+        """Whether a text's tokens are just those of its stretches between spaces."""
+        self.isolates_han = (
+            self._isolates and self.normalize("一") == " 一 " and not UNSPACED.search("".join(self._in_added))
+        )
+
+    def probe_new(self, histogram: np.ndarray) -> None:
+        self.probe(np.flatnonzero((self.flags[: len(histogram)] == UNPROBED) & (histogram > 0)).tolist())
+
+    def probe(self, code_points: Iterable[int]) -> None:
+        fresh = list(code_points)
+        han = "".join(chr(point) for point in fresh if 0x4E00 <= point <= 0x9FFF)
+        # A Chinese corpus has thousands of these, and no stock normalizer changes one. So they go in bulk.
+        if self.isolates_han or (self.normalize(han) == han and not self.view.byte_level):
+            known, unknown = (BREAK, BREAK | SOLO) if self.isolates_han else (ROUGH, UNPROBED)
+            has = self.view.family.has if self.isolates_han else self.view.family.never_loses
+            self.flags[list(map(ord, han))] = [known if has(character) else unknown for character in han]
+            fresh = [p for p, flags in zip(fresh, self.flags[fresh].tolist(), strict=True) if flags == UNPROBED]
+        self.flags[fresh] = [self._classify(chr(point)) for point in fresh]
+
+    def _classify(self, character: str) -> int:
+        family = self.view.family
+        image = self.normalize(character)
+        if character == " " and self._cuts:
+            return BREAK
+        if self._isolates and (flags := self._classify_isolated(character, image)):
+            return flags
+        if not image:
+            return SUSPECT  # Its neighbours may meet.
+        if self._composes and _JOINS.search(character + image[0] + unicodedata.normalize("NFKD", character)[0]):
+            return SUSPECT
+        kept = _WHITE_SPACE.sub("", image) if self._drops_space and not image.isalpha() else image
+        symbols = self.view.spell(kept)
+        self.expansion = max(self.expansion, len(symbols))
+        unspaced = UNSPACED.match(character) is not None
+        plain = (
+            image == character != self.view.space_marker and not character.isspace() and character not in self._edited
+        )
+        if all(map(family.never_loses, symbols)):
+            return 0 if plain and not unspaced and character not in self._sentinels else ROUGH
+        rare = character.isascii() and not character.isprintable()  # Not worth reading the whole vocabulary for.
+        if plain and self._cuts and not rare and character not in self._in_added and family.always_loses(character):
+            if unspaced and unicodedata.category(character) == "Lo":
+                return RUN | ROUGH
+            if self._keeps_words and not unspaced:
+                return LOST
+        return SUSPECT
+
+    def _classify_isolated(self, character: str, image: str) -> int:
+        """Flags for a character that BERT's pre-tokenizer parts from both its neighbours, else 0."""
+        if character in self._in_added or not self._in_added.isdisjoint(image.strip(" ")):
+            return 0
+        if image == f" {character} ":
+            words = [character]
+        else:
+            split = self.view.backend.pre_tokenizer.pre_tokenize_str
+            first, *words = (word for word, _ in split(f"a{image}a"))
+            if first != "a" or words[-1:] != ["a"]:
+                return 0
+            words.pop()
+        if all(map(self.view.family.has, words)):
+            return BREAK
+        return BREAK | SOLO if words == [character] else SUSPECT
+
+
+def _splits_locally(step: Step) -> bool:
+    if step["type"] == "Metaspace":
+        return step["split"] and step["prepend_scheme"] == "always"
+    return step["type"] in _SPLITS_LOCALLY

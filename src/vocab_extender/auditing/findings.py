@@ -1,0 +1,177 @@
+"""Plain-words explanations of what a scan found, each with its numbers and its fix."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import regex
+
+from ..characters import REPLACEMENT, describe, script_of
+from ..report.results import Finding, Fragmentation
+from ..tokenizer.view import TokenizerView
+from .counts import MAX_LOST_WORDS, ColumnCounts, by_count
+
+DEFAULT_ALPHABET = 1000  # The `limit_alphabet` of the `tokenizers` wrappers' `train`.
+
+# UTF-8 read as Latin-1 or Windows-1252: a lead byte, then the continuation bytes that it calls for.
+_TAIL = "\\x{80}-\\x{bf}" + bytes(range(0x80, 0xA0)).decode("cp1252", "ignore")
+_NOT_PUNCTUATION = "".join(c for c in bytes(range(0xA1, 0xC0)).decode("cp1252") + "€" if c != "»")
+_MISDECODED = f"[ÂÃÄÅÐÑØÙ][{_TAIL}]|[à-ð][\\x{{80}}-\\x{{9f}}‚ƒ„†‡ˆ‰Š‹Œ˜™šœžŸ{_NOT_PUNCTUATION}][{_TAIL}]"
+_MAY_BE_ERASED = regex.compile(r"[^\p{L} ]|[\p{Lm}\p{Decomposition_Type=Canonical}--\p{Hangul}--\p{Han}]", regex.V1)
+
+
+def count_misdecoded(texts: pa.LargeStringArray, histogram: np.ndarray) -> int:
+    if not histogram[0xC2:0xF1].any():
+        return 0
+    return pc.sum(pc.count_substring_regex(texts, _MISDECODED)).as_py()
+
+
+class Explainer:
+    def __init__(self, view: TokenizerView) -> None:
+        self.view = view
+
+    def explain(self, counts: ColumnCounts, fragmentation: Fragmentation) -> tuple[Finding, ...]:
+        found = [*self._losses(counts), *self._scripts(counts), *self._erased(counts), *self._damage(counts)]
+        if not counts.causes and (fragmentation.byte_split_rate > 0.05 or fragmentation.tokens_per_word > 2):
+            message = (
+                f"Nothing is lost, but the text is cut finely: {fragmentation.tokens_per_word:.1f} tokens a word, "
+                f"and {fragmentation.byte_split_rate:.0%} of characters split into bytes. Extending with "
+                "compress=2000 learns tokens that shorten it."
+            )
+            found.append(("fragmented", message))
+        return tuple(Finding(code, message) for code, message in found)
+
+    def _losses(self, counts: ColumnCounts) -> Iterator[tuple[str, str]]:
+        family = self.view.family
+        if count := counts.causes["unknown"]:
+            message = (
+                f"Characters without a piece: {count:,}, of {len(counts.lost):,} kinds. The model sees "
+                f"{family.unk_token} in their place and can never write them. Extending adds them."
+            )
+            yield "unknown", message
+        if count := counts.causes["dropped"]:
+            message = (
+                f"Characters that vanish without a trace: {count:,}, of {len(counts.lost):,} kinds. This BPE model "
+                "has no unk_token, so it emits nothing for what it does not know. Extending adds them."
+            )
+            yield "dropped", message
+        if count := counts.causes["too_long"]:
+            message = (
+                f"Words over WordPiece's limit of {family.max_word_length} characters: {count:,}. Each becomes "
+                f"{family.unk_token}, and no new token helps. Put spaces in them, or remove them."
+            )
+            yield "too_long", message
+        if counts.lost and self._alphabet_was_cut(counts):
+            holds, lacks = len(self._alphabet), len(set(counts.lost) - self._alphabet)
+            message = (
+                f"The trainer seems to have cut the alphabet off: it holds {holds:,} characters, and this corpus "
+                f"needs {holds + lacks:,}. The default limit_alphabet={DEFAULT_ALPHABET} keeps only the commonest. "
+                f"Retrain with limit_alphabet={holds + lacks}, or call extend to add the rest and keep the ids."
+            )
+            if lacks:
+                yield "alphabet_limit", message
+        if counts.words_truncated:
+            message = (
+                f"There are over {MAX_LOST_WORDS:,} distinct lost words. The rarest were dropped, so word counts are "
+                "lower bounds. Rows, characters and UNK counts are exact, and extending still adds every character."
+            )
+            yield "lost_words_truncated", message
+
+    def _alphabet_was_cut(self, counts: ColumnCounts) -> bool:
+        view = self.view
+        published = view.wrapper is not None and type(view.wrapper).__name__ != "TokenizersBackend"
+        if view.byte_level or published or type(view.family.original).__name__ == "Unigram":
+            return False
+        # At any other limit, the sign is that what was kept is all commoner than what was lost.
+        kept = [counts.seen[c] for c in self._alphabet if not c.isascii() and c != view.space_marker]
+        most_lost = max(counts.lost.values())
+        commoner = sum(count >= most_lost for count in kept)
+        return len(self._alphabet) == DEFAULT_ALPHABET or commoner >= max(10, 0.9 * len(kept))
+
+    @cached_property
+    def _alphabet(self) -> set[str]:
+        return {token for token in self.view.encoder.get_vocab(with_added_tokens=False) if len(token) == 1}
+
+    def _scripts(self, counts: ColumnCounts) -> Iterator[tuple[str, str]]:
+        lost: Counter[str] = Counter()
+        for character, count in counts.lost.items():
+            if character.isalpha():
+                lost[script_of(character)] += count
+        del lost["Latin"], lost["Other"]
+        for script, count in by_count(lost).items():
+            if count < 0.05 * counts.characters:
+                break
+            total = sum(n for c, n in counts.seen.items() if c.isalpha() and script_of(c) == script)
+            if count > total / 2:
+                message = (
+                    f"This tokenizer does not cover the {script} script: {min(count / max(total, 1), 1):.0%} of its "
+                    "letters are lost. Extending stops the loss, but the model has hardly seen this script. A "
+                    "multilingual model, such as FacebookAI/xlm-roberta-base, will likely serve you better."
+                )
+                yield "script_not_covered", message
+
+    def _erased(self, counts: ColumnCounts) -> Iterator[tuple[str, str]]:
+        candidates = _MAY_BE_ERASED.findall("".join(counts.seen))
+        marks: Counter[str] = Counter()
+        others: Counter[str] = Counter()
+        (bare,) = self._images(["aa"])
+        for character, image in zip(candidates, self._images(f"a{c}a" for c in candidates), strict=True):
+            decomposed = unicodedata.normalize("NFD", character)
+            kept = unicodedata.normalize("NFD", image)
+            erased = image.replace(" ", "") == bare.replace(" ", "")
+            if not _marks_in(kept) and _marks_in(decomposed):
+                marks[character] += counts.seen[character]
+            elif erased and unicodedata.category(character) != "Zs":
+                others[character] += counts.seen[character]
+        if marks:
+            message = (
+                f"The normalizer erases vowel signs, accents or other marks, so words that differ only in them "
+                f"become one: {_listed(marks)}. No new token helps. If they matter, use a cased or multilingual "
+                "model that keeps them."
+            )
+            yield "normalized", message
+        if others:
+            message = (
+                f"The tokenizer erases these or makes them spaces: {_listed(others)}. To keep white space or a "
+                "control character, name it when you extend, as in tokens=['\\n']."
+            )
+            yield "normalized", message
+
+    def _images(self, texts: Iterator[str] | list[str]) -> list[str]:
+        encodings = self.view.encode(self.view.splitter, texts)
+        return [
+            "".join(t if i else self.view.readable(t) for t, i in zip(e.tokens, e.ids, strict=True)) for e in encodings
+        ]
+
+    def _damage(self, counts: ColumnCounts) -> Iterator[tuple[str, str]]:
+        if counts.spelt_unks:
+            message = (
+                f"The text already holds the marker {self.view.family.unk_token} (times: {counts.spelt_unks:,}). "
+                "That is not counted as loss, but an earlier tool may have destroyed text there. Use the raw text."
+            )
+            yield "unk_marker", message
+        if count := counts.seen[REPLACEMENT]:
+            message = (
+                f"The text holds U+FFFD (times: {count:,}), which stands where bytes could not be decoded. It gets no "
+                "token unless tokens= names it. Read the source again with its right encoding."
+            )
+            yield "replacement_character", message
+        if counts.misdecoded:
+            message = (
+                "The text looks like UTF-8 that was read as Latin-1, as with Ã© for é "
+                f"(places: {counts.misdecoded:,}). Read the source again as UTF-8 before you make tokens of it."
+            )
+            yield "misdecoded", message
+
+
+def _marks_in(text: str) -> bool:
+    return any(unicodedata.category(character)[0] == "M" for character in text)
+
+
+def _listed(counts: Mapping[str, int]) -> str:
+    items = [f"{describe(character)} ({count:,})" for character, count in by_count(counts).items()]
+    return ", ".join(items[:4]) + (f" and {len(items) - 4} more" if len(items) > 4 else "")

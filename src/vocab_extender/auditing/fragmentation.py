@@ -1,0 +1,72 @@
+"""How finely a tokenizer cuts text that it does not lose."""
+
+import heapq
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+
+import numpy as np
+
+from ..report.results import Fragmentation
+from ..tokenizer.view import TokenizerView
+
+SHOWN_WORDS = 50
+HELD_WORDS = 200_000
+COSTLY_TOKENS = 3
+LONGEST_WORD = 40
+
+
+@dataclass
+class WordCosts:
+    tokens: int = 0
+    words: int = 0
+    characters: int = 0
+    split_characters: int = 0
+    costs: Counter[str] = field(default_factory=Counter)
+
+    def merge(self, other: "WordCosts") -> None:
+        for name in "tokens", "words", "characters", "split_characters":
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.costs.update(other.costs)
+        if len(self.costs) > 2 * HELD_WORDS:
+            self.costs = Counter(dict(self.costs.most_common(HELD_WORDS)))
+
+    def summary(self) -> Fragmentation:
+        return Fragmentation(
+            tokens_per_word=self.tokens / max(self.words, 1),
+            byte_split_rate=self.split_characters / max(self.characters, 1),
+            costliest_words=dict(heapq.nsmallest(SHOWN_WORDS, self.costs.items(), lambda i: (-i[1], i[0]))),
+        )
+
+
+def measure(view: TokenizerView, texts: Sequence[str]) -> WordCosts:
+    """Tokenize `texts`, and count tokens by word and the characters that several tokens share."""
+    word_ids: list[int | None] = []
+    offsets: list[int] = []
+    lengths = []
+    for encoding in view.encode(view.encoder, texts):
+        word_ids += encoding.word_ids
+        offsets += chain.from_iterable(encoding.offsets)
+        lengths.append(len(encoding))
+    joined = "".join(texts)
+    if not any(lengths):
+        return WordCosts(characters=len(joined))
+    text_of = np.repeat(np.arange(len(texts)), lengths)
+    word_of, spans = np.array(word_ids), np.array(offsets)
+    starts, ends = spans.reshape(-1, 2).T + np.cumsum([0, *map(len, texts)])[text_of]
+
+    firsts = np.flatnonzero(np.r_[True, (np.diff(text_of) != 0) | (np.diff(word_of) != 0)])
+    sizes = np.diff(firsts, append=len(word_of))
+    left, right = starts[firsts], ends[firsts + sizes - 1]
+    costly = (sizes >= COSTLY_TOKENS) & (right - left <= LONGEST_WORD)
+    costs: Counter[str] = Counter()
+    for start, end, size in np.stack([left, right, sizes], 1)[costly].tolist():
+        costs[joined[start:end].strip()] += size
+    del costs[""]
+
+    split = 0
+    if view.byte_level or view.family.byte_fallback:
+        shared = np.unique(starts[1:][starts[1:] < ends[:-1]])
+        split = sum(not joined[index].isascii() for index in shared.tolist())
+    return WordCosts(len(word_of), len(firsts), len(joined), split, costs)

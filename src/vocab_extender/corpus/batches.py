@@ -1,0 +1,118 @@
+"""Cutting examples into batches of about the same number of bytes."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ..errors import VocabExtenderError
+from .cells import Cells, cells_of, offsets_of, strings_in
+
+BATCH_BYTES = 2 << 20
+MAX_EXAMPLE_BYTES = 32 << 20
+TEXT = "text"
+"""The column name of plain strings."""
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    start: int
+    num_examples: int
+    columns: dict[str, Cells]
+
+
+def table_batches(table: pa.Table, start: int) -> Iterator[Batch]:
+    """Cut a table until its parts are small. Until then it is only a view of the dataset's memory."""
+    size = table.nbytes
+    if size > 1.5 * BATCH_BYTES and len(table) > 1:
+        step = -(-len(table) // (size // BATCH_BYTES + 1))
+        for offset in range(0, len(table), step):
+            yield from table_batches(table.slice(offset, step), start + offset)
+    elif len(table):
+        columns = {name: cells_of(table[name].combine_chunks()) for name in table.column_names}
+        if size > MAX_EXAMPLE_BYTES:
+            _check_size(start, sum(int(np.ptp(offsets_of(cells.texts))) for cells in columns.values()))
+        yield Batch(start, len(table), columns)
+
+
+def stream_batches(tables: Iterable[pa.Table]) -> Iterator[Batch]:
+    start = size = 0
+    held: list[pa.Table] = []
+    for table in tables:
+        if held and (size >= BATCH_BYTES or table.schema != held[0].schema):
+            yield from table_batches(pa.concat_tables(held), start)
+            start, size, held = start + sum(map(len, held)), 0, []
+        held.append(table)
+        size += table.nbytes
+    if held:
+        yield from table_batches(pa.concat_tables(held), start)
+
+
+def python_batches(examples: Iterable[Any], columns: Sequence[str] | None) -> Iterator[Batch]:
+    """Batches of strings or example dicts. Without `columns`, every key that holds text is read."""
+    found: dict[str, tuple[list[bytes], list[int]]] = defaultdict(lambda: ([], []))
+    start = size = count = 0
+    for example in examples:
+        before = size
+        for name, value in as_example(example, start + count).items():
+            if columns is not None and name not in columns:
+                continue
+            if columns is not None and isinstance(value, int | float | bytes):
+                raise VocabExtenderError(
+                    f"Column {name!r} holds {value!r:.40} in row {start + count}, which is not text. Name a "
+                    "text column, and use None for a missing value."
+                )
+            for text in (value,) if isinstance(value, str) else strings_in(value):
+                encoded, indices = found[name]
+                if text:
+                    encoded.append(_utf8(text, start + count))
+                    indices.append(count)
+                    size += len(encoded[-1])
+        _check_size(start + count, size - before)
+        count += 1
+        if size + 16 * count >= BATCH_BYTES:
+            yield _batch(start, count, found)
+            start, size, count = start + count, 0, 0
+            found.clear()
+    if count:
+        yield _batch(start, count, found)
+
+
+def as_example(example: Any, number: int) -> Mapping[str, Any]:
+    if example is None or isinstance(example, str):
+        return {TEXT: example}
+    if isinstance(example, Mapping):
+        return example
+    raise VocabExtenderError(
+        f"Row {number} is a {type(example).__name__}, and rows must be strings or dicts. Wrap a list of words or "
+        "messages as {'text': row}, decode bytes, and use None for a missing value."
+    )
+
+
+def _batch(start: int, count: int, found: Mapping[str, tuple[list[bytes], list[int]]]) -> Batch:
+    columns = {
+        name: Cells(pa.array(encoded, pa.large_binary()).view(pa.large_string()), np.array(examples, np.int64))
+        for name, (encoded, examples) in found.items()
+    }
+    return Batch(start, count, columns)
+
+
+def _utf8(text: str, example: int) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        raise VocabExtenderError(
+            f"Row {example} holds the lone surrogate U+{ord(text[error.start]):04X}, which is not valid text. Read "
+            "the source again with its right encoding, or clean it with text.encode(errors='replace').decode()."
+        ) from None
+
+
+def _check_size(example: int, size: int) -> None:
+    if size > MAX_EXAMPLE_BYTES:
+        raise VocabExtenderError(
+            f"Row {example} holds {size:,} bytes of text, and the limit is {MAX_EXAMPLE_BYTES >> 20} MiB. "
+            "Split it into shorter rows."
+        )

@@ -1,0 +1,81 @@
+"""Where new rows start: the mean of their pieces' rows."""
+
+import zlib
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from ..report.results import NewToken
+
+# docs/quality.md has the trials behind these.
+SIZE = 0.9  # Of an old row's distance from the mean row.
+SPREAD = 1.25  # Of the stand-ins' distance from their mean.
+OFFSET = 0.05  # Of a row's own size. Less would not survive rounding to bfloat16.
+MIXED_ROWS = 512
+
+
+def starting_rows(table: torch.Tensor, tokens: Sequence[NewToken], feeds_output: bool) -> torch.Tensor:
+    """Rows for `tokens`, from the rows below them in `table`. All the arithmetic runs on its device."""
+    old = table[: tokens[0].id]
+    centre = old.mean(dim=0, dtype=torch.float32)
+    rows, spreads = _means_and_spreads(old, tokens)
+    is_bias = table.shape[1] == 1
+    if feeds_output:
+        # A plain mean makes a new token as likely as its stand-ins, and together they would crowd out old ones.
+        rows = (rows + centre) / 2
+        if not is_bias and (lost := [i for i, token in enumerate(tokens) if token.basis != "spelling"]):
+            rows[lost] = centre + _filled_out(rows[lost] - centre, old, centre, [tokens[i] for i in lost])
+    elif alike := [i for i, token in enumerate(tokens) if token.basis == "usage"]:
+        rows[alike] = (rows[alike] + centre) / 2 + SPREAD * spreads[alike] * _apart(
+            rows[alike], [tokens[i] for i in alike]
+        )
+    first: dict[tuple[int, ...], int] = {}
+    twins = [i for i, token in enumerate(tokens) if first.setdefault(tuple(sorted(token.pieces)), i) != i]
+    if twins and not is_bias:  # Such as `x` and `##x`.
+        sizes = rows[twins].square().mean(dim=1, keepdim=True).sqrt()
+        rows[twins] += OFFSET * sizes * _noise([tokens[i] for i in twins], rows.shape[1], rows.device)
+    return rows.to(table.dtype)
+
+
+def _means_and_spreads(old: torch.Tensor, tokens: Sequence[NewToken]) -> tuple[torch.Tensor, torch.Tensor]:
+    """The mean of each token's pieces, and their root mean square distance from it."""
+    pieces = torch.tensor([piece for token in tokens for piece in token.pieces], device=old.device)
+    starts = torch.tensor(np.cumsum([0] + [len(token.pieces) for token in tokens[:-1]]), device=old.device)
+    used, bags = pieces.unique(return_inverse=True)
+    known = old[used].float()
+    means = functional.embedding_bag(bags, known, starts, mode="mean")
+    variances = functional.embedding_bag(bags, known.square(), starts, mode="mean") - means.square()
+    return means, variances.sum(dim=1, keepdim=True).clamp(min=0).sqrt()
+
+
+def _filled_out(
+    offsets: torch.Tensor, old: torch.Tensor, centre: torch.Tensor, tokens: Sequence[NewToken]
+) -> torch.Tensor:
+    """A short output row cannot outscore full ones, so the model would be slow to write its token.
+
+    The missing length is a random mix of old rows. Plain noise would also point where no old row does, and the
+    hidden states can be so large there that the new tokens would take most of the probability.
+    """
+    sample = old[:: -(-len(old) // MIXED_ROWS)].float() - centre
+    missing = (SIZE * sample.norm(dim=1).mean()).square() - offsets.square().sum(dim=1, keepdim=True)
+    return offsets + missing.clamp(min=0).sqrt() * functional.normalize(
+        _noise(tokens, len(sample), old.device) @ sample
+    )
+
+
+def _apart(means: torch.Tensor, tokens: Sequence[NewToken]) -> torch.Tensor:
+    """Means of many stand-ins are nearly all the same, and the model would be slow to tell them apart.
+
+    Each gets one step away from the others, which tokens that are used alike share, and one step at random.
+    """
+    away = functional.normalize(means - means.mean(dim=0), eps=1e-4)
+    return away + functional.normalize(_noise(tokens, means.shape[1], means.device))
+
+
+def _noise(tokens: Sequence[NewToken], width: int, device: torch.device) -> torch.Tensor:
+    """Seeded by each token's text, so it is the same on any device and leaves the global random state alone."""
+    generators = (np.random.default_rng(zlib.crc32(token.text.encode())) for token in tokens)
+    noise = np.stack([generator.standard_normal(width, np.float32) for generator in generators])
+    return torch.from_numpy(noise).to(device)

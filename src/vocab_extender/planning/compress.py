@@ -1,0 +1,128 @@
+"""Tokens that shorten the text. For every family, the candidates are merges of the old tokens."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from string import digits
+
+import numpy as np
+import pyarrow.compute as pc
+import regex
+from tokenizers import models
+
+from ..tokenizer.bpe import BpeEditor
+from ..tokenizer.family import Editor
+from ..tokenizer.view import TokenizerView, symbols_to_bytes
+from .learning_sample import count_words, encode_byte_level, encode_words
+from .merges import MIN_COUNT, learn_merges
+
+LONGEST = 32  # In old tokens.
+_BYTE_TOKEN = regex.compile(r"<0x..>")
+_SENTENCE_MARKS = regex.compile(r"[,.;:!?，。；：！？、]+")
+
+Merge = tuple[tuple[str, ...], tuple[str, ...], int]
+"""The old tokens of the left and right parts, and how often they meet."""
+
+
+def add_compressing(view: TokenizerView, editor: Editor, texts: Sequence[str], budget: int, share: float) -> None:
+    """Add up to `budget` tokens. `view` previews the editor as it stands, and `texts` are a `share` of the corpus."""
+    if not (words := count_words(view, texts)):
+        return
+    if isinstance(editor, BpeEditor):
+        _add_merges(view, editor, words, budget, share)
+    else:
+        _add_pieces(view, editor, words, budget, share)
+
+
+def _add_merges(view: TokenizerView, editor: BpeEditor, words: dict[str, int], budget: int, share: float) -> None:
+    family, vocab = view.family, editor.vocab()
+    # Byte tokens cannot be joined. So a character that falls back to them is a token to come, or is left alone.
+    characters: Counter[str] = Counter()
+    if family.byte_fallback:
+        for word, count in words.items():
+            for character in word:
+                if character not in vocab and len(view.fallback_tokens(character)) > 1:
+                    characters[character] += count
+        vocab |= {character: index for index, character in enumerate(characters, max(vocab.values()) + 1)}
+        encoded = encode_words(models.BPE(vocab, list(editor.ranks), byte_fallback=True), words)
+    elif view.byte_level and not (family.prefix or family.suffix or editor.family.ignores_merges):
+        encoded = encode_byte_level(family.model, editor, list(words))
+    else:
+        encoded = encode_words(family.model, words)
+
+    # A character saves at least as much as any merge that holds it, so it gets in first.
+    waiting = sorted((n * (len(view.fallback_tokens(c)) - 1), c) for c, n in characters.items() if n >= MIN_COUNT)
+    limit = len(editor.new) + budget
+    merges = _merges(view, vocab, words, *encoded)
+    while len(editor.new) < limit:
+        left, right, count = next(merges, ((), (), 0))
+        while waiting and waiting[-1][0] >= count and len(editor.new) < limit:
+            _, character = waiting.pop()
+            editor.add(character, round(characters[character] / share), view.fallback_tokens(character))
+        if not count or len(editor.new) == limit:
+            return
+        editor.add_merge(editor.join(left), editor.join(right), round(count / share))
+
+
+def _add_pieces(view: TokenizerView, editor: Editor, words: dict[str, int], budget: int, share: float) -> None:
+    """WordPiece and Unigram need no steps on the way to a piece. So choose from more, and keep what is used."""
+    uses: Counter[tuple[str, ...]] = Counter()
+    merges = _merges(view, editor.vocab(), words, *encode_words(view.family.model, words))
+    for left, right, count in islice(merges, 3 * budget):
+        uses[left] -= count
+        uses[right] -= count
+        uses[left + right] += count
+    start = len(editor.new)
+    useful = [parts for parts, count in uses.items() if count >= MIN_COUNT]
+    for parts in sorted(useful, key=lambda parts: -uses[parts] * (len(parts) - 1))[: 2 * budget]:
+        editor.add_word(parts, 0, eager=False)
+    for keep in budget * 5 // 4, budget, budget:
+        ids, lengths = encode_words(editor.build(), words)
+        counts = np.bincount(ids, np.repeat(list(words.values()), lengths), editor.first_id + len(editor.new))
+        learned = list(zip(editor.new, counts[editor.first_id :].tolist(), strict=True))[start:]
+        learned.sort(key=lambda item: -item[1] * (len(editor.new[item[0]].parts) - 1))
+        for rank, (token, count) in enumerate(learned):
+            editor.new[token].count = round(count / share)
+            if rank >= keep or not count:
+                del editor.new[token]
+
+
+def _merges(
+    view: TokenizerView, vocab: dict[str, int], words: dict[str, int], ids: np.ndarray, lengths: np.ndarray
+) -> Iterator[Merge]:
+    first_id = max(vocab.values()) + 2  # One more, for an UNK token that only the view's model has.
+    names = {index: token for token, index in vocab.items()}
+    parts = {index: (names.get(index, ""),) for index in pc.unique(ids).to_pylist()}
+    # A vocabulary with no token of two digits was built to split numbers.
+    ordinary = (token for token in vocab if token[:1] not in "<[" and token not in view.added_ids)
+    splits_digits = not regex.search(r"[0-9]{2}", " ".join(ordinary))
+    alone, starts_word = np.zeros((2, first_id), bool)
+    for index, (token,) in parts.items():
+        starts_word[index] = bool(view.space_marker) and token.startswith(view.space_marker)
+        alone[index] = bool(
+            token in ("", view.family.unk_token)
+            or token in view.added_ids
+            or _BYTE_TOKEN.fullmatch(token)
+            or (splits_digits and not set(digits).isdisjoint(token))
+            or (not view.byte_level and _SENTENCE_MARKS.fullmatch(token))
+        )
+    joinable = (~alone)[ids] & np.roll((~alone & ~starts_word)[ids], -1)
+    joinable[np.cumsum(lengths)[lengths > 0] - 1] = False
+    tokens: dict[int, tuple[str, ...]] = dict(parts)
+
+    def allowed(left: int, right: int) -> bool:
+        if len(tokens[left]) + len(tokens[right]) > LONGEST:
+            return False
+        return not view.byte_level or _keeps_characters_whole("".join(tokens[left]), "".join(tokens[right]))
+
+    weights = np.repeat(np.fromiter(words.values(), np.int32), lengths)
+    for index, (left, right, count) in enumerate(learn_merges(ids, joinable, weights, first_id, allowed), first_id):
+        tokens[index] = tokens[left] + tokens[right]
+        yield tokens[left], tokens[right], count
+
+
+def _keeps_characters_whole(left: str, right: str) -> bool:
+    """Bytes join within a character, and whole characters join each other. A part of one and its neighbour do not."""
+    if 0x80 <= symbols_to_bytes(right[0])[0] < 0xC0:
+        return True
+    return "\ufffd" not in symbols_to_bytes(left + right).decode(errors="replace")

@@ -1,0 +1,77 @@
+"""The text that a plan learns from: a seeded sample and, for `compress=`, its pre-tokens in their old encoding."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import chain
+
+import numpy as np
+import pyarrow as pa
+import regex
+from tokenizers import Tokenizer, models
+
+from ..auditing.counts import Counts
+from ..auditing.sample import NO_LIMIT, example_keys
+from ..corpus.split import Split
+from ..tokenizer.bpe import BpeEditor
+from ..tokenizer.view import TokenizerView, bytes_to_symbols, symbols_to_bytes
+
+SAMPLE_CHARACTERS = 5_000_000
+CELL_CHARACTERS = 50_000
+_BYTE_LEVEL_SPLIT = regex.compile(r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+")
+
+
+def sample_texts(source: Split, scan: Counts) -> tuple[list[str], float]:
+    """About `SAMPLE_CHARACTERS` of the text, by the hash of the example number, and the share that this is."""
+    characters = sum(counts.characters for counts in scan.columns.values())
+    wanted = SAMPLE_CHARACTERS / max(min(characters, scan.num_examples * CELL_CHARACTERS), 1)
+    limit = min(int(NO_LIMIT * wanted), NO_LIMIT)
+    columns: dict[str, list[str]] = {name: [] for name in scan.columns}
+    for batch in source.batches(list(columns)):
+        picked = example_keys(batch.start, batch.start + batch.num_examples) <= limit
+        for name, cells in batch.columns.items():
+            columns[name] += (text[:CELL_CHARACTERS] for text in cells.where(picked[cells.examples]).texts.to_pylist())
+    texts = list(chain(*columns.values()))
+    return texts, max(sum(map(len, texts)), 1) / max(characters, 1)
+
+
+def count_words(view: TokenizerView, texts: Sequence[str]) -> dict[str, int]:
+    """The pre-tokens, as the vocabulary spells them."""
+    if not view.splits_like_gpt2 or view.pre_tokenizer_steps[0]["add_prefix_space"]:
+        return Counter(chain.from_iterable(view.pre_tokens(texts)))
+    # This pre-tokenizer is one fixed pattern. Run here, it does not have to track each byte's offsets.
+    added = regex.compile("|".join(regex.escape(token.content) for token in view.added) or "(?!)")
+    parts = chain.from_iterable(map(added.split, texts)) if added.search("\n".join(texts)) else texts
+    words = Counter(chain.from_iterable(map(_BYTE_LEVEL_SPLIT.findall, parts)))
+    spelt = bytes_to_symbols(b"\xff".join(map(str.encode, words))).split("ÿ")  # UTF-8 never holds that byte.
+    return dict(zip(spelt, words.values(), strict=bool(words)))
+
+
+def encode_words(model: models.Model, words: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:
+    """The words' ids end to end, and how many each word has."""
+    tokenizer, listed = Tokenizer(model), list(words)
+    ids: list[int] = []
+    lengths: list[int] = []
+    for start in range(0, len(listed), 10_000):
+        for encoding in tokenizer.encode_batch_fast(listed[start : start + 10_000]):
+            ids += encoding.ids
+            lengths.append(len(encoding))
+    return np.array(ids, np.int32), np.array(lengths, np.int64)
+
+
+def encode_byte_level(model: models.Model, editor: BpeEditor, words: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    """The same, but quickly. Cut wherever no merge can join two bytes, the words are a few distinct parts."""
+    can_meet = np.zeros(1 << 16, bool)
+    meetings = symbols_to_bytes("".join(left[-1] + right[0] for left, right in editor.ranks))
+    can_meet[np.frombuffer(meetings, np.uint16)] = True
+    text = b"".join(symbols_to_bytes("".join(words[i : i + 5000])) for i in range(0, len(words), 5000))
+    neighbours = np.ndarray(len(text) - 1, np.uint16, text, strides=1)
+    word_starts = np.cumsum([0, *map(len, words)])
+    cuts = np.concatenate([[True], ~can_meet[neighbours], [True]])
+    cuts[word_starts] = True
+    bounds = np.flatnonzero(cuts).astype(np.int32)
+    parts = pa.Array.from_buffers(pa.binary(), len(bounds) - 1, [None, *map(pa.py_buffer, (bounds, text))])
+    parts = parts.dictionary_encode()
+    ids, lengths = encode_words(model, map(bytes_to_symbols, parts.dictionary.to_pylist()))
+    encoded = pa.ListArray.from_arrays(np.append(0, np.cumsum(lengths)), ids).take(parts.indices)
+    offsets = encoded.offsets.to_numpy()[np.searchsorted(bounds, word_starts.astype(np.int32))]
+    return encoded.values.to_numpy(), np.diff(offsets)

@@ -1,0 +1,96 @@
+"""Tokens for what is lost: every character, then the frequent words."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+import regex
+from tokenizers import AddedToken
+
+from ..auditing.counts import ColumnCounts, by_count
+from ..characters import REPLACEMENT, UNSPACED
+from ..config import Options
+from ..report.results import Skipped
+from ..tokenizer.family import Editor
+from ..tokenizer.view import TokenizerView
+
+LONGEST_WORD = 50
+_TRAILING_PUNCTUATION = regex.compile(r"(?<=\w)\p{P}+$")
+_LEADING_PUNCTUATION = regex.compile(r"^ ?\p{P}+(?=\w)")
+
+
+def add_characters(view: TokenizerView, editor: Editor, lost: Mapping[str, int], *, every_form: bool = False) -> None:
+    """Give each character a piece, in the positions that the pre-tokenizer can put it in."""
+    for character, count in by_count(lost).items():
+        only_first = bool(view.family.prefix) and not every_form and not can_continue(view, character)
+        for symbol in view.spell(character) if view.byte_level else character:
+            for form in view.family.forms(symbol, only_first=only_first):
+                editor.add(form, count, view.fallback_tokens(form))
+
+
+def can_continue(view: TokenizerView, character: str) -> bool:
+    """Whether the character can stand after the start of a pre-token."""
+    if view.has_python or view.byte_level:
+        return True
+    return any(character in word[1:] for word in view.words(f"a{character} {character * 2} !{character}"))
+
+
+def add_words(
+    view: TokenizerView, editor: Editor, counts: ColumnCounts, options: Options
+) -> tuple[list[AddedToken], list[Skipped]]:
+    """Make single tokens of the lost words that save most. Some of a segmenter's need added tokens."""
+    candidates = []
+    for key, count in _without_punctuation(view, counts).items():
+        text = key.strip(" ")
+        if count >= options.min_word_count and text and len(text) <= LONGEST_WORD and REPLACEMENT not in text:
+            whole = not options.segmenter or len(view.words(text)) == 1
+            parts = split_key(view, editor, key) if whole else list(text)
+            if len(parts) > 1 and any(part not in editor.old for part in parts):
+                candidates.append((-count * (len(parts) - 1), key, count, parts, whole))
+    extra, skipped = [], []
+    taken = 0
+    for _, key, count, parts, whole in sorted(candidates):
+        if taken == options.max_words:
+            break
+        text = key.strip(" ")
+        if not whole and text not in editor and UNSPACED.search(text):
+            editor.add(text, count, [part for word in view.words(text) for part in editor.split(word)])
+            extra.append(AddedToken(text, normalized=False))
+        elif whole and all(part in editor for part in parts) and editor.spares_clean_text(parts):
+            editor.add_word(parts, count, eager=True)
+        else:
+            skipped.append(Skipped(text, "One token for it could change text that has no loss. It is spelt in pieces."))
+            continue
+        taken += 1
+    return extra, skipped
+
+
+def split_key(view: TokenizerView, editor: Editor, key: str) -> list[str]:
+    """The tokens of a word as the tally spells it, where a leading space marks the start of a word."""
+    family = view.family
+    if view.space_marker or view.byte_level:
+        return editor.split(view.spell(key), initial=key[0] == " " or not (family.prefix or family.suffix))
+    return editor.split(key.removeprefix(" "), initial=key[0] == " ")
+
+
+def beyond_repair(view: TokenizerView, counts: ColumnCounts) -> Iterator[Skipped]:
+    """What is still lost after extending."""
+    for character in by_count(counts.lost):
+        if character == REPLACEMENT:
+            yield Skipped(character, "U+FFFD marks damaged text. Name it in tokens= to give it a token anyway.")
+        else:
+            yield Skipped(character, "It is lost even with a piece of its own.")
+    if counts.causes["too_long"]:
+        limit = view.family.max_word_length or 0
+        for key in by_count(counts.words):
+            if len(view.spell(key.strip(" "))) > limit or key.endswith("…"):
+                yield Skipped(key.strip(" "), f"too_long: WordPiece refuses a word of over {limit} characters.")
+
+
+def _without_punctuation(view: TokenizerView, counts: ColumnCounts) -> Counter[str]:
+    """The lost words, with `word,` counted as `word`."""
+    uses: Counter[str] = Counter()
+    for key, count in counts.words.items():
+        if not view.family.suffix:  # With one, `word` before a comma is spelt differently.
+            key = _LEADING_PUNCTUATION.sub("", _TRAILING_PUNCTUATION.sub("", key))
+        uses[key] += count
+    return uses

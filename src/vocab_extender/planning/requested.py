@@ -1,0 +1,108 @@
+"""Tokens that the user asked for by name."""
+
+import unicodedata
+from collections.abc import Sequence
+
+import regex
+from tokenizers import AddedToken
+
+from ..characters import UNSPACED
+from ..report.results import Skipped
+from ..tokenizer.family import Editor
+from ..tokenizer.unigram import UnigramEditor
+from ..tokenizer.view import TokenizerView
+from .repair import add_characters, can_continue
+
+
+def add_requested(view: TokenizerView, editor: Editor, tokens: Sequence[str]) -> tuple[list[AddedToken], list[Skipped]]:
+    """Put each token in the model where it can hold it. The rest need added tokens, or are skipped."""
+    extra, skipped = [], []
+    for given in tokens:
+        outcome = _add(view, editor, given if given.isspace() else given.strip(" "))
+        if isinstance(outcome, AddedToken):
+            extra.append(outcome)
+        elif outcome is not None:
+            skipped.append(Skipped(given, outcome))
+    return extra, skipped
+
+
+def add_stranded(view: TokenizerView, editor: Editor) -> None:
+    """A longer piece can leave WordPiece's greedy match inside an old one, at a character with no `##` form."""
+    prefix = view.family.prefix
+    inner = set("".join(token.removeprefix(prefix)[1:] for token in editor.old if token not in view.added_ids))
+    for character in sorted(inner):
+        if prefix + character not in editor and can_continue(view, character):
+            editor.add(prefix + character, 0)
+
+
+def _add(view: TokenizerView, editor: Editor, text: str) -> AddedToken | str | None:
+    """Add one token. Returns the added token that it needs, or the reason why there is nothing to do."""
+    if text in ("", " "):
+        return "It is empty."
+    (encoding,) = view.encode(view.splitter, [text])
+    if text in view.added_ids or (len(encoding) == 1 and encoding.ids[0]):
+        return "It is a single token already."
+    words = view.words(text)
+    visible = view.readable("".join(words)).strip(" ")
+    is_control = all(c.isspace() or unicodedata.category(c) in ("Cc", "Cf") for c in text)
+    if is_control and view.readable("".join(words)).removeprefix(" ") not in (text, text.removeprefix(" ")):
+        editor.add(text, 0)
+        return AddedToken(text, normalized=False)
+    if not visible and not is_control:
+        if text == "\ufffd":
+            editor.add(text, 0)
+            return AddedToken(text, normalized=False)
+        return "The normalizer erases it. Use a tokenizer that keeps such marks."
+    if view.family.max_word_length is not None and max(map(len, words)) > view.family.max_word_length:
+        return f"too_long: WordPiece refuses a word of over {view.family.max_word_length} characters."
+
+    size = len(editor.new)
+    if len([word for word in encoding.tokens if view.readable(word).strip(" ")]) > 1:
+        return _add_phrase(view, editor, text, words)
+    forms = _forms(view, editor, text, words[-1])
+    for word, initial in forms:
+        parts = editor.split(word, initial=initial)
+        if not all(part in editor for part in parts):
+            add_characters(view, editor, dict.fromkeys(visible, 0))
+            parts = editor.split(word, initial=initial)
+        if len(parts) > 1:
+            editor.add_word(parts, 0, eager=UNSPACED.search(text) is not None or not text[0].isalnum())
+    return None if len(editor.new) > size else "It is a single token already."
+
+
+def _forms(view: TokenizerView, editor: Editor, text: str, word: str) -> list[tuple[str, bool]]:
+    """The spellings that the word needs, each with whether it starts a pre-token."""
+    bare = word if text.isspace() else word.removeprefix(view.spell(" "))
+    anywhere = UNSPACED.search(text) is not None or len(view.readable(bare)) == 1
+    if view.family.prefix:
+        return [
+            (word, True),
+            *([(bare, False)] if anywhere and can_continue(view, view.readable(bare)[0]) else []),
+        ]
+    if len(view.readable(bare)) == 1 or text.isspace():
+        return [(bare, True)]
+    if anywhere and isinstance(editor, UnigramEditor):  # One piece can win after a space as well.
+        return [(bare, True)]
+    after_space = view.words(f". {text}")[-1]
+    spaced = [after_space] if after_space.endswith(bare) and len(after_space) <= len(bare) + 1 else []
+    return [
+        (form, True) for form in dict.fromkeys([*([bare] if anywhere or not text[0].isalnum() else []), word, *spaced])
+    ]
+
+
+def _add_phrase(view: TokenizerView, editor: Editor, text: str, words: list[str]) -> AddedToken | str:
+    """The pre-tokenizer cuts this text, so the model never sees it whole."""
+    if view.byte_level and not text.isascii() and view.backend.decoder.decode([text]) != text:
+        return "It spans several pre-tokens, and as an added token it would not decode. Ask for its parts."
+    unspaced = UNSPACED.search(text) is not None
+    normalizer = view.backend.normalizer
+    # A token that matches after normalization decodes in that form, which for Han on BERT is padded with spaces.
+    normal = text if normalizer is None or unspaced else normalizer.normalize_str(text)
+    normalized = not unspaced and normal.strip() == normal and len(normal) == len(text)
+    content = normal if normalized else text
+    if content in editor.new or content in view.added_ids:
+        return "It is a single token already."
+    parts = [part for word in words for part in editor.split(word)]
+    editor.add(content, 0, parts)
+    whole_word = not unspaced and regex.fullmatch(r"\w.*\w", content, regex.DOTALL) is not None
+    return AddedToken(content, normalized=normalized, single_word=whole_word)

@@ -1,0 +1,188 @@
+"""What the public calls return."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from ..errors import VocabExtenderError
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """Something worth knowing: a stable `code`, and a `message` that says what is wrong and what to do."""
+
+    code: str
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    """Part of a row with loss. Each of `spans` is the start and end of lost characters in `text`."""
+
+    row: int
+    column: str
+    text: str
+    spans: tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Fragmentation:
+    """How finely the text is cut. `costliest_words` maps a word to the tokens that all its uses took."""
+
+    tokens_per_word: float
+    byte_split_rate: float
+    costliest_words: Mapping[str, int]
+
+
+def write_text(path: Path, content: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(content, encoding="utf-8")
+    except OSError as error:
+        raise VocabExtenderError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
+
+
+class _Result:
+    def to_dict(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write an HTML page if `path` ends in `.html`, and JSON otherwise."""
+        if Path(path).suffix.lower() in (".html", ".htm"):
+            from .html import page
+
+            write_text(Path(path), page(self.to_dict()))
+        else:
+            write_text(Path(path), json.dumps(self.to_dict(), ensure_ascii=False, indent=1) + "\n")
+
+    def __str__(self) -> str:
+        from .terminal import plain_text
+
+        return plain_text(self.to_dict())
+
+    def _repr_html_(self) -> str:
+        from .html import fragment
+
+        return fragment(self.to_dict())
+
+
+@dataclass(frozen=True, repr=False)
+class Report(_Result):
+    """What a tokenizer does to a dataset. docs/reports.md describes each field."""
+
+    num_rows: int
+    num_rows_with_loss: int
+    num_unk_tokens: int
+    num_tokens: int
+    num_characters: int
+    num_sampled_rows: int | None
+    lost_characters: Mapping[str, int]
+    lost_words: Mapping[str, int]
+    lost_words_truncated: bool
+    causes: Mapping[str, int]
+    examples: tuple[Example, ...]
+    findings: tuple[Finding, ...]
+    fragmentation: Fragmentation
+    repair_curve: tuple[tuple[int, int], ...]
+    columns: Mapping[str, "Report"] = field(default_factory=dict)
+    splits: Mapping[str, "Report"] = field(default_factory=dict)
+
+    def metrics(self) -> dict[str, float]:
+        characters = max(self.num_characters, 1)
+        return {
+            "row_coverage": 1 - self.num_rows_with_loss / max(self.num_rows, 1),
+            # A normalizer can turn one code point into several lost ones.
+            "character_coverage": max(0.0, 1 - sum(self.lost_characters.values()) / characters),
+            "unk_rate": self.num_unk_tokens / max(self.num_tokens, 1),
+            "tokens_per_character": self.num_tokens / characters,
+        }
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as plain JSON values, under the names of its fields."""
+        return {
+            "format_version": FORMAT_VERSION,
+            "metrics": self.metrics(),
+            **vars(self),
+            "lost_characters": dict(self.lost_characters),
+            "lost_words": dict(self.lost_words),
+            "causes": dict(self.causes),
+            "examples": [asdict(item) | {"spans": list(map(list, item.spans))} for item in self.examples],
+            "findings": [asdict(finding) for finding in self.findings],
+            "fragmentation": asdict(self.fragmentation),
+            "repair_curve": list(map(list, self.repair_curve)),
+            "columns": {name: report.to_dict() for name, report in self.columns.items()},
+            "splits": {name: report.to_dict() for name, report in self.splits.items()},
+        }
+
+    def __repr__(self) -> str:
+        return f"<Report: {self.num_rows_with_loss:,} of {self.num_rows:,} rows lose text>"
+
+
+@dataclass(frozen=True, slots=True)
+class NewToken:
+    """A new id. `text` is spelt as in the vocabulary, and its row is made from the old ids in `pieces`.
+
+    `basis` says what those are: its own `spelling`, a `description` of its lost characters (their decomposition,
+    other case or Unicode name), or known characters of a like `usage`.
+    """
+
+    text: str
+    id: int
+    count: int
+    pieces: tuple[int, ...]
+    basis: str = "spelling"
+
+
+@dataclass(frozen=True, slots=True)
+class Skipped:
+    """Text that did not become a token, and why."""
+
+    text: str
+    reason: str
+
+
+@dataclass(frozen=True, repr=False)
+class Extension(_Result):
+    """What was added, with the audits of the train split from before and after."""
+
+    new_tokens: tuple[NewToken, ...]
+    skipped: tuple[Skipped, ...]
+    before: Report
+    after: Report
+    fingerprint: str
+    num_new_parameters: int = 0
+    evals: Mapping[str, tuple[Report, Report]] = field(default_factory=dict)
+
+    def metrics(self) -> dict[str, float]:
+        """The figures that the callback logs, without their `vocab/` prefix."""
+        pairs = {"": (self.before, self.after)} | {f"{name}_": pair for name, pair in self.evals.items()}
+        return {
+            f"{prefix}{metric}_{moment}": value
+            for prefix, pair in pairs.items()
+            for moment, report in zip(("before", "after"), pair, strict=True)
+            for metric, value in report.metrics().items()
+        } | {"new_tokens": len(self.new_tokens)}
+
+    def to_dict(self) -> dict[str, Any]:
+        """The extension as plain JSON values, under the names of its fields."""
+        return {
+            "format_version": FORMAT_VERSION,
+            "metrics": self.metrics(),
+            **vars(self),
+            "new_tokens": [asdict(token) | {"pieces": list(token.pieces)} for token in self.new_tokens],
+            "skipped": [asdict(item) for item in self.skipped],
+            "before": self.before.to_dict(),
+            "after": self.after.to_dict(),
+            "evals": {
+                name: {"before": before.to_dict(), "after": after.to_dict()}
+                for name, (before, after) in self.evals.items()
+            },
+        }
+
+    def __repr__(self) -> str:
+        return f"<Extension: {len(self.new_tokens):,} new tokens>"
