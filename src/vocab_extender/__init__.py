@@ -1,14 +1,15 @@
 """Find the text that a tokenizer destroys, and give it tokens."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from .errors import VocabExtenderError
+from .errors import VocabExtenderError, VocabExtenderWarning
 from .report.results import Example, Extension, Finding, Fragmentation, NewToken, Report, Skipped
 
 if TYPE_CHECKING:
-    from .api import audit, extend, extend_and_tokenize
+    from .api import audit, extend, extend_and_tokenize, propose
     from .integrations.callback import VocabExtender
+    from .planning.plan import Plan
 
 __all__ = [
     "Example",
@@ -16,23 +17,29 @@ __all__ = [
     "Finding",
     "Fragmentation",
     "NewToken",
+    "Plan",
     "Report",
     "Skipped",
     "VocabExtender",
     "VocabExtenderError",
+    "VocabExtenderWarning",
     "audit",
     "extend",
     "extend_and_tokenize",
+    "propose",
 ]
+__version__: str
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     # torch and datasets take seconds to import, so what needs them loads on first use.
+    if name == "__version__":
+        return import_module("importlib.metadata").version("vocab-extender")
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = ".integrations.callback" if name == "VocabExtender" else ".api"
+    module = {"VocabExtender": ".integrations.callback", "Plan": ".planning.plan"}.get(name, ".api")
     return getattr(import_module(module, __name__), name)
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "__version__"]

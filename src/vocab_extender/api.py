@@ -1,128 +1,204 @@
-"""The three plain functions. They never talk to other processes."""
+"""The public functions. They never talk to other processes."""
 
-import logging
-from typing import Any, Unpack
+from __future__ import annotations
 
-from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
+from datasets import Dataset
 
-from .apply import applied, check_extendable
 from .auditing.build_report import report_of, report_of_splits
 from .auditing.counts import Counts
-from .auditing.scan import ALONE, scan
-from .config import AuditOptions, ExtendOptions, Options, check_count, parse_options
-from .corpus.split import Split, splits_of, train_split
-from .errors import VocabExtenderError
-from .planning.planner import Plan, make_plan
+from .auditing.scan import scan
+from .config import (
+    AnyDataset,
+    AnyModel,
+    AnyTokenizer,
+    Preprocess,
+    Segmenter,
+    Strings,
+    TextData,
+    explains_unknown_options,
+    options_in,
+)
+from .corpus.columns import columns_to_audit
+from .corpus.corpus import Corpus
+from .corpus.split import Split, splits_of
+from .integrations.tokenizing_job import TokenizingJob
+from .job import Job
+from .planning.plan import Plan
+from .ranks import Ranks
 from .report.results import Extension, Report
-from .retokenize.tokenize import Encode, Preprocess, tokenized
 from .tokenizer.view import TokenizerView
 
-logger = logging.getLogger("vocab_extender")
-logger.setLevel(logger.level or logging.INFO)
 
-
-def audit(dataset: Any, tokenizer: Any, **options: Unpack[AuditOptions]) -> Report:
+@explains_unknown_options
+def audit(
+    dataset: TextData,
+    tokenizer: AnyTokenizer,
+    *,
+    columns: Strings | None = None,
+    max_rows: int | None = None,
+    sample_size: int | None = 10_000,
+    segmenter: str | Segmenter | None = None,
+    num_proc: int | None = None,
+) -> Report:
     """Find the text that `tokenizer` destroys in `dataset`, and change nothing.
 
-    Options: `columns=None`, `max_rows=None`, `sample_size=10_000`, `segmenter=None`, `num_proc=None`.
+    Args:
+        dataset: A `datasets` object, or an iterable of strings or of dicts.
+        tokenizer: A tokenizer of `transformers` or `tokenizers`, or a processor that holds one.
+        columns: The column or columns to read. By default, all that hold text.
+        max_rows: Read only the first examples. A stream that never ends needs it.
+        sample_size: The examples on which tokens are counted, or None for all. Loss is always counted on all.
+        segmenter: "jieba", "cantonese" or a function from text to words, for scripts without spaces.
+        num_proc: The processes that scan a `Dataset`.
 
-    >>> list(audit(["nice🦊 day"], AutoTokenizer.from_pretrained("bert-base-uncased")).lost_words)
-    ['nice🦊']
+    >>> from transformers import AutoTokenizer
+    >>> tokenizer = AutoTokenizer.from_pretrained("google-t5/t5-small")
+    >>> audit(["mañana", "today"], tokenizer).lost_words
+    {'mañana': 1}
     """
-    settings = parse_options(options, AuditOptions)
-    view = TokenizerView(tokenizer)
+    options, view = options_in(locals()), TokenizerView(tokenizer)
 
-    def scan_split(split: Any) -> Counts:
-        source = Split(split, settings.max_rows)
-        return scan(source, source.columns_to_audit(settings.columns), view, settings)
+    def count(data: TextData) -> Counts:
+        split = Split(data, options.max_rows)
+        return scan(Corpus(split, columns_to_audit(split, options.columns)), view, options, Ranks())
 
     if (splits := splits_of(dataset)) is None:
-        return report_of(scan_split(dataset), view)
+        return report_of(count(dataset), view)
     filled = {name: split for name, split in splits.items() if not isinstance(split, Dataset) or len(split)}
-    return report_of_splits({name: scan_split(split) for name, split in (filled or splits).items()}, view)
+    return report_of_splits({name: count(split) for name, split in (filled or splits).items()}, view)
 
 
-def extend(dataset: Any, tokenizer: Any, model: Any = None, **options: Unpack[ExtendOptions]) -> Extension:
-    """Give the text that `tokenizer` destroys tokens, and give `model` rows for them, both in place.
+@explains_unknown_options
+def propose(
+    dataset: TextData | None,
+    tokenizer: AnyTokenizer,
+    *,
+    columns: Strings | None = None,
+    max_rows: int | None = None,
+    sample_size: int | None = 10_000,
+    segmenter: str | Segmenter | None = None,
+    num_proc: int | None = None,
+    min_word_count: int = 10,
+    max_words: int | None = 1000,
+    tokens: Strings = (),
+    exclude: Strings = (),
+    compress: int = 0,
+) -> Plan:
+    """Choose the tokens that `extend` would add, as a plan to review, save and apply. Nothing changes.
 
-    Options: those of `audit`, and `min_word_count=10`, `max_words=1000`, `tokens=()`, `compress=0`.
+    Args:
+        dataset: The text to learn from, or None for `tokens` alone. Of a dict of splits, only `train` is read.
+        tokenizer: The tokenizer that the plan is for.
+        columns: The column or columns to read. By default, the one that holds the model's text.
+        max_rows: Read only the first examples. A stream that never ends needs it.
+        sample_size: The examples on which tokens are counted, or None for all. Loss is always counted on all.
+        segmenter: "jieba", "cantonese" or a function from text to words, for scripts without spaces.
+        num_proc: The processes that scan a `Dataset`.
+        min_word_count: A lost word that is seen this often becomes one token. Lost characters always do.
+        max_words: The most such words, best savings first, or None for no limit.
+        tokens: Words to have as single tokens, lost or not.
+        exclude: Characters or words that no new token may hold.
+        compress: Learn up to this many more tokens that shorten the text.
 
-    >>> [token.text for token in extend(["a{b}"], t5_tokenizer, t5_model).new_tokens]
+    >>> from transformers import AutoTokenizer
+    >>> tokenizer = AutoTokenizer.from_pretrained("google-t5/t5-small")
+    >>> [token.surface for token in propose(["a{b} 😂"], tokenizer, exclude="😂").new_tokens]
     ['{', '}']
     """
-    settings = parse_options(options, ExtendOptions)
-    source = Split(train_split(dataset), settings.max_rows)
-    plan = _plan(source, source.columns_to_learn_from(settings.columns), TokenizerView(tokenizer), model, settings)
-    with applied(plan, model) as extension:
-        return extension
+    return Job(dataset, tokenizer, None, options_in(locals())).propose()
 
 
+@explains_unknown_options
+def extend(
+    dataset: TextData | None,
+    tokenizer: AnyTokenizer,
+    model: AnyModel | None = None,
+    *,
+    columns: Strings | None = None,
+    max_rows: int | None = None,
+    sample_size: int | None = 10_000,
+    segmenter: str | Segmenter | None = None,
+    num_proc: int | None = None,
+    min_word_count: int = 10,
+    max_words: int | None = 1000,
+    tokens: Strings = (),
+    exclude: Strings = (),
+    compress: int = 0,
+) -> Extension:
+    """Give the text that `tokenizer` destroys tokens, and give `model` rows for them, both in place.
+
+    Args:
+        dataset: The text to learn from, or None for `tokens` alone. Of a dict of splits, only `train` is read.
+        tokenizer: The tokenizer to extend.
+        model: The model that reads its ids. If you leave it out, a later call can give it its rows.
+        columns: The column or columns to read. By default, the one that holds the model's text.
+        max_rows: Read only the first examples. A stream that never ends needs it.
+        sample_size: The examples on which tokens are counted, or None for all. Loss is always counted on all.
+        segmenter: "jieba", "cantonese" or a function from text to words, for scripts without spaces.
+        num_proc: The processes that scan a `Dataset`.
+        min_word_count: A lost word that is seen this often becomes one token. Lost characters always do.
+        max_words: The most such words, best savings first, or None for no limit.
+        tokens: Words to have as single tokens, lost or not.
+        exclude: Characters or words that no new token may hold.
+        compress: Learn up to this many more tokens that shorten the text.
+
+    >>> from transformers import AutoTokenizer
+    >>> tokenizer = AutoTokenizer.from_pretrained("google-t5/t5-small")
+    >>> extend(["Dvořák"], tokenizer)
+    <Extension: 1 new tokens>
+    >>> tokenizer.decode(tokenizer("Dvořák").input_ids)
+    'Dvořák</s>'
+    """
+    return Job(dataset, tokenizer, model, options_in(locals())).run()
+
+
+@explains_unknown_options
 def extend_and_tokenize(
-    dataset: Any,
-    tokenizer: Any,
-    model: Any = None,
+    dataset: AnyDataset,
+    tokenizer: AnyTokenizer,
+    model: AnyModel | None = None,
     *,
     target: str | None = None,
     max_length: int | None = None,
     preprocess: Preprocess | None = None,
-    **options: Unpack[ExtendOptions],
-) -> Any:
+    columns: Strings | None = None,
+    max_rows: int | None = None,
+    sample_size: int | None = 10_000,
+    segmenter: str | Segmenter | None = None,
+    num_proc: int | None = None,
+    min_word_count: int = 10,
+    max_words: int | None = 1000,
+    tokens: Strings = (),
+    exclude: Strings = (),
+    compress: int = 0,
+) -> AnyDataset:
     """Call `extend`, then return `dataset` tokenized, with its columns kept and no padding.
 
-    It encodes one string column or a pair, with `target` as the labels. Pass `preprocess`, a batched
-    function for `dataset.map`, for anything else.
+    Args:
+        dataset: A `datasets` object with one string column or a pair, or with any columns if `preprocess` is given.
+        tokenizer: The tokenizer to extend and to encode with.
+        model: The model that reads its ids.
+        target: A column that is scanned too, and encoded as the labels of an encoder-decoder model.
+        max_length: Truncate to this many tokens.
+        preprocess: Your own batched function for `dataset.map`, in place of `target` and `max_length`.
+        columns: The column or columns to read. By default, the one that holds the model's text.
+        max_rows: Read only the first examples. A stream that never ends needs it.
+        sample_size: The examples on which tokens are counted, or None for all. Loss is always counted on all.
+        segmenter: "jieba", "cantonese" or a function from text to words, for scripts without spaces.
+        num_proc: The processes that scan a `Dataset`.
+        min_word_count: A lost word that is seen this often becomes one token. Lost characters always do.
+        max_words: The most such words, best savings first, or None for no limit.
+        tokens: Words to have as single tokens, lost or not.
+        exclude: Characters or words that no new token may hold.
+        compress: Learn up to this many more tokens that shorten the text.
 
-    >>> dataset = extend_and_tokenize(dataset, tokenizer, model, columns="request", target="command")
+    >>> from datasets import Dataset
+    >>> from transformers import AutoTokenizer
+    >>> tokenizer = AutoTokenizer.from_pretrained("google-t5/t5-small")
+    >>> dataset = extend_and_tokenize(Dataset.from_dict({"text": ["a{b}"]}), tokenizer)
+    >>> tokenizer.decode(dataset[0]["input_ids"])
+    'a{b}</s>'
     """
-    settings = parse_options(options, ExtendOptions)
-    check_count("max_length", max_length, 1, optional=True)
-    view = TokenizerView(tokenizer)
-    _check_encodable(dataset, view, model, target, max_length, preprocess)
-    source = Split(train_split(dataset), settings.max_rows)
-    targets = [] if target is None else source.columns_to_learn_from([target])
-    columns = source.columns_to_learn_from(settings.columns, but=targets)
-    if preprocess is None:
-        preprocess = Encode(view.wrapper, columns, target, max_length)
-        for split in (splits_of(dataset) or {"": dataset}).values():
-            if not isinstance(split, Dataset) or len(split):
-                preprocess.check(Split(split))
-    plan = _plan(source, columns + targets, view, model, settings)
-    with applied(plan, model) as extension:
-        result = tokenized(dataset, preprocess, plan.new, settings.num_proc)
-    if not logger.hasHandlers():
-        logger.addHandler(logging.StreamHandler())
-    logger.info("%s", extension)
-    return result
-
-
-def _plan(source: Split, columns: list[str], view: TokenizerView, model: Any, options: Options) -> Plan:
-    check_extendable(view, model, options)
-    return make_plan(source, view, scan(source, columns, view, options), options, ALONE)
-
-
-def _check_encodable(
-    dataset: Any,
-    view: TokenizerView,
-    model: Any,
-    target: str | None,
-    max_length: int | None,
-    preprocess: Preprocess | None,
-) -> None:
-    if not isinstance(dataset, Dataset | DatasetDict | IterableDataset | IterableDatasetDict):
-        raise VocabExtenderError(
-            f"extend_and_tokenize takes a `datasets` object, not a {type(dataset).__name__}. Pass "
-            "Dataset.from_dict({'text': texts}), or call extend and tokenize yourself."
-        )
-    if preprocess is not None and (target is not None or max_length is not None):
-        raise VocabExtenderError("preprocess= does all the encoding, so move target= and max_length= into it.")
-    if preprocess is None and view.wrapper is None:
-        raise VocabExtenderError(
-            "A bare tokenizer cannot be called on a batch. Pass preprocess=, or wrap it with "
-            "PreTrainedTokenizerFast(tokenizer_object=tokenizer)."
-        )
-    config = getattr(model, "config", None)
-    if target is not None and config is not None and not getattr(config, "is_encoder_decoder", False):
-        raise VocabExtenderError(
-            "target= makes labels for an encoder-decoder model, and a decoder-only or encoder-only model cannot use "
-            "them. Join the two columns into one text, or build the labels in preprocess=."
-        )
+    job = TokenizingJob(dataset, tokenizer, model, options_in(locals()), target, max_length, preprocess)
+    job.run()
+    return job.tokenized

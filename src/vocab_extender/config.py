@@ -1,32 +1,38 @@
-"""The options that the public calls share, checked once."""
+"""What the public calls take: the types of their arguments, and their options, checked once."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from difflib import get_close_matches
+from functools import wraps
 from numbers import Integral
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeVar
 
 from .errors import VocabExtenderError
 
+if TYPE_CHECKING:
+    import torch
+    from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
+    from peft import PeftModel
+    from tokenizers import Tokenizer
+    from tokenizers.implementations import BaseTokenizer
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
+
+AnyDataset: TypeAlias = "Dataset | IterableDataset | DatasetDict | IterableDatasetDict"
+TextData: TypeAlias = "AnyDataset | torch.utils.data.Dataset | Iterable[str | Mapping[str, Any] | None]"
+AnyTokenizer: TypeAlias = "PreTrainedTokenizerBase | ProcessorMixin | Tokenizer | BaseTokenizer"
+AnyModel: TypeAlias = "PreTrainedModel | PeftModel"
+Strings = str | Iterable[str]
 Segmenter = Callable[[str], Iterable[str]]
+Preprocess = Callable[[Any], Mapping[str, Any]]
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+PLAN_OPTIONS = ("min_word_count", "max_words", "tokens", "exclude", "compress")
+"""The options that choose tokens. The others only say how to read the text."""
 
 
-class AuditOptions(TypedDict, total=False):
-    columns: str | Iterable[str] | None
-    max_rows: int | None
-    sample_size: int | None
-    segmenter: str | Segmenter | None
-    num_proc: int | None
-
-
-class ExtendOptions(AuditOptions, total=False):
-    min_word_count: int
-    max_words: int | None
-    tokens: str | Iterable[str]
-    compress: int
-
-
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Options:
     columns: tuple[str, ...] | None = None
     max_rows: int | None = None
@@ -36,6 +42,7 @@ class Options:
     min_word_count: int = 10
     max_words: int | None = 1000
     tokens: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
     compress: int = 0
 
     @property
@@ -43,21 +50,14 @@ class Options:
         return bool(self.tokens or self.compress)
 
 
-def parse_options(given: Mapping[str, Any], accepted: type) -> Options:
-    """Check keyword arguments against `AuditOptions` or `ExtendOptions`, and fill in the defaults."""
-    names = list(accepted.__annotations__)
-    for name in given:
-        if name not in names:
-            close = get_close_matches(name, names, n=1)
-            hint = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(names)}."
-            raise VocabExtenderError(f"There is no option {name!r} here. {hint}")
-    values = dict(given)
+def options_in(arguments: Mapping[str, Any]) -> Options:
+    """Pick the options out of a call's arguments, and check them."""
+    values = {field.name: arguments[field.name] for field in fields(Options) if field.name in arguments}
+    values |= {name: _strings(name, values[name]) for name in ("tokens", "exclude") if name in values}
     if values.get("columns") is not None:
         values["columns"] = _strings("columns", values["columns"])
         if not values["columns"]:
             raise VocabExtenderError("columns is empty. Name at least one column, or leave it out.")
-    if "tokens" in values:
-        values["tokens"] = _strings("tokens", values["tokens"])
     options = Options(**values)
     for name, least in ("max_rows", 1), ("sample_size", 1), ("num_proc", 1), ("max_words", 0):
         check_count(name, getattr(options, name), least, optional=True)
@@ -70,6 +70,21 @@ def parse_options(given: Mapping[str, Any], accepted: type) -> Options:
     return options
 
 
+def explains_unknown_options(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """A misspelt keyword is bad input like any other, so it gets our error and a suggestion."""
+    names = [name for name in inspect.signature(function).parameters if name != "self"]
+
+    @wraps(function)
+    def checked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        for name in sorted(kwargs.keys() - names):
+            close = get_close_matches(name, names, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(names)}."
+            raise VocabExtenderError(f"There is no option {name!r} here. {hint}")
+        return function(*args, **kwargs)
+
+    return checked
+
+
 def check_count(name: str, value: object, least: int, *, optional: bool = False) -> None:
     if value is None and optional:
         return
@@ -78,8 +93,8 @@ def check_count(name: str, value: object, least: int, *, optional: bool = False)
         raise VocabExtenderError(f"{name} must be a whole number of at least {least}{also}, not {value!r}.")
 
 
-def _strings(name: str, value: Any) -> tuple[str, ...]:
-    items = list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else [value]
+def _strings(name: str, value: object) -> tuple[str, ...]:
+    items: list[Any] = list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else [value]
     for item in items:
         if not isinstance(item, str) or any("\ud800" <= character <= "\udfff" for character in item):
             raise VocabExtenderError(f"{name} must be a string or strings of valid text, but holds {item!r}.")

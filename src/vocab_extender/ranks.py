@@ -1,14 +1,13 @@
-"""Sharing the callback's work between processes, so that one's failure stops them all."""
+"""Sharing a job between processes, so that one's failure stops them all."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
-from accelerate.utils import gather_object
-
-from .auditing.scan import Team
 from .errors import VocabExtenderError
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,22 +15,27 @@ class _Failure:
     message: str
 
 
-class Ranks(Team):
+@dataclass
+class Ranks:
     """All talk between ranks is one kind of gather. So a rank that fails can say so at whichever one comes next."""
 
-    def __init__(self, accelerator: Any) -> None:
-        self.rank, self.size = accelerator.process_index, accelerator.num_processes
-        self._all_know = False
+    rank: int = 0
+    size: int = 1
+    _all_know: bool = False
 
-    def gather(self, value: Any) -> list[Any]:
-        values = gather_object([value]) if self.size > 1 else [value]
+    def gather(self, value: Value) -> list[Value]:
+        if self.size == 1:
+            return [value]
+        from accelerate.utils import gather_object  # It imports torch, which an audit does not need.
+
+        values = gather_object([value])
         for rank, item in enumerate(values):
             if isinstance(item, _Failure):
                 self._all_know = True
                 raise VocabExtenderError(f"Process {rank} failed: {item.message}")
         return values
 
-    def require_same(self, value: Any, problem: str) -> None:
+    def require_same(self, value: object, problem: str) -> None:
         if any(other != value for other in self.gather(value)):
             self._all_know = True
             raise VocabExtenderError(problem)
@@ -42,6 +46,7 @@ class Ranks(Team):
             yield
             self.gather(None)
         except Exception as error:
-            if self.size > 1 and not self._all_know:
-                gather_object([_Failure(str(error) if isinstance(error, VocabExtenderError) else repr(error))])
+            if not self._all_know:
+                with suppress(VocabExtenderError):
+                    self.gather(_Failure(str(error) if isinstance(error, VocabExtenderError) else repr(error)))
             raise

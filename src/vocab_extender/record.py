@@ -1,7 +1,9 @@
-"""The record of past extensions, which `save_pretrained` keeps in tokenizer_config.json."""
+"""The three records that stock files carry for us: the tokenizer's, the model's and the checkpoint's."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from .errors import VocabExtenderError
@@ -20,24 +22,43 @@ class Round:
     """The `compress=` that has been served, by the digest of the text that it learned from."""
 
 
-def read_record(config: Mapping[str, Any]) -> tuple[Round, ...]:
-    """The rounds in a tokenizer's `init_kwargs`, or in its saved form."""
-    record = config.get(KEY)
-    if record is None:
-        return ()
-    if record["version"] > VERSION:
+def tokens_of(rounds: Sequence[Round]) -> list[NewToken]:
+    return [token for entry in rounds for token in entry.tokens]
+
+
+def digest_of(tokens: Sequence[NewToken]) -> str:
+    """Identifies what the new ids mean."""
+    return hashlib.sha256(json.dumps([(token.id, token.text) for token in tokens]).encode()).hexdigest()[:16]
+
+
+def check_version(owner: str, version: int, newest: int = VERSION) -> None:
+    if version > newest:
         raise VocabExtenderError(
-            f"This tokenizer's extension record has format {record['version']}, and this release reads up to "
-            f"{VERSION}. Upgrade vocab-extender."
+            f"{owner} has format {version}, and this release reads up to {newest}. Upgrade vocab-extender."
         )
+
+
+def read_rounds(tokenizer_config: Mapping[str, Any]) -> tuple[Round, ...]:
+    """The rounds in a tokenizer's `init_kwargs`, or in its saved form."""
+    record = tokenizer_config.get(KEY) or tokenizer_record(())
+    check_version("This tokenizer's extension record", record["version"])
     return tuple(Round(tuple(map(_read_token, entry["tokens"])), entry["compressed"]) for entry in record["rounds"])
 
 
-def as_json(rounds: tuple[Round, ...]) -> dict[str, Any]:
-    entries = [
-        {"compressed": dict(entry.compressed), "tokens": list(map(_token_as_json, entry.tokens))} for entry in rounds
-    ]
+def tokenizer_record(rounds: Sequence[Round]) -> dict[str, Any]:
+    entries = [{"compressed": dict(r.compressed), "tokens": list(map(_token_as_json, r.tokens))} for r in rounds]
     return {"version": VERSION, "rounds": entries}
+
+
+def read_model_record(config: object) -> tuple[int, str]:
+    """How many new tokens the model has rows for, and their digest."""
+    record = getattr(config, KEY, None) or model_record(())
+    check_version("The model's extension record", record["version"])
+    return record["tokens"], record["digest"]
+
+
+def model_record(tokens: Sequence[NewToken]) -> dict[str, Any]:
+    return {"version": VERSION, "tokens": len(tokens), "digest": digest_of(tokens)}
 
 
 def _read_token(saved: Mapping[str, Any]) -> NewToken:
@@ -46,5 +67,5 @@ def _read_token(saved: Mapping[str, Any]) -> NewToken:
 
 
 def _token_as_json(token: NewToken) -> dict[str, Any]:
-    # The file is written with one value a line, so the pieces go in one string.
-    return asdict(token) | {"pieces": " ".join(map(str, token.pieces))}
+    pieces = " ".join(map(str, token.pieces))  # One string, since the file is written with one value a line.
+    return {"text": token.text, "id": token.id, "count": token.count, "pieces": pieces, "basis": token.basis}

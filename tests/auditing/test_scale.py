@@ -7,9 +7,11 @@ from datasets import Dataset, Features, IterableDataset, Value, load_dataset, lo
 from helpers import CLEAN, LOSSY, ids, make_tokenizer, python
 
 from vocab_extender import VocabExtenderError, audit, extend
+from vocab_extender._compat import reads_tables
 from vocab_extender.auditing import counts
 from vocab_extender.corpus import batches
-from vocab_extender.corpus.split import Split, reads_tables
+from vocab_extender.corpus.corpus import Corpus
+from vocab_extender.corpus.split import Split
 
 TEXTS = [f"{text} {'ab' * (index % 7)}" for index, text in enumerate((CLEAN + LOSSY) * 150)]
 
@@ -94,7 +96,7 @@ def test_past_the_cap_rare_words_are_dropped_and_the_rest_stays_exact(monkeypatc
 def test_batches_are_sized_by_bytes():
     texts = ["short"] * 100 + ["a book " * 100_000] * 12
     for data in texts, Dataset.from_dict({"text": texts}):
-        sizes = [batch.columns["text"].texts.nbytes for batch in Split(data).batches(["text"])]
+        sizes = [batch.columns["text"].texts.nbytes for batch in Corpus(Split(data), ["text"]).batches()]
         assert len(sizes) > 2 and max(sizes) < 2 * batches.BATCH_BYTES
 
 

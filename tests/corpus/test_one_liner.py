@@ -4,7 +4,7 @@ from datasets import Dataset, DatasetDict, IterableDataset, load_from_disk
 from helpers import CLEAN, LOSSY, make_model, make_tokenizer
 
 from vocab_extender import VocabExtenderError, extend, extend_and_tokenize
-from vocab_extender.retokenize.fingerprint import fingerprint_of
+from vocab_extender._compat import fingerprint_of
 
 DATA = Dataset.from_dict({"a": LOSSY, "b": CLEAN, "label": [0, 1, 0, 1]})
 

@@ -8,7 +8,9 @@ from helpers import make_model, make_tokenizer
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from vocab_extender import NewToken
-from vocab_extender.embeddings.edit import prepare_growth
+from vocab_extender.embeddings.edit import ModelEdit
+from vocab_extender.record import Round
+from vocab_extender.undo import all_or_nothing
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -18,7 +20,8 @@ def grow(model):
     pieces = [(3, 4, 5), (3, 4, 5), (9,), tuple(range(10, 26)), tuple(range(4, 20))]
     bases = ["spelling", "spelling", "description", "usage", "usage"]
     tokens = [NewToken(f"t{i}", size + i, 1, *start) for i, start in enumerate(zip(pieces, bases, strict=True))]
-    prepare_growth(model, [tokens], size).apply()
+    with all_or_nothing() as undo:
+        ModelEdit(model, [Round(tuple(tokens), {})], size).commit(undo)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -113,12 +113,12 @@ def test_the_quick_byte_level_route_gives_the_tokenizers_own_words_and_ids(texts
     texts = [*texts, "a<|im_end|> b"]
     words = learning_sample.count_words(view, texts)
     assert words == Counter(word for words in view.pre_tokens(texts) for word in words)
-    quick = learning_sample.encode_byte_level(view.family.model, smol_editor(), list(words))
+    quick = learning_sample.encode_byte_level(view.family.vocabulary, smol_editor(), list(words))
     assert [part.tolist() for part in quick] == [
-        part.tolist() for part in learning_sample.encode_words(view.family.model, words)
+        part.tolist() for part in learning_sample.encode_words(view.family.vocabulary, words)
     ]
 
 
 @cache
 def smol_editor():
-    return TokenizerView(shared(SMOL)).family.edit({})
+    return TokenizerView(shared(SMOL)).family.editor({})

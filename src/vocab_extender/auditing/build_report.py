@@ -29,58 +29,64 @@ class _Part:
     costs: WordCosts
 
 
-def report_of(scan: Counts, view: TokenizerView) -> Report:
-    return _Reporter(view, {"": scan}).split("")
+def report_of(totals: Counts, view: TokenizerView) -> Report:
+    return _Reporter(view, {"": totals}).split("")
 
 
-def report_of_splits(scans: Mapping[str, Counts], view: TokenizerView) -> Report:
-    return _Reporter(view, scans).everything()
+def report_of_splits(splits_counts: Mapping[str, Counts], view: TokenizerView) -> Report:
+    return _Reporter(view, splits_counts).everything()
 
 
 class _Reporter:
-    def __init__(self, view: TokenizerView, scans: Mapping[str, Counts]) -> None:
-        self.scans = scans
+    def __init__(self, view: TokenizerView, splits_counts: Mapping[str, Counts]) -> None:
+        self.splits_counts = splits_counts
         self.plain = PlainPath(view)
         self.explainer = Explainer(view)
-        self.lossy = {split: inspect(scan.sample.lossy_excerpts, self.plain) for split, scan in scans.items()}
+        self.lossy = {
+            split: inspect(totals.sample.lossy_excerpts, self.plain) for split, totals in splits_counts.items()
+        }
         self.parts = {
-            (split, column): _part(scan, column, view) for split, scan in scans.items() for column in scan.columns
+            (split, column): _part(totals, column, view)
+            for split, totals in splits_counts.items()
+            for column in totals.columns
         }
 
     def split(self, name: str) -> Report:
         return self._with_columns([name])
 
     def everything(self) -> Report:
-        splits = {name: self.split(name) for name in self.scans}
+        splits = {name: self.split(name) for name in self.splits_counts}
         total = self._with_columns(list(splits)) if len(splits) > 1 else next(iter(splits.values()))
         return replace(total, splits=splits)
 
     def _with_columns(self, splits: list[str]) -> Report:
-        names = dict.fromkeys(name for split in splits for name in self.scans[split].columns)
-        columns = {name: self._report([s for s in splits if name in self.scans[s].columns], name) for name in names}
+        names = dict.fromkeys(name for split in splits for name in self.splits_counts[split].columns)
+        columns = {
+            name: self._report([s for s in splits if name in self.splits_counts[s].columns], name) for name in names
+        }
         total = self._report(splits, None) if len(columns) > 1 else next(iter(columns.values()))
         return replace(total, columns=columns)
 
     def _report(self, splits: Sequence[str], column: str | None) -> Report:
         """The report of one column, or of all of them, over these splits."""
         parts = [part for (s, c), part in self.parts.items() if s in splits and column in (None, c)]
-        scans = [self.scans[split] for split in splits]
+        splits_counts = [self.splits_counts[split] for split in splits]
         counts = total_of([part.counts for part in parts])
         groups: list[tuple[Sequence[LossyText], int]] = [
             (
                 [item for item in self.lossy[split] if column in (None, item.excerpt.column)],
-                (scan if column is None else scan.columns[column]).num_lossy,
+                (totals if column is None else totals.columns[column]).num_lossy,
             )
-            for split, scan in zip(splits, scans, strict=True)
+            for split, totals in zip(splits, splits_counts, strict=True)
         ]
         costs = WordCosts()
         for part in parts:
             costs.merge(part.costs)
         fragmentation = costs.summary()
         lost = by_count(counts.lost)
-        sampled = sum(min(scan.sample.size or scan.num_examples, scan.num_examples) for scan in scans)
+        sampled = sum(min(totals.sample.size or totals.num_examples, totals.num_examples) for totals in splits_counts)
         return Report(
-            num_rows=sum(scan.num_examples for scan in scans),
+            num_rows=sum(totals.num_examples for totals in splits_counts),
             num_rows_with_loss=sum(examples for _, examples in groups),
             num_unk_tokens=counts.unk_tokens,
             num_tokens=sum(part.num_tokens for part in parts),
@@ -98,7 +104,7 @@ class _Reporter:
 
 
 def _readable_words(counts: ColumnCounts) -> dict[str, int]:
-    """As `by_count` orders them, without the tally's leading space. There can be a million, so Arrow does it."""
+    """As `by_count` orders them, without the counts' leading space. There can be a million, so Arrow does it."""
     keys = pa.array(list(counts.words), pa.large_string())
     words = pc.if_else(pc.equal(keys, " "), keys, pc.utf8_ltrim(keys, " "))
     table = pa.table({"word": words, "n": np.fromiter(counts.words.values(), np.int64)})
@@ -107,8 +113,8 @@ def _readable_words(counts: ColumnCounts) -> dict[str, int]:
     return dict(zip(table["word"].to_numpy().tolist(), table["n_sum"].to_numpy().tolist(), strict=True))
 
 
-def _part(scan: Counts, column: str, view: TokenizerView) -> _Part:
-    sample, counts = scan.sample, scan.columns[column]
+def _part(totals: Counts, column: str, view: TokenizerView) -> _Part:
+    sample, counts = totals.sample, totals.columns[column]
     if sample.size is None:
         costs = sample.word_costs.get(column, WordCosts())
         return _Part(counts, costs.tokens, False, costs)

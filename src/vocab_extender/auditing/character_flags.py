@@ -12,6 +12,7 @@ import numpy as np
 import regex
 from tokenizers import normalizers
 
+from .._compat import set_state
 from ..characters import UNSPACED
 from ..tokenizer.components import Step
 from ..tokenizer.view import TokenizerView
@@ -35,22 +36,22 @@ _JOINS = regex.compile(r"[\p{M}\p{GCB=Extend}\p{GCB=SpacingMark}\p{GCB=ZWJ}\p{GC
 
 
 def flags_for(view: TokenizerView) -> "CharacterFlags | None":
-    """A screen for the tokenizer, or None where looking at single characters cannot be shown sound."""
+    """Flags for the tokenizer, or None where looking at single characters cannot be shown sound."""
     if view.has_python or (view.byte_level and view.space_marker):
         return None
     edits = [step for step in view.normalizer_steps if step["type"] not in _LOCAL | _COMPOSING]
-    if edits and view.family.max_word_length is not None:
+    if edits and view.family.max_word_length:
         return None  # They could change the length of a word.
     if not all(map(_is_simple_edit, edits)):
         return None
-    screen = CharacterFlags(view, edits)
+    characters = CharacterFlags(view, edits)
     # What the tokenizer itself puts into the text must be safe, too.
     for character in "".join(step.get("content", "") + step.get("prepend", "") for step in edits) + view.space_marker:
-        kept = screen.normalize(character) == character or character == view.space_marker
+        kept = characters.normalize(character) == character or character == view.space_marker
         if character != " " and not (kept and all(map(view.family.never_loses, view.spell(character)))):
             return None
-    screen.probe([ord(" ")])
-    return None if screen.flags[ord(" ")] & SUSPECT else screen
+    characters.probe([ord(" ")])
+    return None if characters.flags[ord(" ")] & SUSPECT else characters
 
 
 def _is_simple_edit(step: Step) -> bool:
@@ -73,7 +74,7 @@ class CharacterFlags:
         # Edits of several characters only swap text for constants, so the probe leaves them out.
         steps = [s for s in view.normalizer_steps if s not in edits or len(s.get("pattern", {}).get("String", "")) == 1]
         probe = normalizers.Sequence([])
-        probe.__setstate__(json.dumps({"type": "Sequence", "normalizers": steps}).encode())
+        set_state(probe, json.dumps({"type": "Sequence", "normalizers": steps}).encode())
         self.normalize = probe.normalize_str if steps else str
         self._composes = any(step["type"] in _COMPOSING for step in steps)
         self._edited = set("".join(step.get("pattern", {}).get("String", "") for step in edits))
@@ -89,7 +90,7 @@ class CharacterFlags:
         self._isolates = (
             kinds == ["BertPreTokenizer"]
             and not (edits or self._composes or any(token.single_word for token in view.added))
-            and view.family.max_word_length is not None
+            and view.family.greedy
         )
         # Padding that a normalizer puts around a Han character cannot match a space in the text.
         phrases = [token.content for token in view.added] if self._isolates else spellings

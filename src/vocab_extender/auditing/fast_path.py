@@ -28,14 +28,14 @@ def counts_by_character(histogram: np.ndarray) -> dict[str, int]:
 
 
 class FastPath:
-    def __init__(self, screen: CharacterFlags, plain: PlainPath) -> None:
-        self.screen = screen
+    def __init__(self, characters: CharacterFlags, plain: PlainPath) -> None:
+        self.characters = characters
         self.plain = plain
-        self.view = screen.view
-        screen.probe(range(128))
-        flags = screen.flags[:128]
+        self.view = characters.view
+        characters.probe(range(128))
+        flags = characters.flags[:128]
         printable = np.array(
-            [chr(point).isprintable() and len(screen.normalize(chr(point))) == 1 for point in range(128)]
+            [chr(point).isprintable() and len(characters.normalize(chr(point))) == 1 for point in range(128)]
         )
         classes = np.where(printable & (flags & ~np.uint8(BREAK | ROUGH) == 0), flags & BREAK > 0, _LOOK)
         self._byte_classes = bytes(classes.tolist() + [_LOOK] * 128)
@@ -45,7 +45,7 @@ class FastPath:
         classes = bytes_of(texts).to_pybytes().translate(self._byte_classes)
         starts = offsets_of(texts)[:-1] - offsets_of(texts)[0]
         mask = np.maximum.reduceat(np.frombuffer(classes, np.uint8), starts) == _LOOK
-        if self.view.family.max_word_length is not None:
+        if self.view.family.max_word_length:
             run = bytes([_ASCII_SAFE]) * self._longest_safe_word()
             found = []
             position = classes.find(run)
@@ -67,13 +67,13 @@ class FastPath:
         counts: ColumnCounts,
     ) -> np.ndarray:
         """Add the losses but those of `count_solos`, and return a mask of the strings that have any."""
-        self.screen.probe_new(histogram)
-        flags = self.screen.flags.take(points)
+        self.characters.probe_new(histogram)
+        flags = self.characters.flags.take(points)
         starts = np.cumsum(lengths) - lengths
         summary = np.bitwise_or.reduceat(flags, starts)
         lossy = summary & SOLO > 0
         closer = summary & (SUSPECT | LOST | RUN) > 0
-        if self.view.family.max_word_length is not None:
+        if self.view.family.max_word_length:
             # A word over the limit covers some block of half its length that holds no break.
             block = max(self._longest_safe_word() // 2, 1)
             blocks = (flags[: len(flags) // block * block] & BREAK).reshape(-1, block)
@@ -84,7 +84,7 @@ class FastPath:
 
     def count_solos(self, histogram: np.ndarray, counts: ColumnCounts) -> None:
         """Add the losses of the characters that are always a lost word of their own."""
-        if solos := counts_by_character(histogram * (self.screen.flags[: len(histogram)] & SOLO > 0)):
+        if solos := counts_by_character(histogram * (self.characters.flags[: len(histogram)] & SOLO > 0)):
             counts.lost.update(solos)
             counts.unk_tokens += sum(solos.values())
             counts.causes["unknown"] += sum(solos.values())
@@ -92,12 +92,11 @@ class FastPath:
             counts.add_words((lead + character, count) for character, count in solos.items())
 
     def _longest_safe_word(self) -> int:
-        assert self.view.family.max_word_length is not None
-        return max((self.view.family.max_word_length - 1) // self.screen.expansion, 1)  # One may be a marker.
+        return max((self.view.family.max_word_length - 1) // self.characters.expansion, 1)  # One may be a marker.
 
     def _count_stretches(self, texts: pa.LargeStringArray, lengths: np.ndarray, counts: ColumnCounts) -> np.ndarray:
         joined = CodePoints(texts)
-        flags = self.screen.flags.take(joined.points)
+        flags = self.characters.flags.take(joined.points)
         cell_starts = np.cumsum(lengths) - lengths
         opens = flags & BREAK > 0
         opens[cell_starts] = True
@@ -106,7 +105,7 @@ class FastPath:
         summary = np.bitwise_or.reduceat(flags, starts)
 
         suspect = (summary & SUSPECT > 0) | (summary & (LOST | ROUGH) == LOST | ROUGH)
-        if self.view.family.max_word_length is not None:
+        if self.view.family.max_word_length:
             suspect |= ends - starts >= self._longest_safe_word()
         lossy = ~suspect & (summary & (LOST | RUN) > 0)
         if lossy.any():

@@ -84,7 +84,7 @@ class Explainer:
     def _alphabet_was_cut(self, counts: ColumnCounts) -> bool:
         view = self.view
         published = view.wrapper is not None and type(view.wrapper).__name__ != "TokenizersBackend"
-        if view.byte_level or published or type(view.family.original).__name__ == "Unigram":
+        if view.byte_level or published or not view.family.trainer_limits_alphabet:
             return False
         # At any other limit, the sign is that what was kept is all commoner than what was lost.
         kept = [counts.seen[c] for c in self._alphabet if not c.isascii() and c != view.space_marker]

@@ -62,7 +62,7 @@ def _example(excerpt: Excerpt, plain: PlainPath) -> Example:
         if added or not (loss := plain.loss_of(word)):
             continue
         whole = range(start, end)
-        if view.family.max_word_length is None:  # Only WordPiece loses the rest of the word as well.
+        if not view.family.greedy:
             images = (view.readable("".join(words)).strip(" ") for words in view.pre_tokens(text[start:end]))
             exact = [i for i, image in zip(whole, images, strict=True) if set(image) & set(loss.characters)]
             marked.update(exact or (i for i in whole if text[i] != " "))

@@ -1,74 +1,60 @@
-"""Driving a scanner over a split: through `datasets.map`, a stream or a Python iterable."""
+"""Driving a scanner over a corpus: through `datasets.map`, a stream or a Python iterable."""
 
 import pickle
 import uuid
-import warnings
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import multiprocess
-import numpy as np
 import pyarrow as pa
 from datasets import Dataset
 from datasets.utils import tqdm
 
+from .._compat import shard_ends
 from ..config import Options
-from ..corpus.batches import table_batches
-from ..corpus.split import TABLE_EXAMPLES, Split
+from ..corpus.batches import TEXT, table_batches
+from ..corpus.corpus import TABLE_EXAMPLES, Corpus
+from ..errors import warn
+from ..ranks import Ranks
 from ..tokenizer.view import TokenizerView
 from .counts import ColumnCounts, Counts
+from .sample import Sample
 from .scanner import Scanner
 
 # Forked workers find their scanner here. Pickling one would be slow, or impossible with Python components.
 _SCANNERS: dict[str, Scanner] = {}
 
 
-class Team:
-    """The processes that share a scan. This one works alone."""
-
-    rank = 0
-    size = 1
-
-    def gather(self, value: Any) -> list[Any]:
-        return [value]
-
-
-ALONE = Team()
-
-
 def scan(
-    source: Split,
-    columns: Sequence[str] | None,
-    view: TokenizerView,
-    options: Options,
-    team: Team = ALONE,
-    repaired: Counts | None = None,
+    corpus: Corpus | None, view: TokenizerView, options: Options, ranks: Ranks, repaired: Counts | None = None
 ) -> Counts:
-    """Count a split. `repaired` is its scan from before a change that cannot affect examples without loss."""
-    sized = isinstance(source.dataset, Dataset)
+    """Count a corpus. `repaired` is its counts from before a change that cannot affect examples without loss."""
+    if corpus is None:
+        return Counts(Sample(None), columns={TEXT: ColumnCounts()})
+    split, columns = corpus.split, corpus.columns
+    sized = isinstance(split.dataset, Dataset)
     only = repaired.lossy_examples() if repaired and sized else None
-    scanner = Scanner(view, options, len(source.dataset) if sized else None, only)
+    scanner = Scanner(view, options, len(split.dataset) if sized else None, only)
     num_proc = _usable_processes(options.num_proc, sized)
     if sized:
-        mine = _map(source.dataset.select_columns(columns), scanner, num_proc, team)
+        mine = _map(split.dataset.select_columns(columns), scanner, num_proc, ranks)
     else:
-        total = source.max_rows or (len(source.dataset) if isinstance(source.dataset, Sequence) else None)
-        with tqdm(total=total, desc="Auditing", unit=" examples", disable=team.rank > 0) as bar:
-            for index, batch in enumerate(source.batches(columns)):
-                if index % team.size == team.rank:
+        total = split.max_rows or (len(split.dataset) if isinstance(split.dataset, Sequence) else None)
+        with tqdm(total=total, desc="Auditing", unit=" examples", disable=ranks.rank > 0) as bar:
+            for index, batch in enumerate(corpus.batches()):
+                if index % ranks.size == ranks.rank:
                     scanner.add(batch)
                 bar.update(batch.num_examples)
         mine = [scanner.finish()]
-    result, *others = [part for parts in team.gather(mine) for part in parts]
+    result, *others = [part for parts in ranks.gather(mine) for part in parts]
     for other in others:
         result.merge(other)
 
     for name in columns or ():
-        if name not in result.columns and source.schema is None:
-            raise source.not_text(name)
-    if not result.columns and source.schema is None:
-        raise source.no_text()
+        if name not in result.columns and split.schema is None:
+            raise split.not_text(name)
+    if not result.columns and split.schema is None:
+        raise split.no_text()
     result.columns = {name: result.columns.get(name, ColumnCounts()) for name in columns or result.columns}
     for name, counts in result.columns.items():
         counts.cap_words()
@@ -87,22 +73,21 @@ def _usable_processes(num_proc: int | None, sized: bool) -> int:
         reason = "workers inherit the tokenizer by forking, which is not this Python's start method"
     else:
         return num_proc or 1
-    warnings.warn(f"num_proc is ignored: {reason}.", stacklevel=2)
+    warn(f"num_proc is ignored: {reason}.")
     return 1
 
 
-def _map(dataset: Dataset, scanner: Scanner, num_proc: int, team: Team) -> list[Counts]:
-    offset, stop = (len(dataset) * rank // team.size for rank in (team.rank, team.rank + 1))
+def _map(dataset: Dataset, scanner: Scanner, num_proc: int, ranks: Ranks) -> list[Counts]:
+    offset, stop = (len(dataset) * rank // ranks.size for rank in (ranks.rank, ranks.rank + 1))
     if offset == stop:
         return []
-    share = dataset.select(range(offset, stop)) if team.size > 1 else dataset
+    share = dataset.select(range(offset, stop)) if ranks.size > 1 else dataset
     num_proc = min(num_proc, len(share))
-    ends = np.cumsum([len(share) // num_proc + (i < len(share) % num_proc) for i in range(num_proc)])
     key = uuid.uuid4().hex
     _SCANNERS[key] = scanner
     try:
         results = share.map(
-            partial(_scan_table, key, offset, set(ends.tolist()) if num_proc > 1 else set()),
+            partial(_scan_table, key, offset, shard_ends(len(share), num_proc) if num_proc > 1 else set()),
             batched=True,
             batch_size=TABLE_EXAMPLES,
             with_indices=True,

@@ -37,8 +37,8 @@ class Scanner:
         self.num_examples = num_examples
         self.segmenter = options.segmenter and load_segmenter(options.segmenter)
         self.plain = PlainPath(view)
-        screen = flags_for(view)
-        self.fast = screen and FastPath(screen, self.plain)
+        flags = flags_for(view)
+        self.fast = flags and FastPath(flags, self.plain)
         self._start()
 
     def _start(self) -> None:

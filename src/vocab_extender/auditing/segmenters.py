@@ -37,7 +37,7 @@ def load_segmenter(segmenter: str | Segmenter) -> Segmenter:
 def count_words(
     examples: Iterable[tuple[int, str]], segmenter: Segmenter, plain: PlainPath, counts: ColumnCounts
 ) -> None:
-    """Add the segmenter's lost words in these texts to the tally."""
+    """Add the segmenter's lost words in these texts to the counts."""
     view = plain.view
     # One stretch at a time, since a segmenter may join words across a space.
     stretches = [(example, stretch) for example, text in examples for stretch in text.split()]

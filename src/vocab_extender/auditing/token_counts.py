@@ -17,15 +17,15 @@ def count_tokens(view: TokenizerView, texts: Sequence[str], *, exact: bool = Tru
 
     Most of the work is then in the words that occur once. If an estimate will do, some stand for the rest.
     """
-    screen = flags_for(view)
-    drops_spaces = screen is not None and screen.parts_at_spaces
+    flags = flags_for(view)
+    drops_spaces = flags is not None and flags.parts_at_spaces
     if not drops_spaces and not _cuts_before_words(view):
         return _encode(view, Counter(texts))
     total = 0
     pieces: Counter[str] = Counter()
     words: Counter[str] = Counter()
     for text in texts:
-        if screen and screen.isolates_han and not text.isascii():  # Each is one token, known or not.
+        if flags and flags.isolates_han and not text.isascii():  # Each is one token, known or not.
             rest, runs = _HAN.subn(" ", text)
             total += len(text) - len(rest) + runs
             text = rest

@@ -1,17 +1,16 @@
 """The command's options and exit codes. Heavy imports wait until a command runs, so that `--help` is quick."""
 
 import json
-import re
 import sys
 import tempfile
 import warnings
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from ..config import AuditOptions, ExtendOptions, parse_options
+from ..config import PLAN_OPTIONS, Options, TextData, options_in
 from ..errors import VocabExtenderError
 
 UNDER_THE_GATE, BAD_INPUT = 1, 2
@@ -26,7 +25,7 @@ app = typer.Typer(
 
 
 Data = Annotated[
-    list[str],
+    list[str] | None,
     Argument(
         metavar="DATA...",
         help="Text, CSV, TSV, JSON, JSON Lines, Parquet or Arrow files, compressed or not. Or globs, a "
@@ -70,16 +69,17 @@ def audit(
         raise VocabExtenderError(f"--min-coverage is a share from 0 to 1, such as 0.99, not {min_coverage}.")
     if output is not None and output.suffix.lower() not in (".json", ".html", ".htm"):
         raise VocabExtenderError(f"--output must end in .json or .html, and {output} does not.")
-    options = _library_options(context, AuditOptions)
-    from .. import api
+    options = _library_options(context)
+    from ..api import audit
     from ..report import html, terminal
     from ..report.results import write_text
     from .models import load_tokenizer
 
+    reading = {name: value for name, value in vars(options).items() if name not in PLAN_OPTIONS}
     with tempfile.TemporaryDirectory() as scratch:
         dataset = _load(context, scratch)
         tokenizers = {name: load_tokenizer(name) for name in tokenizer}
-        reports = {name: api.audit(dataset, item, **options).to_dict() for name, item in tokenizers.items()}
+        reports = {name: audit(dataset, item, **reading).to_dict() for name, item in tokenizers.items()}
     first, *others = reports.values()
     text = json.dumps(reports if others else first, indent=1)
     if output is not None:
@@ -93,7 +93,7 @@ def audit(
 @app.command()
 def extend(
     context: typer.Context,
-    data: Data,
+    data: Data = None,
     model: Annotated[str | None, Option(help="A Hub name or a folder, with its tokenizer.")] = None,
     tokenizer: Annotated[str | None, Option(help="The tokenizer alone, or one other than the model's.")] = None,
     output: Annotated[Path | None, Option(help="The folder to write.")] = None,
@@ -106,6 +106,14 @@ def extend(
         list[str] | None,
         Option("--token", "--tokens", help="A word to add. Repeat for more."),
     ] = None,
+    tokens_file: Annotated[Path | None, Option(help="A text file with one word to add on each line.")] = None,
+    exclude: Annotated[
+        list[str] | None, Option(help="A character or word that gets no token. Repeat for more.")
+    ] = None,
+    save_plan: Annotated[
+        Path | None, Option(help="Write the plan to this file, for review. Needs no --output.")
+    ] = None,
+    plan: Annotated[Path | None, Option(help="Apply this saved plan, in place of choosing tokens.")] = None,
     compress: Annotated[int, Option(help="Learn this many tokens that shorten the text.")] = 0,
     columns: Columns = None,
     split: Split = None,
@@ -121,51 +129,57 @@ def extend(
     """Write a tokenizer and model that lose none of your data."""
     if (name := tokenizer or model) is None:
         raise VocabExtenderError("Name what to extend, with --model or --tokenizer.")
-    if output is None and not dry_run:
-        raise VocabExtenderError("Name the folder to write with --output, or pass --dry-run.")
-    options = _library_options(context, ExtendOptions)
-    from .. import api
+    if output is None and save_plan is None and not dry_run:
+        raise VocabExtenderError("Name the folder to write with --output, or pass --dry-run or --save-plan.")
+    if not (data or plan or tokens or tokens_file):
+        raise VocabExtenderError("There is nothing to add. Name DATA to learn from, --token, --tokens-file or --plan.")
+    from ..job import Job
+    from ..planning.plan import Plan
     from ..report import terminal
+    from ..report.results import REPORT_NAME
+    from .data import read_words
     from .models import load_model, load_tokenizer
     from .output import new_folder
 
-    with (
-        new_folder(None if dry_run else output, overwrite) as folder,
-        tempfile.TemporaryDirectory() as scratch,
-    ):
-        dataset = _load(context, scratch)
-        parts = [load_tokenizer(name), *([load_model(model)] if model else [])]
-        extension = api.extend(dataset, *parts, **options)
+    options = _library_options(
+        context, tokens=[*(tokens or ()), *(read_words(tokens_file, encoding) if tokens_file else ())]
+    )
+    given = Plan.load(plan) if plan else None
+    with new_folder(None if dry_run else output, overwrite) as folder, tempfile.TemporaryDirectory() as scratch:
+        parts = load_tokenizer(name), load_model(model) if model else None
+        job = Job(_load(context, scratch) if data else None, *parts, options, given)
+        extension = job.run()
+        if save_plan is not None:
+            job.applied_plan.save(save_plan)
         if folder is not None:
-            for part in parts:
+            for part in filter(None, parts):
                 part.save_pretrained(folder)
             for suffix in "json", "html":
-                extension.save(folder / f"vocab_report.{suffix}")
-    _show(json.dumps(extension.to_dict(), indent=1) if as_json else terminal.renderable(extension.to_dict()))
-    _say("Dry run: nothing was written." if dry_run else f"Wrote {output}")
+                extension.save(folder / f"{REPORT_NAME}.{suffix}")
+    shown = extension if folder else job.applied_plan
+    _show(json.dumps(extension.to_dict(), indent=1) if as_json else terminal.renderable(shown.to_dict()))
+    written = [str(path) for path in (save_plan, folder and output) if path]
+    _say(f"Wrote {' and '.join(written)}" if written else "Dry run: nothing was written.")
 
 
-def _library_options(context: typer.Context, accepted: type) -> dict[str, Any]:
-    options = {
-        name: context.params[name] for name in accepted.__annotations__ if context.params[name] not in (None, (), [])
-    }
-    for name in {"sample_size", "max_words"} & set(options):
-        text = options[name].lower()
+def _library_options(context: typer.Context, **more: object) -> Options:
+    values = {name: value for name, value in (context.params | more).items() if value not in (None, (), [])}
+    for name in {"sample_size", "max_words"} & set(values):
+        text = str(values[name]).lower()
         if text not in ("all", "none") and not text.isdecimal():
             raise VocabExtenderError(f"--{name.replace('_', '-')} takes a whole number or 'all', not {text!r}.")
-        options[name] = int(text) if text.isdecimal() else None
-    parse_options(options, accepted)
-    return options
+        values[name] = int(text) if text.isdecimal() else None
+    return options_in(values)
 
 
-def _load(context: typer.Context, scratch: str) -> Any:
+def _load(context: typer.Context, scratch: str) -> TextData:
     from .data import Reading, load_data
 
     settings = {name: context.params[name] for name in Reading.__annotations__ if name != "scratch"}
     return load_data(context.params["data"], Reading(Path(scratch), **settings))
 
 
-def _show(result: Any) -> None:
+def _show(result: object) -> None:
     from rich.console import Console
 
     print(result) if isinstance(result, str) else Console(width=None if sys.stdout.isatty() else 110).print(result)
@@ -183,5 +197,5 @@ def main() -> None:
     try:
         app()
     except (VocabExtenderError, OSError) as error:
-        _say("Error: " + re.sub(r"such as columns=\[(.*?)\]", r"such as --column \1", str(error)))
+        _say(f"Error: {getattr(error, 'for_command', '') or error}")
         sys.exit(BAD_INPUT)

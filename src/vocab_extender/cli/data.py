@@ -10,12 +10,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import datasets
 import fsspec
 from fsspec.utils import infer_compression
 
+from ..config import AnyDataset
 from ..errors import VocabExtenderError
 from .delimited import read_table
 
@@ -40,17 +41,24 @@ class Reading:
     max_rows: int | None
 
 
-def load_data(arguments: Sequence[str], reading: Reading) -> Any:
+def load_data(arguments: Sequence[str], reading: Reading) -> AnyDataset:
     parts = []
     for name in (name for argument in arguments for name in _expand(argument)):
-        with _blaming(name, reading):
+        with _blaming(name, reading.encoding):
             parts.append(_with_plain_names(_load(name, reading), reading.columns or ()))
     if len(parts) == 1:
         return parts[0]
     if any(isinstance(part, dict) for part in parts):
         raise VocabExtenderError("One of several DATA arguments has splits. Choose one with --split.")
-    with _blaming("the files as one dataset", reading):
+    with _blaming("the files as one dataset", reading.encoding):
         return datasets.concatenate_datasets(parts)
+
+
+def read_words(path: Path, encoding: str) -> list[str]:
+    with _blaming(str(path), encoding), _open(str(path), encoding, newline=None) as lines:
+        if not (words := [line.strip() for line in lines if line.strip()]):
+            raise VocabExtenderError("it is empty. Put one word on each line.")
+    return words
 
 
 def _expand(argument: str) -> list[str]:
@@ -68,7 +76,7 @@ def _suffix(path: Path) -> str:
     return Path(path.stem if infer_compression(path.name) else path.name).suffix.lower().lstrip(".")
 
 
-def _load(name: str, reading: Reading) -> Any:
+def _load(name: str, reading: Reading) -> AnyDataset:
     path = Path(name)
     if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
         saved = datasets.load_from_disk(name)
@@ -134,7 +142,7 @@ def _refuse(constant: str) -> None:
     raise json.JSONDecodeError(f"{constant} must be null", constant, 0)
 
 
-def _with_plain_names(dataset: Any, wanted: Sequence[str]) -> Any:
+def _with_plain_names(dataset: AnyDataset, wanted: Sequence[str]) -> AnyDataset:
     """Column names in lower case, or as --column spells them, unless that would make two the same."""
     if isinstance(dataset, dict):
         return type(dataset)({name: _with_plain_names(split, wanted) for name, split in dataset.items()})
@@ -160,13 +168,13 @@ def _quietly() -> Iterator[None]:
 
 
 @contextmanager
-def _blaming(name: str, reading: Reading) -> Iterator[None]:
+def _blaming(name: str, encoding: str) -> Iterator[None]:
     name = "standard input" if name == "-" else name
     try:
         yield
     except UnicodeError as error:
         raise VocabExtenderError(
-            f"Cannot read {name}: it is not {reading.encoding} text. Name its encoding with --encoding, such as "
+            f"Cannot read {name}: it is not {encoding} text. Name its encoding with --encoding, such as "
             "cp1252, utf-16, gb18030 or big5."
         ) from error
     except Exception as error:  # Each reader has errors of its own, and all mean bad input here.

@@ -1,14 +1,13 @@
 """Loading the tokenizer and the model that the command names."""
 
 from pathlib import Path
-from typing import Any
 
 import transformers
 
 from ..errors import VocabExtenderError
 
 
-def load_tokenizer(name: str) -> Any:
+def load_tokenizer(name: str) -> transformers.PreTrainedTokenizerBase:
     try:
         if Path(name).is_file():
             return transformers.PreTrainedTokenizerFast(tokenizer_file=name)
@@ -21,7 +20,7 @@ def load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
-def load_model(name: str) -> Any:
+def load_model(name: str) -> "transformers.PreTrainedModel":
     """The model with the class, head and type that it was saved with, on the GPU if there is one."""
     import torch
 

@@ -1,1 +1,1 @@
-"""Reading text out of datasets, and writing ids back."""
+"""Batches of text from any dataset. Nothing here knows of tokenizers."""

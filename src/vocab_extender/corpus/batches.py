@@ -51,7 +51,7 @@ def stream_batches(tables: Iterable[pa.Table]) -> Iterator[Batch]:
         yield from table_batches(pa.concat_tables(held), start)
 
 
-def python_batches(examples: Iterable[Any], columns: Sequence[str] | None) -> Iterator[Batch]:
+def python_batches(examples: Iterable[object], columns: Sequence[str] | None) -> Iterator[Batch]:
     """Batches of strings or example dicts. Without `columns`, every key that holds text is read."""
     found: dict[str, tuple[list[bytes], list[int]]] = defaultdict(lambda: ([], []))
     start = size = count = 0
@@ -81,7 +81,7 @@ def python_batches(examples: Iterable[Any], columns: Sequence[str] | None) -> It
         yield _batch(start, count, found)
 
 
-def as_example(example: Any, number: int) -> Mapping[str, Any]:
+def as_example(example: object, number: int) -> Mapping[str, Any]:
     if example is None or isinstance(example, str):
         return {TEXT: example}
     if isinstance(example, Mapping):

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -52,7 +52,7 @@ def bytes_of(texts: pa.LargeStringArray) -> pa.Buffer:
     return texts.buffers()[2][offsets[0] : offsets[-1]] if len(texts) else pa.py_buffer(b"")
 
 
-def strings_in(value: Any) -> Iterator[str]:
+def strings_in(value: object) -> Iterator[str]:
     """The same strings as `cells_of` finds, in a Python value."""
     if isinstance(value, str):
         yield value

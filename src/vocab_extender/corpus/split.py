@@ -1,6 +1,6 @@
-"""The kinds of dataset that are accepted, and which of their columns are read."""
+"""The kinds of dataset that are accepted."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from itertools import chain, islice
 from os import PathLike
@@ -9,16 +9,15 @@ from typing import Any
 import pyarrow as pa
 from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 
+from ..config import TextData
 from ..errors import VocabExtenderError
-from .batches import BATCH_BYTES, Batch, as_example, python_batches, stream_batches, table_batches
+from .batches import as_example
 from .cells import holds_text, is_list, strings_in
 
 HEAD_EXAMPLES = 32
-TABLE_EXAMPLES = 50_000
-STREAM_EXAMPLES = 4096
 
 
-def splits_of(dataset: Any) -> dict[str, Any] | None:
+def splits_of(dataset: object) -> dict[str, Dataset | IterableDataset] | None:
     """The splits of a dict of datasets, or None for a single dataset."""
     if isinstance(dataset, DatasetDict | IterableDatasetDict):
         if not dataset:
@@ -27,7 +26,7 @@ def splits_of(dataset: Any) -> dict[str, Any] | None:
     return None
 
 
-def train_split(dataset: Any) -> Any:
+def train_split(dataset: TextData) -> TextData:
     """What a vocabulary may learn from. It will be read more than once."""
     if (splits := splits_of(dataset)) is not None:
         if "train" not in splits:
@@ -49,15 +48,10 @@ def iterate(dataset: Any) -> Iterator[Any]:
     return iter(dataset) if isinstance(dataset, Iterable) else map(dataset.__getitem__, range(len(dataset)))
 
 
-def reads_tables(stream: IterableDataset) -> bool:
-    """Whether a stream reads files into Arrow tables. Taking those example by example is much slower."""
-    return stream._ex_iterable.iter_arrow is not None  # `datasets` has no public way to ask.
-
-
 class Split:
     """The first `max_rows` examples of one split."""
 
-    def __init__(self, dataset: Any, max_rows: int | None = None) -> None:
+    def __init__(self, dataset: TextData, max_rows: int | None = None) -> None:
         _check_kind(dataset)
         if isinstance(dataset, Dataset):
             dataset = dataset.with_format("arrow")  # This also takes off any `with_transform`.
@@ -65,7 +59,7 @@ class Split:
                 dataset = dataset.select(range(max_rows))
         elif isinstance(dataset, IterableDataset):
             dataset = dataset.with_format(None)
-        self.dataset = dataset
+        self.dataset: Any = dataset  # Its kind decides what it can do, and `schema` tells the kinds apart.
         self.max_rows = max_rows
         if (not len(dataset)) if isinstance(dataset, Dataset) else not self.head:
             raise VocabExtenderError("The dataset is empty. Pass one with at least one row of text.")
@@ -80,7 +74,7 @@ class Split:
         return [as_example(example, number) for number, example in enumerate(examples)]
 
     @cached_property
-    def schema(self) -> Any:
+    def schema(self) -> pa.Schema | None:
         typed = isinstance(self.dataset, Dataset | IterableDataset) and self.dataset.features is not None
         return self.dataset.features.arrow_schema if typed else None
 
@@ -101,60 +95,6 @@ class Split:
             return is_list(self.schema.field(name).type)
         return any(isinstance(example.get(name), list | tuple) for example in self.head)
 
-    def columns_to_audit(self, columns: Sequence[str] | None) -> list[str] | None:
-        """The named columns, else all that hold text. None leaves that to be found out while reading."""
-        if self.schema is None:
-            return list(columns) if columns else None
-        for name in columns or ():
-            if name not in self.text_columns:
-                raise self.not_text(name)
-        if not self.text_columns:
-            raise self.no_text()
-        return list(columns or self.text_columns)
-
-    def columns_to_learn_from(self, columns: Sequence[str] | None, but: Sequence[str] = ()) -> list[str]:
-        """The named columns, else those that are surely the model's text, never ids or labels."""
-        if columns:
-            self.columns_to_audit(columns)
-            return [name for name in columns if name not in but] or list(columns)
-        candidates = [name for name in self.text_columns if name not in but]
-        if not candidates:
-            raise self.no_text()
-        if len(candidates) == 1:
-            return candidates
-        if "prompt" in candidates and "completion" in candidates:
-            return ["prompt", "completion"]
-        lists = [name for name in self.names if self.is_list(name)]
-        if "tokens" in candidates and "tokens" in lists and len(lists) > 1 and "text" not in candidates:
-            return ["tokens"]
-        raise VocabExtenderError(
-            f"Several columns hold text: {candidates}. Name those that the model reads, such as "
-            f"columns=[{candidates[0]!r}], so that ids and labels do not become tokens."
-        )
-
-    def batches(self, columns: Sequence[str] | None) -> Iterator[Batch]:
-        if isinstance(self.dataset, Dataset):
-            for index, table in enumerate(self.dataset.select_columns(columns).iter(TABLE_EXAMPLES)):
-                yield from table_batches(table, index * TABLE_EXAMPLES)
-            return
-        examples = self.dataset if self.schema is None else self.dataset.select_columns(columns)
-        if isinstance(examples, IterableDataset) and reads_tables(examples):
-            examples = examples if self.max_rows is None else examples.take(self.max_rows)
-            # A stream hands out a fixed number of examples at a time, so its first examples set that number.
-            longest = max(sum(map(len, strings_in(list(example.values())))) for example in self.head)
-            tables = examples.with_format("arrow").iter(max(1, min(STREAM_EXAMPLES, BATCH_BYTES // (longest + 1))))
-            yield from stream_batches(table.select(self._text_of(table.schema, columns)) for table in tables)
-        else:
-            yield from python_batches(islice(iterate(examples), self.max_rows), columns)
-
-    def _text_of(self, schema: pa.Schema, columns: Sequence[str] | None) -> list[str]:
-        """The columns to read from one table of a stream, whose types may show only as it goes."""
-        fields = [field for field in schema if columns is None or field.name in columns]
-        for field in fields:
-            if columns is not None and pa.types.is_primitive(field.type) and not pa.types.is_null(field.type):
-                raise self.not_text(field.name)
-        return [field.name for field in fields if holds_text(field.type)]
-
     def not_text(self, name: str) -> VocabExtenderError:
         problem = f"Column {name!r} holds no text" if name in self.names else f"There is no column {name!r}"
         return VocabExtenderError(
@@ -168,7 +108,7 @@ class Split:
         )
 
 
-def _check_kind(dataset: Any) -> None:
+def _check_kind(dataset: object) -> None:
     kind = type(dataset).__name__
     if isinstance(dataset, str | bytes | PathLike):
         fix = "Pass [text] for one text, or datasets.load_dataset('text', data_files=path) for a file."

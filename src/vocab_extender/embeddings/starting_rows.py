@@ -9,19 +9,19 @@ from torch.nn import functional
 
 from ..report.results import NewToken
 
-# docs/quality.md has the trials behind these.
+# docs/quality.md gives the reasons for these.
 SIZE = 0.9  # Of an old row's distance from the mean row.
 SPREAD = 1.25  # Of the stand-ins' distance from their mean.
 OFFSET = 0.05  # Of a row's own size. Less would not survive rounding to bfloat16.
 MIXED_ROWS = 512
 
 
-def starting_rows(table: torch.Tensor, tokens: Sequence[NewToken], feeds_output: bool) -> torch.Tensor:
-    """Rows for `tokens`, from the rows below them in `table`. All the arithmetic runs on its device."""
-    old = table[: tokens[0].id]
+def starting_rows(matrix: torch.Tensor, tokens: Sequence[NewToken], feeds_output: bool) -> torch.Tensor:
+    """Rows for `tokens`, from the rows below them in `matrix`. All the arithmetic runs on its device."""
+    old = matrix[: tokens[0].id]
     centre = old.mean(dim=0, dtype=torch.float32)
     rows, spreads = _means_and_spreads(old, tokens)
-    is_bias = table.shape[1] == 1
+    is_bias = matrix.shape[1] == 1
     if feeds_output:
         # A plain mean makes a new token as likely as its stand-ins, and together they would crowd out old ones.
         rows = (rows + centre) / 2
@@ -36,7 +36,7 @@ def starting_rows(table: torch.Tensor, tokens: Sequence[NewToken], feeds_output:
     if twins and not is_bias:  # Such as `x` and `##x`.
         sizes = rows[twins].square().mean(dim=1, keepdim=True).sqrt()
         rows[twins] += OFFSET * sizes * _noise([tokens[i] for i in twins], rows.shape[1], rows.device)
-    return rows.to(table.dtype)
+    return rows.to(matrix.dtype)
 
 
 def _means_and_spreads(old: torch.Tensor, tokens: Sequence[NewToken]) -> tuple[torch.Tensor, torch.Tensor]:

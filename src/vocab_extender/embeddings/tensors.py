@@ -7,17 +7,19 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._compat import is_offloaded, is_sharded
+from ..config import AnyModel
 from ..errors import VocabExtenderError
 
 TWO_STEPS = (
     "Extend a plainly loaded copy and save it first, with `vocab-extender extend DATA --model NAME --output DIR`, "
     "then load DIR in this way."
 )
-_TOKEN_TABLE = re.compile(r"(embed_tokens\w*|word_embeddings|wte|shared)(\.|$)")
+_TOKEN_MATRIX = re.compile(r"(embed_tokens\w*|word_embeddings|wte|shared)(\.|$)")
 
 
 @dataclass(frozen=True, slots=True)
-class Table:
+class TokenTensor:
     """A matrix or bias whose `axis` runs over the vocabulary."""
 
     tensor: torch.Tensor
@@ -29,11 +31,11 @@ class Table:
 class Layers:
     inputs: list[nn.Module]
     outputs: list[nn.Module]
-    tables: list[Table]
+    tensors: list[TokenTensor]
     height: int
 
 
-def is_tied(model: Any) -> bool:
+def is_tied(model: AnyModel) -> bool:
     """Whether the output layer shares its matrix with the input embeddings."""
     # The config is no guide: Flan-T5 claims tied weights and ships separate ones.
     head = model.get_output_embeddings()
@@ -45,7 +47,7 @@ def plain_layers(module: nn.Module) -> list[Any]:
     return [inner for inner in module.modules() if isinstance(inner, nn.Embedding | nn.Linear)]
 
 
-def input_height(model: Any) -> int:
+def input_height(model: AnyModel) -> int:
     """The number of input rows, which a sharded or offloaded layer knows as well."""
     try:
         (layer, *_) = plain_layers(model.get_input_embeddings())
@@ -57,14 +59,14 @@ def input_height(model: Any) -> int:
         ) from error
 
 
-def find_layers(model: Any) -> Layers:
-    """The model's token tables, or an error if they cannot be grown where they are."""
+def find_layers(model: AnyModel) -> Layers:
+    """The model's token tensors, or an error if they cannot be grown where they are."""
     height = input_height(model)
     inputs = plain_layers(model.get_input_embeddings())
     inputs += [
         module
         for name, module in model.named_modules()
-        if isinstance(module, nn.Embedding) and _TOKEN_TABLE.search(name) and module not in inputs
+        if isinstance(module, nn.Embedding) and _TOKEN_MATRIX.search(name) and module not in inputs
     ]
     head = model.get_output_embeddings()
     outputs = [] if head is None else plain_layers(head)
@@ -78,26 +80,26 @@ def find_layers(model: Any) -> Layers:
                 "would not mean the same in both. Use a model with one vocabulary for input and output."
             )
 
-    tables = {id(layer.weight): Table(layer.weight, 0, False) for layer in inputs}
-    tables |= {id(layer.weight): Table(layer.weight, 0, True) for layer in outputs}
+    tensors = {id(layer.weight): TokenTensor(layer.weight, 0, False) for layer in inputs}
+    tensors |= {id(layer.weight): TokenTensor(layer.weight, 0, True) for layer in outputs}
     # BERT keeps its output bias beside the layer, and BART keeps one as a buffer of the model.
     owners = [m for m in model.modules() if m in outputs or any(child is head for child in m.children())]
     for owner in owners:
         for name, tensor in [*owner.named_parameters(recurse=False), *owner.named_buffers(recurse=False)]:
             if name.endswith("bias") and tensor.shape[-1] == height:
-                tables[id(tensor)] = Table(tensor, tensor.dim() - 1, True)
+                tensors[id(tensor)] = TokenTensor(tensor, tensor.dim() - 1, True)
     # MobileBERT keeps the rest of its output matrix, transposed, in a second layer beside the first.
     for layer in (child for owner in owners if owner is not model for child in owner.children()):
         if isinstance(layer, nn.Linear) and layer.in_features == height != layer.out_features and layer not in outputs:
-            tables[id(layer.weight)] = Table(layer.weight, 1, True)
-    return Layers(inputs, outputs, list(tables.values()), height)
+            tensors[id(layer.weight)] = TokenTensor(layer.weight, 1, True)
+    return Layers(inputs, outputs, list(tensors.values()), height)
 
 
 def _check_plain(layer: nn.Module) -> None:
     weight: Any = layer.weight
-    if hasattr(weight, "ds_id") or hasattr(weight, "placements") or weight.dim() != 2:
+    if is_sharded(weight) or weight.dim() != 2:
         state = "already sharded across processes"
-    elif weight.is_meta or getattr(getattr(layer, "_hf_hook", None), "offload", False):
+    elif weight.is_meta or is_offloaded(layer):
         state = "offloaded or on the meta device"
     elif weight.dtype not in (torch.float64, torch.float32, torch.float16, torch.bfloat16) or (
         type(weight) is not nn.Parameter or type(weight.data) is not torch.Tensor

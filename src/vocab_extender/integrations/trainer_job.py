@@ -1,95 +1,177 @@
-"""The callback's one job: audit a Trainer's data, extend its tokenizer and model, and renew its ids."""
+"""What the callback adds to each step: the Trainer's eval sets, stale ids, ranks, hooks and report."""
 
-import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial, update_wrapper
+from pathlib import Path
 from typing import Any
 
-from ..apply import applied, growth_for
-from ..auditing.build_report import report_of
+from transformers import Trainer
+
 from ..auditing.counts import Counts
-from ..auditing.sample import Sample
 from ..auditing.scan import scan
+from ..config import AnyModel, AnyTokenizer, Options, Preprocess, TextData
+from ..corpus.corpus import Corpus
 from ..corpus.split import splits_of, train_split
-from ..errors import VocabExtenderError
-from ..planning.planner import Plan, make_plan, unchanged
+from ..embeddings.edit import ModelEdit
+from ..errors import VocabExtenderError, warn
+from ..job import Change, Job
+from ..planning.plan import Plan
+from ..planning.planner import empty_plan
 from ..ranks import Ranks
-from ..report.results import Extension
-from ..retokenize.tokenized_set import Feed, Setting
+from ..record import Round, digest_of, tokens_of
+from ..report.results import REPORT_NAME, Extension
+from ..retokenize.tokenized_set import Setting, TokenizedSet
+from ..tokenizer.edit import TokenizerEdit, save_without_python
+from ..undo import Undo, all_or_nothing
+from .checkpoints import guard_checkpoints
+from .optimizer import check_optimizer, update_optimizer
+from .trl import SftSet
+
+SET_KINDS: dict[str, Callable[..., TokenizedSet]] = {"SFTTrainer": SftSet}
+"""The trainers that tokenize by themselves, by class name, since their libraries may not be installed."""
 
 
-def extend_trainer(setting: Setting, dataset: Any, eval_dataset: Any, ranks: Ranks) -> tuple[Plan, Extension | None]:
-    trainer, view, options = setting.trainer, setting.view, setting.options
-    if trainer.train_dataset is None:
-        raise VocabExtenderError("The Trainer has no train_dataset to learn from. Pass one, or leave the callback out.")
-    if splits_of(trainer.train_dataset) is not None:
-        raise VocabExtenderError("train_dataset is a dict of splits. Pass one of them, such as dataset['train'].")
-    train = Feed("train_dataset", trainer.train_dataset, None if dataset is None else train_split(dataset), setting)
-    evals = _eval_feeds(setting, eval_dataset)
-    feeds = {"train": train, **evals}
-    ranks.require_same(
-        [view.fingerprint, *(feed.identity() for feed in feeds.values())],
-        "The processes hold different tokenizers or data. Give each the same whole dataset: the Trainer shares it out.",
-    )
-    scans = {key: scan(f.source, f.columns(), view, options, ranks) for key, f in feeds.items() if f.source}
+class TrainerJob(Job):
+    digest = ""
+    """Of all the tokenizer's new tokens, for the checkpoints."""
 
-    if train.source is None:
-        if not setting.audit_only and (train.holds_unk or options.changes_clean_text):
-            raise train.no_text()
-        warnings.warn(
-            "train_dataset holds no text, so it was not audited. Pass VocabExtender(dataset=...).",
-            stacklevel=2,
+    def __init__(
+        self,
+        trainer: Trainer,
+        raw: "tuple[TextData | None, TextData | None]",
+        options: Options,
+        given_plan: Plan | None,
+        preprocess: Preprocess | None,
+        audit_only: bool,
+    ) -> None:
+        model: Any = None if audit_only else trainer.model
+        super().__init__(raw[0], tokenizer_of(trainer), model, options, None if audit_only else given_plan)
+        self.trainer, self.eval_dataset, self.preprocess, self.audit_only = trainer, raw[1], preprocess, audit_only
+        self.ranks = Ranks(trainer.accelerator.process_index, trainer.accelerator.num_processes)
+
+    def open_corpus(self) -> Corpus | None:
+        trainer = self.trainer
+        if trainer.model_wrapped is not trainer.model:
+            raise VocabExtenderError("This Trainer has already wrapped its model. Attach before the first train().")
+        if trainer.train_dataset is None:
+            raise VocabExtenderError(
+                "The Trainer has no train_dataset to learn from. Pass one, or leave the callback out."
+            )
+        if splits_of(trainer.train_dataset) is not None:
+            raise VocabExtenderError("train_dataset is a dict of splits. Pass one of them, such as dataset['train'].")
+        kinds = (partial(SET_KINDS[c.__name__], trainer) for c in type(trainer).__mro__ if c.__name__ in SET_KINDS)
+        kind = next(kinds, TokenizedSet)
+        setting = Setting(self.view, self.options, self.preprocess, self.audit_only)
+        train = "train_dataset", trainer.train_dataset, None if self.dataset is None else train_split(self.dataset)
+        self.sets = {key: kind(*entry, setting) for key, entry in {"train": train, **self._eval_sets()}.items()}
+        self.ranks.require_same(
+            [self.view.fingerprint, *(item.identity() for item in self.sets.values())],
+            "The processes hold different tokenizers or data. Give each the same whole dataset, not a shard.",
         )
-        plan = unchanged(view, Counts(Sample(None)))
-        if not setting.audit_only:
-            growth_for(trainer.model, plan).apply()
-        return plan, None
-    if setting.audit_only:
-        plan = unchanged(view, scans["train"])
-    else:
-        plan = make_plan(train.source, view, scans["train"], options, ranks)
-        ranks.require_same(
-            plan.new.fingerprint, "The processes chose different tokens. Is the segmenter deterministic?"
-        )
-        for key, feed in feeds.items():
-            feed.prove(scans.get(key), plan)
-            ranks.gather(None)
+        first = self.sets["train"]
+        if first.corpus is None:
+            changes = self.options.changes_clean_text or (self.given_plan and self.given_plan.edit)
+            if not self.audit_only and (first.holds_unk or changes):
+                raise first.no_text()
+            warn("train_dataset holds no text, so it was not audited. Pass VocabExtender(dataset=...).")
+        return first.corpus
 
-    reports = {}
-    for key, feed in evals.items():
-        if feed.source is not None:
-            before = after = report_of(scans[key], view)
-            if plan.changes_tokenizer:
-                repaired = None if options.changes_clean_text else scans[key]
-                after = report_of(
-                    scan(feed.source, list(scans[key].columns), plan.new, options, ranks, repaired), plan.new
-                )
-            reports[key] = before, after
-    with applied(plan, None if setting.audit_only else trainer.model) as extension:
-        ranks.gather(None)
-        datasets = {key: feed.rebuilt(plan) for key, feed in feeds.items()}
-        ranks.gather(None)  # Until here, a failure on any rank undoes the change on all.
-    trainer.train_dataset = datasets.pop("train")
-    if any(datasets[key] is not evals[key].dataset for key in datasets):
-        named = trainer.eval_dataset
-        if isinstance(named, Mapping):
-            trainer.eval_dataset = type(named)({name: datasets.get(f"eval_{name}", named[name]) for name in named})  # type: ignore[call-arg]
+    def audit(self, corpus: Corpus | None) -> Counts:
+        self.counts = {key: scan(item.corpus, self.view, self.options, self.ranks) for key, item in self.sets.items()}
+        return self.counts["train"]
+
+    def plan(self, corpus: Corpus | None, counts: Counts) -> Plan:
+        return empty_plan(self.view, counts, self.options) if self.audit_only else super().plan(corpus, counts)
+
+    def prepare(self, plan: Plan, tokenizer: TokenizerEdit) -> tuple[Extension, list[Change]]:
+        self.ranks.require_same(plan.edit, "The processes chose different tokens. Is the segmenter deterministic?")
+        extension, changes = super().prepare(plan, tokenizer)
+        evals = {
+            key: self.reports(item.corpus, self.counts[key], tokenizer.new)
+            for key, item in self.sets.items()
+            if item.corpus and key != "train"
+        }
+        if not self.audit_only:
+            for key, item in self.sets.items():
+                item.prove(plan, self.counts[key], evals[key][0] if key in evals else plan.before)
+            self.ranks.gather(None)
+            with tokenizer.on_trial():
+                fresh = {key: item.rebuilt(plan, extension.fingerprint) for key, item in self.sets.items()}
+            changes += [partial(self._set_datasets, fresh), *self._hooks(tokenizer)]
+        return replace(extension, evals=evals), changes
+
+    def publish(self, extension: Extension) -> None:
+        if not extension.before.num_rows or not self.trainer.is_world_process_zero():
+            return
+        shown = extension.before if self.audit_only else extension
+        try:
+            extension.save(Path(str(self.trainer.args.output_dir), f"{REPORT_NAME}.json"))
+            shown.save(Path(str(self.trainer.args.output_dir), f"{REPORT_NAME}.html"))
+        except VocabExtenderError as error:
+            warn(f"The report was not saved, and callback.extension holds it. {error}")
+        if extension.new_tokens or extension.before.num_rows_with_loss or self.audit_only:
+            print(shown)
         else:
-            trainer.eval_dataset = datasets["eval"]
-    return plan, replace(extension, evals=reports)
+            print(f"vocab-extender: none of the {extension.before.num_rows:,} rows loses text.")
+
+    def _eval_sets(self) -> dict[str, tuple[str, TextData, "TextData | None"]]:
+        held, raw = self.trainer.eval_dataset, self.eval_dataset
+        if raw is not None and (held is None or isinstance(held, Mapping) != isinstance(raw, Mapping)):
+            raise VocabExtenderError(
+                "VocabExtender(eval_dataset=...) is the text behind the Trainer's eval_dataset, so it must have the "
+                "same form: one dataset, or a dict with the same names."
+            )
+        if isinstance(held, Mapping):
+            texts = raw if isinstance(raw, Mapping) else {}
+            sets = {f"eval_{name}": (f"eval_dataset[{name!r}]", item, texts.get(name)) for name, item in held.items()}
+        else:
+            sets = {} if held is None else {"eval": ("eval_dataset", held, raw)}
+        return {key: entry for key, entry in sets.items() if not hasattr(entry[1], "__len__") or len(entry[1])}
+
+    def _set_datasets(self, fresh: dict[str, TextData], undo: Undo) -> None:
+        undo.set(self.trainer, "train_dataset", fresh["train"])
+        if any(fresh[key] is not item.dataset for key, item in self.sets.items() if key != "train"):
+            held: Any = self.trainer.eval_dataset
+            evals = fresh["eval"] if "eval" in fresh else type(held)({n: fresh.get(f"eval_{n}", held[n]) for n in held})
+            undo.set(self.trainer, "eval_dataset", evals)
+
+    def _hooks(self, tokenizer: TokenizerEdit) -> list[Change]:
+        """The changes that keep the Trainer's checkpoints, later models and optimizer in step."""
+        trainer, view, rounds = self.trainer, self.view, tokenizer.rounds
+        assert self.model is not None
+        self.digest = digest_of(tokens_of(rounds))
+        changes: list[Change] = [partial(guard_checkpoints, trainer, self.digest), partial(save_without_python, view)]
+        if rounds and trainer.model_init is not None:
+            # It builds a model for every `train()` and every trial. The Trainer counts the function's arguments.
+            grown = update_wrapper(partial(_grown_model, trainer.model_init, rounds, view.size), trainer.model_init)
+            changes.append(lambda undo: undo.set(trainer, "model_init", grown))
+        if rounds and trainer.optimizer is not None:
+            check_optimizer(trainer.optimizer, self.model)
+            changes.append(
+                partial(update_optimizer, trainer.optimizer, self.model, dict(self.model.named_parameters()))
+            )
+        if tokenizer and getattr(trainer.data_collator, "tokenizer", None) not in (None, view.wrapper, view.tokenizer):
+            warn(
+                "The data collator has a tokenizer object of its own, which lacks the new tokens. Give it the one that "
+                "the Trainer has as processing_class."
+            )
+        return changes
 
 
-def _eval_feeds(setting: Setting, raw: Any) -> dict[str, Feed]:
-    held = setting.trainer.eval_dataset
-    if raw is not None and (held is None or isinstance(held, Mapping) != isinstance(raw, Mapping)):
+def tokenizer_of(trainer: Trainer) -> AnyTokenizer:
+    tokenizer: Any = trainer.processing_class
+    tokenizer = getattr(trainer.data_collator, "tokenizer", None) if tokenizer is None else tokenizer
+    if not hasattr(tokenizer, "save_pretrained"):
         raise VocabExtenderError(
-            "VocabExtender(eval_dataset=...) is the text behind the Trainer's eval_dataset, so it must have the same "
-            "form: one dataset, or a dict with the same names."
+            "The Trainer has no transformers tokenizer to extend. Pass Trainer(processing_class=tokenizer), and wrap "
+            "a bare one with PreTrainedTokenizerFast(tokenizer_object=tokenizer)."
         )
-    if isinstance(held, Mapping):
-        sets = {f"eval_{name}": (f"eval_dataset[{name!r}]", item, (raw or {}).get(name)) for name, item in held.items()}
-    else:
-        sets = {} if held is None else {"eval": ("eval_dataset", held, raw)}
-    return {
-        key: Feed(*entry, setting) for key, entry in sets.items() if not hasattr(entry[1], "__len__") or len(entry[1])
-    }
+    return tokenizer
+
+
+def _grown_model(model_init: Callable[..., AnyModel], rounds: Sequence[Round], size: int, *trial: object) -> AnyModel:
+    model = model_init(*trial)
+    with all_or_nothing() as undo:
+        ModelEdit(model, rounds, size).commit(undo)
+    return model

@@ -1,54 +1,61 @@
-"""TRL's `SFTTrainer` tokenizes before any callback runs, so its own preparation is the recipe."""
+"""TRL's `SFTTrainer` tokenizes before any callback runs, so its own preparation is what rebuilds its ids."""
 
 import copy
-import sys
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
-from datasets import Dataset
+from datasets import Dataset, IterableDataset
 
-from ..retokenize.retokenizer import PROOF_EXAMPLES
+from .._compat import formatting_func_of, prepare_like_trl
+from ..config import TextData
+from ..corpus.split import Split
+from ..retokenize.retokenizer import PROOF_EXAMPLES, Retokenizer
 from ..retokenize.stored_ids import StoredIds
+from ..retokenize.tokenized_set import Setting, TokenizedSet
+
+if TYPE_CHECKING:
+    from trl import SFTConfig, SFTTrainer
 
 _ENCODED = ("input_ids", "labels", "completion_mask", "assistant_masks", "seq_lengths")
 
 
-def prepares_its_data(trainer: Any) -> bool:
-    return "trl" in sys.modules and any(cls.__name__ == "SFTTrainer" for cls in type(trainer).__mro__)
+class SftSet(TokenizedSet):
+    def __init__(
+        self, trainer: "SFTTrainer", name: str, dataset: TextData, raw: "TextData | None", setting: Setting
+    ) -> None:
+        self.trainer, self.args = trainer, cast("SFTConfig", trainer.args)
+        if (formatting := formatting_func_of(trainer)) and isinstance(raw, Dataset | IterableDataset):
+            raw = raw.map(lambda example: {"text": formatting(example)})
+        super().__init__(name, dataset, raw, setting)
 
+    def choose_columns(self, split: Split) -> list[str]:
+        own = [] if self.setting.options.columns else self._columns_read(split.text_columns)
+        return own or super().choose_columns(split)
 
-def text_of(trainer: Any, raw: Any) -> Any:
-    """The user's raw dataset after the Trainer's `formatting_func`, if it has one."""
-    formatting = trainer._formatting_func  # TRL keeps it under no public name.
-    if formatting is None or not hasattr(raw, "map"):
-        return raw
-    return raw.map(lambda example: {"text": formatting(example)})
+    def find_retokenizer(self, stored: StoredIds, text: Dataset, lossy: np.ndarray) -> Retokenizer:
+        args = self.args
+        if self.setting.preprocess is None and not self.lazy and (columns := self._columns_read(text.column_names)):
+            packing = args.packing if self.is_train or args.eval_packing is None else args.eval_packing
+            packed = "seq_lengths" in stored.types or packing
+            found = SftRetokenizer(stored, text, columns, _ENCODED, self.trainer, packed, self.raw is not None)
+            if found.reproduces(lossy):
+                return found
+        return super().find_retokenizer(stored, text, lossy)
 
+    def first_id_it_lacks(self) -> None:
+        """The Trainer made these ids itself, with the tokenizer as it is."""
 
-def columns_of(trainer: Any, names: list[str]) -> list[str]:
-    for choice in (
-        ["prompt", "completion"],
-        ["messages"],
-        ["conversations"],
-        [trainer.args.dataset_text_field],
-    ):
-        if set(choice) <= set(names):
-            return choice
-    return []
+    def _columns_read(self, names: list[str]) -> list[str]:
+        choices = ["prompt", "completion"], ["messages"], ["conversations"], [self.args.dataset_text_field]
+        return next((choice for choice in choices if set(choice) <= set(names)), [])
 
 
 @dataclass(frozen=True)
-class TrlRetokenizer:
-    trainer: Any
-    stored: StoredIds
-    text: Dataset
+class SftRetokenizer(Retokenizer):
+    trainer: "SFTTrainer"
     packed: bool
     from_raw: bool
-
-    @property
-    def columns(self) -> list[str]:
-        return columns_of(self.trainer, self.text.column_names)
 
     def reproduces(self, lossy: np.ndarray) -> bool:
         """Whether preparing the text with the tokenizer as it is gives what the Trainer holds."""
@@ -70,9 +77,7 @@ class TrlRetokenizer:
         return self._prepare(self.text)
 
     def _prepare(self, text: Dataset) -> Dataset:
-        trainer = self.trainer
-        args = copy.copy(trainer.args)
+        args = copy.copy(cast("SFTConfig", self.trainer.args))
         args.shuffle_dataset &= self.from_raw  # The Trainer's own examples are shuffled already.
         text = text.with_format(None).remove_columns([name for name in _ENCODED if name in text.column_names])
-        # Private, but nothing else applies the same templates, masks and packing.
-        return trainer._prepare_dataset(text, trainer.processing_class, args, self.packed, None, "vocab")
+        return prepare_like_trl(self.trainer, text, args, self.packed)

@@ -11,8 +11,10 @@ import regex
 from tokenizers import models
 
 from ..tokenizer.bpe import BpeEditor
+from ..tokenizer.byte_level import symbols_to_bytes
 from ..tokenizer.family import Editor
-from ..tokenizer.view import TokenizerView, symbols_to_bytes
+from ..tokenizer.view import TokenizerView
+from .exclusions import Exclusions
 from .learning_sample import count_words, encode_byte_level, encode_words
 from .merges import MIN_COUNT, learn_merges
 
@@ -24,17 +26,22 @@ Merge = tuple[tuple[str, ...], tuple[str, ...], int]
 """The old tokens of the left and right parts, and how often they meet."""
 
 
-def add_compressing(view: TokenizerView, editor: Editor, texts: Sequence[str], budget: int, share: float) -> None:
-    """Add up to `budget` tokens. `view` previews the editor as it stands, and `texts` are a `share` of the corpus."""
+def add_compressing(
+    old: TokenizerView, editor: Editor, texts: Sequence[str], budget: int, share: float, excluded: Exclusions
+) -> None:
+    """Add up to `budget` tokens. `texts` are a `share` of the corpus."""
+    view = old.extended(editor.edit())
     if not (words := count_words(view, texts)):
         return
-    if isinstance(editor, BpeEditor):
-        _add_merges(view, editor, words, budget, share)
+    if isinstance(editor, BpeEditor):  # It takes the merges themselves, and the others take only their results.
+        _add_merges(view, editor, words, budget, share, excluded)
     else:
-        _add_pieces(view, editor, words, budget, share)
+        _add_pieces(view, editor, words, budget, share, excluded)
 
 
-def _add_merges(view: TokenizerView, editor: BpeEditor, words: dict[str, int], budget: int, share: float) -> None:
+def _add_merges(
+    view: TokenizerView, editor: BpeEditor, words: dict[str, int], budget: int, share: float, excluded: Exclusions
+) -> None:
     family, vocab = view.family, editor.vocab()
     # Byte tokens cannot be joined. So a character that falls back to them is a token to come, or is left alone.
     characters: Counter[str] = Counter()
@@ -43,17 +50,18 @@ def _add_merges(view: TokenizerView, editor: BpeEditor, words: dict[str, int], b
             for character in word:
                 if character not in vocab and len(view.fallback_tokens(character)) > 1:
                     characters[character] += count
+        characters = Counter({c: count for c, count in characters.items() if c not in excluded})
         vocab |= {character: index for index, character in enumerate(characters, max(vocab.values()) + 1)}
         encoded = encode_words(models.BPE(vocab, list(editor.ranks), byte_fallback=True), words)
     elif view.byte_level and not (family.prefix or family.suffix or editor.family.ignores_merges):
-        encoded = encode_byte_level(family.model, editor, list(words))
+        encoded = encode_byte_level(family.vocabulary, editor, list(words))
     else:
-        encoded = encode_words(family.model, words)
+        encoded = encode_words(family.vocabulary, words)
 
     # A character saves at least as much as any merge that holds it, so it gets in first.
     waiting = sorted((n * (len(view.fallback_tokens(c)) - 1), c) for c, n in characters.items() if n >= MIN_COUNT)
     limit = len(editor.new) + budget
-    merges = _merges(view, vocab, words, *encoded)
+    merges = _merges(view, vocab, words, excluded, *encoded)
     while len(editor.new) < limit:
         left, right, count = next(merges, ((), (), 0))
         while waiting and waiting[-1][0] >= count and len(editor.new) < limit:
@@ -64,10 +72,12 @@ def _add_merges(view: TokenizerView, editor: BpeEditor, words: dict[str, int], b
         editor.add_merge(editor.join(left), editor.join(right), round(count / share))
 
 
-def _add_pieces(view: TokenizerView, editor: Editor, words: dict[str, int], budget: int, share: float) -> None:
+def _add_pieces(
+    view: TokenizerView, editor: Editor, words: dict[str, int], budget: int, share: float, excluded: Exclusions
+) -> None:
     """WordPiece and Unigram need no steps on the way to a piece. So choose from more, and keep what is used."""
     uses: Counter[tuple[str, ...]] = Counter()
-    merges = _merges(view, editor.vocab(), words, *encode_words(view.family.model, words))
+    merges = _merges(view, editor.vocab(), words, excluded, *encode_words(view.family.vocabulary, words))
     for left, right, count in islice(merges, 3 * budget):
         uses[left] -= count
         uses[right] -= count
@@ -77,7 +87,7 @@ def _add_pieces(view: TokenizerView, editor: Editor, words: dict[str, int], budg
     for parts in sorted(useful, key=lambda parts: -uses[parts] * (len(parts) - 1))[: 2 * budget]:
         editor.add_word(parts, 0, eager=False)
     for keep in budget * 5 // 4, budget, budget:
-        ids, lengths = encode_words(editor.build(), words)
+        ids, lengths = encode_words(editor.family.extended(view.added_ids, editor.edit()), words)
         counts = np.bincount(ids, np.repeat(list(words.values()), lengths), editor.first_id + len(editor.new))
         learned = list(zip(editor.new, counts[editor.first_id :].tolist(), strict=True))[start:]
         learned.sort(key=lambda item: -item[1] * (len(editor.new[item[0]].parts) - 1))
@@ -88,9 +98,14 @@ def _add_pieces(view: TokenizerView, editor: Editor, words: dict[str, int], budg
 
 
 def _merges(
-    view: TokenizerView, vocab: dict[str, int], words: dict[str, int], ids: np.ndarray, lengths: np.ndarray
+    view: TokenizerView,
+    vocab: dict[str, int],
+    words: dict[str, int],
+    excluded: Exclusions,
+    ids: np.ndarray,
+    lengths: np.ndarray,
 ) -> Iterator[Merge]:
-    first_id = max(vocab.values()) + 2  # One more, for an UNK token that only the view's model has.
+    first_id = max(vocab.values()) + 2  # One more, for an UNK token that only the view's vocabulary has.
     names = {index: token for token, index in vocab.items()}
     parts = {index: (names.get(index, ""),) for index in pc.unique(ids).to_pylist()}
     # A vocabulary with no token of two digits was built to split numbers.
@@ -112,6 +127,12 @@ def _merges(
 
     def allowed(left: int, right: int) -> bool:
         if len(tokens[left]) + len(tokens[right]) > LONGEST:
+            return False
+        if (
+            excluded
+            and view.readable("".join(t.removeprefix(view.family.prefix) for t in tokens[left] + tokens[right]))
+            in excluded
+        ):
             return False
         return not view.byte_level or _keeps_characters_whole("".join(tokens[left]), "".join(tokens[right]))
 

@@ -11,22 +11,23 @@ from tokenizers import Tokenizer, models
 
 from ..auditing.counts import Counts
 from ..auditing.sample import NO_LIMIT, example_keys
-from ..corpus.split import Split
+from ..corpus.corpus import Corpus
 from ..tokenizer.bpe import BpeEditor
-from ..tokenizer.view import TokenizerView, bytes_to_symbols, symbols_to_bytes
+from ..tokenizer.byte_level import bytes_to_symbols, symbols_to_bytes
+from ..tokenizer.view import TokenizerView
 
 SAMPLE_CHARACTERS = 5_000_000
 CELL_CHARACTERS = 50_000
 _BYTE_LEVEL_SPLIT = regex.compile(r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+")
 
 
-def sample_texts(source: Split, scan: Counts) -> tuple[list[str], float]:
+def sample_texts(corpus: Corpus | None, totals: Counts) -> tuple[list[str], float]:
     """About `SAMPLE_CHARACTERS` of the text, by the hash of the example number, and the share that this is."""
-    characters = sum(counts.characters for counts in scan.columns.values())
-    wanted = SAMPLE_CHARACTERS / max(min(characters, scan.num_examples * CELL_CHARACTERS), 1)
+    characters = sum(counts.characters for counts in totals.columns.values())
+    wanted = SAMPLE_CHARACTERS / max(min(characters, totals.num_examples * CELL_CHARACTERS), 1)
     limit = min(int(NO_LIMIT * wanted), NO_LIMIT)
-    columns: dict[str, list[str]] = {name: [] for name in scan.columns}
-    for batch in source.batches(list(columns)):
+    columns: dict[str, list[str]] = {name: [] for name in totals.columns}
+    for batch in corpus.batches() if corpus else ():
         picked = example_keys(batch.start, batch.start + batch.num_examples) <= limit
         for name, cells in batch.columns.items():
             columns[name] += (text[:CELL_CHARACTERS] for text in cells.where(picked[cells.examples]).texts.to_pylist())
@@ -46,9 +47,9 @@ def count_words(view: TokenizerView, texts: Sequence[str]) -> dict[str, int]:
     return dict(zip(spelt, words.values(), strict=bool(words)))
 
 
-def encode_words(model: models.Model, words: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:
+def encode_words(vocabulary: models.Model, words: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:
     """The words' ids end to end, and how many each word has."""
-    tokenizer, listed = Tokenizer(model), list(words)
+    tokenizer, listed = Tokenizer(vocabulary), list(words)
     ids: list[int] = []
     lengths: list[int] = []
     for start in range(0, len(listed), 10_000):
@@ -58,7 +59,9 @@ def encode_words(model: models.Model, words: Iterable[str]) -> tuple[np.ndarray,
     return np.array(ids, np.int32), np.array(lengths, np.int64)
 
 
-def encode_byte_level(model: models.Model, editor: BpeEditor, words: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+def encode_byte_level(
+    vocabulary: models.Model, editor: BpeEditor, words: Sequence[str]
+) -> tuple[np.ndarray, np.ndarray]:
     """The same, but quickly. Cut wherever no merge can join two bytes, the words are a few distinct parts."""
     can_meet = np.zeros(1 << 16, bool)
     meetings = symbols_to_bytes("".join(left[-1] + right[0] for left, right in editor.ranks))
@@ -71,7 +74,7 @@ def encode_byte_level(model: models.Model, editor: BpeEditor, words: Sequence[st
     bounds = np.flatnonzero(cuts).astype(np.int32)
     parts = pa.Array.from_buffers(pa.binary(), len(bounds) - 1, [None, *map(pa.py_buffer, (bounds, text))])
     parts = parts.dictionary_encode()
-    ids, lengths = encode_words(model, map(bytes_to_symbols, parts.dictionary.to_pylist()))
+    ids, lengths = encode_words(vocabulary, map(bytes_to_symbols, parts.dictionary.to_pylist()))
     encoded = pa.ListArray.from_arrays(np.append(0, np.cumsum(lengths)), ids).take(parts.indices)
     offsets = encoded.offsets.to_numpy()[np.searchsorted(bounds, word_starts.astype(np.int32))]
     return encoded.values.to_numpy(), np.diff(offsets)

@@ -1,115 +1,120 @@
-"""Building the extended vocabulary on a copy, and checking it there."""
+"""Choosing the new tokens, and checking them on a preview of the tokenizer."""
 
 import hashlib
-import warnings
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cache
 from itertools import chain
 
-from ..auditing.counts import ColumnCounts, Counts
-from ..auditing.scan import Team, scan
-from ..characters import REPLACEMENT
-from ..config import Options
-from ..corpus.split import Split
-from ..errors import VocabExtenderError
-from ..record import Round, read_record
-from ..report.results import NewToken, Skipped
-from ..tokenizer.family import Editor
+from ..auditing.build_report import report_of
+from ..auditing.counts import Counts
+from ..auditing.scan import scan
+from ..config import PLAN_OPTIONS, Options
+from ..corpus.corpus import Corpus
+from ..errors import VocabExtenderError, warn
+from ..ranks import Ranks
+from ..report.results import Skipped
+from ..tokenizer.family import Editor, VocabularyEdit
 from ..tokenizer.view import TokenizerView
 from .compress import add_compressing
+from .exclusions import Exclusions
 from .learning_sample import sample_texts
-from .repair import add_characters, add_words, beyond_repair
+from .plan import Plan
+from .repair import add_characters, add_words, beyond_repair, mendable
 from .requested import add_requested, add_stranded
 from .stand_ins import new_tokens
 
 
-@dataclass(frozen=True)
-class Plan:
-    """`new` previews the extended tokenizer, and `rounds` is its whole record. Nothing has changed yet."""
-
-    old: TokenizerView
-    new: TokenizerView
-    before: Counts
-    after: Counts
-    tokens: tuple[NewToken, ...]
-    skipped: tuple[Skipped, ...]
-    rounds: tuple[Round, ...]
-
-    @property
-    def changes_tokenizer(self) -> bool:
-        return self.new is not self.old
+def empty_plan(view: TokenizerView, counts: Counts, options: Options, skipped: Sequence[Skipped] = ()) -> Plan:
+    report = report_of(counts, view)
+    chosen_with = Options(**{name: getattr(options, name) for name in PLAN_OPTIONS})
+    return Plan(
+        (), tuple(skipped), report, report, chosen_with, view.size, view.digest(view.size), VocabularyEdit(), {}
+    )
 
 
-def recorded_rounds(view: TokenizerView) -> tuple[Round, ...]:
-    if view.wrapper is None:
-        return ()
-    rounds = read_record(view.wrapper.init_kwargs)
-    # `train_new_from_iterator` hands the record on to a vocabulary that it does not describe.
-    holds = all(view.backend.token_to_id(token.text) == token.id for entry in rounds for token in entry.tokens)
-    return rounds if holds else ()
-
-
-def unchanged(view: TokenizerView, before: Counts, skipped: Sequence[Skipped] = ()) -> Plan:
-    return Plan(view, view, before, before, (), tuple(skipped), recorded_rounds(view))
-
-
-def make_plan(source: Split, view: TokenizerView, before: Counts, options: Options, team: Team) -> Plan:
-    counts = before.total()
-    if not _mendable(counts) and not options.changes_clean_text:
-        return unchanged(view, before, list(beyond_repair(view, counts)))
-    rounds = recorded_rounds(view)
-    editor = view.family.edit(view.added_ids)
-    add_characters(view, editor, _mendable(counts))
-    extra, skipped = add_words(view, editor, counts, options)
+def make_plan(corpus: Corpus | None, view: TokenizerView, before: Counts, options: Options, ranks: Ranks) -> Plan:
+    lost, excluded = before.total(), Exclusions(view, options.exclude)
+    skipped = [Skipped(text, "It is excluded.") for text in options.exclude]
+    if not mendable(lost, excluded) and not options.changes_clean_text:
+        return empty_plan(view, before, options, [*skipped, *beyond_repair(view, lost, excluded)])
+    editor = view.family.editor(view.added_ids)
+    add_characters(view, editor, mendable(lost, excluded))
+    skipped += add_words(view, editor, lost, options, excluded)
     repair = set(editor.new)
-    requested, refused = add_requested(view, editor, options.tokens)
-    extra += requested
-    skipped += refused
+    skipped += add_requested(view, editor, options.tokens, excluded)
 
-    def preview() -> TokenizerView:
-        return TokenizerView(view.tokenizer, editor.build(), extra) if editor.changed or extra else view
-
-    sample = cache(lambda: sample_texts(source, before))  # It reads the data again, so only when needed.
+    sample = cache(lambda: sample_texts(corpus, before))  # It reads the data again, so only when needed.
+    if requested := set(editor.new) - repair:
+        _count_uses(view.extended(editor.edit()), editor, requested, *sample())
     compressed = {}
-    if options.compress or len(editor.new) > len(repair):
+    if options.compress:
         texts, share = sample()
-        if len(editor.new) > len(repair):
-            _count_uses(preview(), editor, set(editor.new) - repair, texts, share)
         digest = hashlib.sha256("\0".join(sorted(texts)).encode()).hexdigest()[:16]
-        budget = options.compress - max((entry.compressed.get(digest, 0) for entry in rounds), default=0)
-        if budget > 0:
+        if (budget := options.compress - max((r.compressed.get(digest, 0) for r in view.rounds), default=0)) > 0:
             size = len(editor.new)
-            add_compressing(preview(), editor, texts, budget, share)
+            add_compressing(view, editor, texts, budget, share, excluded)
             compressed[digest] = options.compress
             if (learned := len(editor.new) - size) < budget:
                 reason = f"The text yields only {learned:,} tokens that would shorten it, so no more were added."
                 skipped.append(Skipped(f"compress={options.compress}", reason))
-                warnings.warn(f"compress={options.compress}: {reason}", stacklevel=2)
-        if view.family.max_word_length is not None and any(editor.new[t].parts for t in set(editor.new) - repair):
-            add_stranded(view, editor)
-    if not editor.changed and not extra:
-        return unchanged(view, before, [*skipped, *beyond_repair(view, counts)])
+                warn(f"compress={options.compress}: {reason}")
+    if view.family.greedy and any(editor.new[token].parts for token in set(editor.new) - repair):
+        add_stranded(view, editor, excluded)
+    if not editor.edit():
+        return empty_plan(view, before, options, [*skipped, *beyond_repair(view, lost, excluded)])
 
     # A new piece can move WordPiece's greedy match onto a character that has no piece there.
-    while True:
-        new = preview()
-        repaired = None if options.changes_clean_text else before
-        after = scan(source, list(before.columns), new, options, team, repaired)
-        remaining, size = after.total(), len(editor.new)
-        add_characters(view, editor, _mendable(remaining), every_form=True)
-        if len(editor.new) == size:
-            break
+    edit = VocabularyEdit()
+    while edit != editor.edit():
+        new = view.extended(edit := editor.edit())
+        after = scan_again(corpus, new, before, options, ranks)
+        add_characters(view, editor, mendable(after.total(), excluded), every_form=True)
     if not options.changes_clean_text:
         _check_clean_text(view, new, before)
-    tokens = new_tokens(view, editor, lambda: sample()[0])
-    skipped += beyond_repair(new, remaining)
-    return Plan(view, new, before, after, tokens, tuple(skipped), (*rounds, Round(tokens, compressed)))
+    if "<|notimestamps|>" in view.added_ids:
+        raise VocabExtenderError(
+            "Whisper decodes every id above its vocabulary as a timestamp, so new tokens would be read as "
+            "times. Its byte-level tokenizer loses nothing: train it without tokens= or compress=."
+        )
+    plan = empty_plan(view, before, options, [*skipped, *beyond_repair(new, after.total(), excluded)])
+    tokens = tuple(replace(t, surface=new.surface(t.text)) for t in new_tokens(view, editor, lambda: sample()[0]))
+    return replace(plan, new_tokens=tokens, after=report_of(after, new), edit=edit, compressed=compressed)
 
 
-def _mendable(counts: ColumnCounts) -> dict[str, int]:
-    return {character: count for character, count in counts.lost.items() if character != REPLACEMENT}
+def scan_again(corpus: Corpus | None, new: TokenizerView, before: Counts, options: Options, ranks: Ranks) -> Counts:
+    """The counts with the new tokens. A repair leaves text without loss alone, so that need not be read."""
+    return scan(corpus, new, options, ranks, None if options.changes_clean_text else before)
+
+
+def still_to_do(plan: Plan, view: TokenizerView) -> Plan:
+    """A plan that was made earlier, or an empty one if the tokenizer has it already."""
+    edit = plan.edit
+    has_it = (
+        all(view.backend.token_to_id(token.text) == token.id for token in plan.new_tokens)
+        and all(added.text in view.added_ids for added in edit.added)
+        and (not edit.merges or set(edit.merges) <= set(map(tuple, view.family.spec["merges"])))
+    )
+    if view.digest(plan.old_size) != plan.old_digest or (view.size != plan.old_size and not has_it):
+        cause = (
+            f"That one had {plan.old_size:,} tokens, and this one has {view.size:,}"
+            if view.size != plan.old_size
+            else "This one has as many tokens, but they or its normalizer or pre-tokenizer differ"
+        )
+        raise VocabExtenderError(
+            f"The plan was made for another tokenizer. {cause}. Load the tokenizer as you did for the plan, with any "
+            "tokens that you had added, or make a new plan."
+        )
+    if not has_it:
+        return plan
+    return replace(
+        plan,
+        new_tokens=(),
+        before=plan.after,
+        edit=VocabularyEdit(),
+        options=replace(plan.options, tokens=(), compress=0),
+    )
 
 
 def _count_uses(view: TokenizerView, editor: Editor, tokens: set[str], texts: Sequence[str], share: float) -> None:

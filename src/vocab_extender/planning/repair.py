@@ -4,18 +4,22 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 import regex
-from tokenizers import AddedToken
 
 from ..auditing.counts import ColumnCounts, by_count
 from ..characters import REPLACEMENT, UNSPACED
 from ..config import Options
 from ..report.results import Skipped
-from ..tokenizer.family import Editor
+from ..tokenizer.family import Added, Editor
 from ..tokenizer.view import TokenizerView
+from .exclusions import Exclusions
 
 LONGEST_WORD = 50
 _TRAILING_PUNCTUATION = regex.compile(r"(?<=\w)\p{P}+$")
 _LEADING_PUNCTUATION = regex.compile(r"^ ?\p{P}+(?=\w)")
+
+
+def mendable(counts: ColumnCounts, excluded: Exclusions) -> dict[str, int]:
+    return {c: count for c, count in counts.lost.items() if c != REPLACEMENT and c not in excluded}
 
 
 def add_characters(view: TokenizerView, editor: Editor, lost: Mapping[str, int], *, every_form: bool = False) -> None:
@@ -35,18 +39,19 @@ def can_continue(view: TokenizerView, character: str) -> bool:
 
 
 def add_words(
-    view: TokenizerView, editor: Editor, counts: ColumnCounts, options: Options
-) -> tuple[list[AddedToken], list[Skipped]]:
+    view: TokenizerView, editor: Editor, counts: ColumnCounts, options: Options, excluded: Exclusions
+) -> list[Skipped]:
     """Make single tokens of the lost words that save most. Some of a segmenter's need added tokens."""
     candidates = []
     for key, count in _without_punctuation(view, counts).items():
         text = key.strip(" ")
-        if count >= options.min_word_count and text and len(text) <= LONGEST_WORD and REPLACEMENT not in text:
+        wanted = count >= options.min_word_count and 0 < len(text) <= LONGEST_WORD
+        if wanted and REPLACEMENT not in text and text not in excluded:
             whole = not options.segmenter or len(view.words(text)) == 1
             parts = split_key(view, editor, key) if whole else list(text)
             if len(parts) > 1 and any(part not in editor.old for part in parts):
                 candidates.append((-count * (len(parts) - 1), key, count, parts, whole))
-    extra, skipped = [], []
+    skipped = []
     taken = 0
     for _, key, count, parts, whole in sorted(candidates):
         if taken == options.max_words:
@@ -54,33 +59,33 @@ def add_words(
         text = key.strip(" ")
         if not whole and text not in editor and UNSPACED.search(text):
             editor.add(text, count, [part for word in view.words(text) for part in editor.split(word)])
-            extra.append(AddedToken(text, normalized=False))
+            editor.added.append(Added(text))
         elif whole and all(part in editor for part in parts) and editor.spares_clean_text(parts):
             editor.add_word(parts, count, eager=True)
         else:
             skipped.append(Skipped(text, "One token for it could change text that has no loss. It is spelt in pieces."))
             continue
         taken += 1
-    return extra, skipped
+    return skipped
 
 
 def split_key(view: TokenizerView, editor: Editor, key: str) -> list[str]:
-    """The tokens of a word as the tally spells it, where a leading space marks the start of a word."""
+    """The tokens of a word as the counts spell it, where a leading space marks the start of a word."""
     family = view.family
     if view.space_marker or view.byte_level:
         return editor.split(view.spell(key), initial=key[0] == " " or not (family.prefix or family.suffix))
     return editor.split(key.removeprefix(" "), initial=key[0] == " ")
 
 
-def beyond_repair(view: TokenizerView, counts: ColumnCounts) -> Iterator[Skipped]:
+def beyond_repair(view: TokenizerView, counts: ColumnCounts, excluded: Exclusions) -> Iterator[Skipped]:
     """What is still lost after extending."""
     for character in by_count(counts.lost):
         if character == REPLACEMENT:
             yield Skipped(character, "U+FFFD marks damaged text. Name it in tokens= to give it a token anyway.")
-        else:
+        elif character not in excluded:
             yield Skipped(character, "It is lost even with a piece of its own.")
     if counts.causes["too_long"]:
-        limit = view.family.max_word_length or 0
+        limit = view.family.max_word_length
         for key in by_count(counts.words):
             if len(view.spell(key.strip(" "))) > limit or key.endswith("…"):
                 yield Skipped(key.strip(" "), f"too_long: WordPiece refuses a word of over {limit} characters.")

@@ -4,38 +4,39 @@ import unicodedata
 from collections.abc import Sequence
 
 import regex
-from tokenizers import AddedToken
 
 from ..characters import UNSPACED
 from ..report.results import Skipped
-from ..tokenizer.family import Editor
-from ..tokenizer.unigram import UnigramEditor
+from ..tokenizer.family import Added, Editor
 from ..tokenizer.view import TokenizerView
+from .exclusions import Exclusions
 from .repair import add_characters, can_continue
 
 
-def add_requested(view: TokenizerView, editor: Editor, tokens: Sequence[str]) -> tuple[list[AddedToken], list[Skipped]]:
-    """Put each token in the model where it can hold it. The rest need added tokens, or are skipped."""
-    extra, skipped = [], []
+def add_requested(view: TokenizerView, editor: Editor, tokens: Sequence[str], excluded: Exclusions) -> list[Skipped]:
+    """Put each token in the vocabulary where it can hold it. The rest need added tokens, or are skipped."""
+    skipped = []
     for given in tokens:
-        outcome = _add(view, editor, given if given.isspace() else given.strip(" "))
-        if isinstance(outcome, AddedToken):
-            extra.append(outcome)
+        text = given if given.isspace() else given.strip(" ")
+        if text in excluded or view.readable("".join(view.words(text))) in excluded:
+            skipped.append(Skipped(given, "It holds excluded text."))
+        elif isinstance(outcome := _add(view, editor, text), Added):
+            editor.added.append(outcome)
         elif outcome is not None:
             skipped.append(Skipped(given, outcome))
-    return extra, skipped
+    return skipped
 
 
-def add_stranded(view: TokenizerView, editor: Editor) -> None:
+def add_stranded(view: TokenizerView, editor: Editor, excluded: Exclusions) -> None:
     """A longer piece can leave WordPiece's greedy match inside an old one, at a character with no `##` form."""
     prefix = view.family.prefix
     inner = set("".join(token.removeprefix(prefix)[1:] for token in editor.old if token not in view.added_ids))
     for character in sorted(inner):
-        if prefix + character not in editor and can_continue(view, character):
+        if prefix + character not in editor and character not in excluded and can_continue(view, character):
             editor.add(prefix + character, 0)
 
 
-def _add(view: TokenizerView, editor: Editor, text: str) -> AddedToken | str | None:
+def _add(view: TokenizerView, editor: Editor, text: str) -> Added | str | None:
     """Add one token. Returns the added token that it needs, or the reason why there is nothing to do."""
     if text in ("", " "):
         return "It is empty."
@@ -47,13 +48,13 @@ def _add(view: TokenizerView, editor: Editor, text: str) -> AddedToken | str | N
     is_control = all(c.isspace() or unicodedata.category(c) in ("Cc", "Cf") for c in text)
     if is_control and view.readable("".join(words)).removeprefix(" ") not in (text, text.removeprefix(" ")):
         editor.add(text, 0)
-        return AddedToken(text, normalized=False)
+        return Added(text)
     if not visible and not is_control:
         if text == "\ufffd":
             editor.add(text, 0)
-            return AddedToken(text, normalized=False)
+            return Added(text)
         return "The normalizer erases it. Use a tokenizer that keeps such marks."
-    if view.family.max_word_length is not None and max(map(len, words)) > view.family.max_word_length:
+    if view.family.max_word_length and max(map(len, words)) > view.family.max_word_length:
         return f"too_long: WordPiece refuses a word of over {view.family.max_word_length} characters."
 
     size = len(editor.new)
@@ -81,7 +82,7 @@ def _forms(view: TokenizerView, editor: Editor, text: str, word: str) -> list[tu
         ]
     if len(view.readable(bare)) == 1 or text.isspace():
         return [(bare, True)]
-    if anywhere and isinstance(editor, UnigramEditor):  # One piece can win after a space as well.
+    if anywhere and editor.chooses_best_split:
         return [(bare, True)]
     after_space = view.words(f". {text}")[-1]
     spaced = [after_space] if after_space.endswith(bare) and len(after_space) <= len(bare) + 1 else []
@@ -90,8 +91,8 @@ def _forms(view: TokenizerView, editor: Editor, text: str, word: str) -> list[tu
     ]
 
 
-def _add_phrase(view: TokenizerView, editor: Editor, text: str, words: list[str]) -> AddedToken | str:
-    """The pre-tokenizer cuts this text, so the model never sees it whole."""
+def _add_phrase(view: TokenizerView, editor: Editor, text: str, words: list[str]) -> Added | str:
+    """The pre-tokenizer cuts this text, so the vocabulary never sees it whole."""
     if view.byte_level and not text.isascii() and view.backend.decoder.decode([text]) != text:
         return "It spans several pre-tokens, and as an added token it would not decode. Ask for its parts."
     unspaced = UNSPACED.search(text) is not None
@@ -105,4 +106,4 @@ def _add_phrase(view: TokenizerView, editor: Editor, text: str, words: list[str]
     parts = [part for word in words for part in editor.split(word)]
     editor.add(content, 0, parts)
     whole_word = not unspaced and regex.fullmatch(r"\w.*\w", content, regex.DOTALL) is not None
-    return AddedToken(content, normalized=normalized, single_word=whole_word)
+    return Added(content, normalized=normalized, single_word=whole_word)

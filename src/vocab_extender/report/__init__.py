@@ -1,1 +1,1 @@
-"""A result's dict as terminal text or HTML."""
+"""The result types, and their dicts as terminal text or HTML."""

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 from ..errors import VocabExtenderError
 
 FORMAT_VERSION = 1
+REPORT_NAME = "vocab_report"
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,18 +48,9 @@ def write_text(path: Path, content: str) -> None:
         raise VocabExtenderError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
 
 
-class _Result:
+class Printable:
     def to_dict(self) -> dict[str, Any]:
         raise NotImplementedError
-
-    def save(self, path: str | PathLike[str]) -> None:
-        """Write an HTML page if `path` ends in `.html`, and JSON otherwise."""
-        if Path(path).suffix.lower() in (".html", ".htm"):
-            from .html import page
-
-            write_text(Path(path), page(self.to_dict()))
-        else:
-            write_text(Path(path), json.dumps(self.to_dict(), ensure_ascii=False, indent=1) + "\n")
 
     def __str__(self) -> str:
         from .terminal import plain_text
@@ -69,6 +61,21 @@ class _Result:
         from .html import fragment
 
         return fragment(self.to_dict())
+
+
+class _Result(Printable):
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the result to a file.
+
+        Args:
+            path: An HTML page if it ends in `.html`, and JSON otherwise.
+        """
+        if Path(path).suffix.lower() in (".html", ".htm"):
+            from .html import page
+
+            write_text(Path(path), page(self.to_dict()))
+        else:
+            write_text(Path(path), json.dumps(self.to_dict(), ensure_ascii=False, indent=1) + "\n")
 
 
 @dataclass(frozen=True, repr=False)
@@ -123,12 +130,25 @@ class Report(_Result):
         return f"<Report: {self.num_rows_with_loss:,} of {self.num_rows:,} rows lose text>"
 
 
+def report_from_dict(saved: Mapping[str, Any]) -> Report:
+    """The reverse of `to_dict`, for a report without examples."""
+    values: dict[str, Any] = {item.name: saved[item.name] for item in fields(Report)} | {
+        "examples": (),
+        "findings": tuple(Finding(**finding) for finding in saved["findings"]),
+        "fragmentation": Fragmentation(**saved["fragmentation"]),
+        "repair_curve": tuple(map(tuple, saved["repair_curve"])),
+        "columns": {name: report_from_dict(report) for name, report in saved["columns"].items()},
+    }
+    return Report(**values)
+
+
 @dataclass(frozen=True, slots=True)
 class NewToken:
     """A new id. `text` is spelt as in the vocabulary, and its row is made from the old ids in `pieces`.
 
     `basis` says what those are: its own `spelling`, a `description` of its lost characters (their decomposition,
-    other case or Unicode name), or known characters of a like `usage`.
+    other case or Unicode name), or known characters of a like `usage`. `surface` is the text as a person reads it,
+    or None for part of a character.
     """
 
     text: str
@@ -136,6 +156,7 @@ class NewToken:
     count: int
     pieces: tuple[int, ...]
     basis: str = "spelling"
+    surface: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -40,8 +40,26 @@ def headline(report: Data) -> str:
     return f"{lossy:,} of {rows:,} row{'s' * (rows != 1)} lose{'s' * (lossy == 1)} text ({percent(lossy / rows)})"
 
 
+def is_plan(result: Data) -> bool:
+    return "edit" in result
+
+
+def token_lines(result: Data, limit: int) -> list[tuple[str, str, int, str]]:
+    """The commonest new tokens: each as it reads, as the vocabulary spells it, its count and what it gains."""
+    lines = []
+    for token in sorted(result["new_tokens"], key=lambda token: -token["count"])[:limit]:
+        if token["basis"] == "spelling":
+            gain = f"{len(token['pieces'])} tokens -> 1"
+        else:
+            gain = "lost word -> 1 token" if len(token["surface"] or "") > 1 else "no longer lost"
+        lines.append((token["surface"] or "(part of a character)", token["text"], token["count"], gain))
+    return lines
+
+
 def extension_headline(extension: Data) -> str:
     count = len(extension["new_tokens"])
+    if is_plan(extension):
+        return f"{count:,} token{'s' * (count != 1)} would be added"
     parameters = extension["num_new_parameters"]
     return f"{count:,} new token{'s' * (count != 1)}" + (f", {parameters:,} new parameters" if parameters else "")
 
@@ -66,7 +84,8 @@ def sample_note(report: Data) -> str:
 
 def changes(extension: Data) -> dict[str, tuple[Data, Data]]:
     """Before and after, for the train split and each eval set."""
-    return {name: (pair["before"], pair["after"]) for name, pair in {"train": extension, **extension["evals"]}.items()}
+    pairs = {"train": extension, **extension.get("evals", {})}
+    return {name: (pair["before"], pair["after"]) for name, pair in pairs.items() if pair["before"]["num_rows"]}
 
 
 def saving(before: Data, after: Data) -> str:

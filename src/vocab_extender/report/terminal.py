@@ -11,7 +11,7 @@ from rich.text import Text
 from . import summary
 from .summary import Data, visible
 
-TOP = 8
+TOP, TOP_IN_PLAN = 8, 50
 
 
 def plain_text(result: Data) -> str:
@@ -32,18 +32,18 @@ def comparison(reports: Mapping[str, Data]) -> RenderableType:
         | {"Findings": "\n".join(dict.fromkeys(finding["code"] for finding in report["findings"]))}
         for report in reports.values()
     ]
-    rows = [[label, *(column[label] for column in columns)] for label in columns[0]]
+    lines = [[label, *(column[label] for column in columns)] for label in columns[0]]
     first = next(iter(reports.values()))
     title = Text(f"{len(reports)} tokenizers on {first['num_rows']:,} rows", "bold")
-    return Group(title, _table(rows, ["", *map(visible, reports)]), *_note(first))
+    return Group(title, _table(lines, ["", *map(visible, reports)]), *_note(first))
 
 
 def _report(report: Data) -> Iterator[RenderableType]:
     yield Text(summary.headline(report), "bold red" if report["num_rows_with_loss"] else "bold green")
     parts: Data = next((report[key] for key in ("splits", "columns") if len(report[key]) > 1), {})
     columns = [summary.figures(part) for part in (report, *parts.values())]
-    rows = [[label, *(column[label] for column in columns)] for label in columns[0]]
-    yield _table(rows, ["", "all", *map(visible, parts)] if parts else ())
+    lines = [[label, *(column[label] for column in columns)] for label in columns[0]]
+    yield _table(lines, ["", "all", *map(visible, parts)] if parts else ())
     yield from _note(report)
     if characters := summary.character_rows(report, TOP):
         yield _title(f"Lost characters ({len(report['lost_characters']):,} kinds)")
@@ -65,13 +65,20 @@ def _extension(extension: Data) -> Iterator[RenderableType]:
     changes = summary.changes(extension)
     columns = [(summary.figures(before), summary.figures(after)) for before, after in changes.values()]
     labels = "Rows with loss", "Row coverage", "Character coverage", "UNK tokens", "Tokens"
-    rows = [[label, *(f"{before[label]} -> {after[label]}" for before, after in columns)] for label in labels]
-    rows.append(["Length", *(summary.saving(*pair) for pair in changes.values())])
-    yield _table(rows, ["", *map(visible, changes)])
+    lines = [[label, *(f"{before[label]} -> {after[label]}" for before, after in columns)] for label in labels]
+    lines.append(["Length", *(summary.saving(*pair) for pair in changes.values())])
+    if changes:
+        yield _table(lines, ["", *map(visible, changes)])
     yield from _note(extension["before"])
+    if summary.is_plan(extension) and (tokens := summary.token_lines(extension, TOP_IN_PLAN)):
+        cut = len(tokens) < len(extension["new_tokens"])
+        yield _title(f"The {len(tokens)} commonest. The saved plan and plan.new_tokens have all." if cut else "Tokens")
+        lines = [[visible(text), f"{count:,}", gain, visible(spelt)] for text, spelt, count, gain in tokens]
+        yield _table(lines, ["Text", "Times", "Gain", "In the vocabulary"], left=(0, 2, 3))
     if skipped := extension["skipped"]:
+        shown = skipped[: TOP_IN_PLAN if summary.is_plan(extension) else 3]
         yield _title(f"Skipped ({len(skipped):,})")
-        yield _table(([visible(item["text"][:24]), item["reason"]] for item in skipped[:3]), left=(0, 1))
+        yield _table(([visible(item["text"][:24]), item["reason"]] for item in shown), left=(0, 1))
     if extension["new_tokens"] or skipped:
         yield from _findings([item for item in extension["after"]["findings"] if item["code"] != "fragmented"])
         yield from _findings([item for item in extension["before"]["findings"] if item["code"] == "script_not_covered"])
@@ -105,12 +112,12 @@ def _title(text: str) -> Text:
 
 
 def _table(
-    rows: Iterable[Sequence[str | Text]], header: Sequence[str] = (), left: Sequence[int] = (0,)
+    lines: Iterable[Sequence[str | Text]], header: Sequence[str] = (), left: Sequence[int] = (0,)
 ) -> RenderableType:
-    cells = [[Text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]
+    cells = [[Text(cell) if isinstance(cell, str) else cell for cell in line] for line in lines]
     table = Table(box=None, show_header=bool(header), padding=(0, 0, 0, 2), header_style="bold")
     for index, name in enumerate(header or [""] * len(cells[0])):
         table.add_column(Text(name), justify="left" if index in left else "right", overflow="fold")
-    for row in cells:
-        table.add_row(*row)
+    for line in cells:
+        table.add_row(*line)
     return table

@@ -1,9 +1,11 @@
-"""The usual ways to call a tokenizer, as guesses that `retokenizer` then has to prove."""
+"""The usual ways to call a tokenizer, as guesses that `proof` then has to prove."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import permutations, product
 from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from .stored_ids import IGNORED, StoredIds, Survey
 
@@ -25,7 +27,7 @@ class Shape:
 
 @dataclass(frozen=True)
 class TokenizerCall:
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase
     outputs: tuple[str, ...]
     inputs: tuple[Field, ...]
     special_tokens: bool
@@ -65,23 +67,25 @@ class TokenizerCall:
             "special_tokens_mask": 1,
             "offset_mapping": [0, 0],
         }
-        model = like and like["input_ids"]
+        like_ids = like["input_ids"] if like else None
         result: dict[str, list[Any]] = {
-            name: self._pad(encoded[name], self.shape, fill, model) for name, fill in fills.items()
+            name: self._pad(encoded[name], self.shape, fill, like_ids) for name, fill in fills.items()
         }
         result["length"] = list(map(len, result["input_ids"]))
         if self.target == COPY:
-            result["labels"] = self._pad(encoded["input_ids"], self.shape, self.label_padding, model)
+            result["labels"] = self._pad(encoded["input_ids"], self.shape, self.label_padding, like_ids)
         elif self.target is not None:
             limit = self.target_shape.limit
             targets = _values(examples, self.target)
             labels = tokenizer(text_target=targets, truncation=limit is not None, max_length=limit, verbose=False)
             result["labels"] = self._pad(
-                labels["input_ids"], self.target_shape, self.label_padding, like and like["labels"]
+                labels["input_ids"], self.target_shape, self.label_padding, like["labels"] if like else None
             )
         return {name: result[name] for name in self.outputs}
 
-    def _pad(self, examples: list[list[Any]], shape: Shape, fill: Any, like: Any) -> list[list[Any]]:
+    def _pad(
+        self, examples: list[list[Any]], shape: Shape, fill: object, like: list[list[int]] | None
+    ) -> list[list[Any]]:
         if shape.width is None:
             return examples
         width = max(map(len, examples)) if shape.width == LONGEST else shape.width
@@ -91,7 +95,9 @@ class TokenizerCall:
         return [[*left, *right] for left, right in zip(*sides, strict=True)]
 
 
-def input_guesses(tokenizer: Any, stored: StoredIds, text: Examples, columns: Sequence[str]) -> Iterator[TokenizerCall]:
+def input_guesses(
+    tokenizer: PreTrainedTokenizerBase, stored: StoredIds, text: Examples, columns: Sequence[str]
+) -> Iterator[TokenizerCall]:
     aligned = ("input_ids", "attention_mask", "token_type_ids", "special_tokens_mask", "offset_mapping")
     outputs = tuple(name for name in aligned if name in stored.types)
     fields = _fields(text, columns)
@@ -125,7 +131,7 @@ def _values(examples: Examples, field: Field) -> list[Any]:
     return [(value[key] if key else value) or "" for value in examples[name]]
 
 
-def _shapes(tokenizer: Any, survey: Survey, *, was_last_call: bool, has_mask: bool) -> list[Shape]:
+def _shapes(tokenizer: PreTrainedTokenizerBase, survey: Survey, *, was_last_call: bool, has_mask: bool) -> list[Shape]:
     """First that nothing was cut, then that the longest examples were."""
     longest = int(survey.widths.max())
     # Uncut examples do not show their limit. The tokenizer's last call may, and the model's own limit holds anyway.

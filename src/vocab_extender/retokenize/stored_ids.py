@@ -3,7 +3,6 @@
 import re
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -49,7 +48,7 @@ class Survey:
 class StoredIds:
     def __init__(self, dataset: Dataset, view: TokenizerView) -> None:
         self.dataset = dataset.with_format(None)
-        self.types: dict[str, Any] = {field.name: field.type for field in dataset.features.arrow_schema}
+        self.types: dict[str, pa.DataType] = {field.name: field.type for field in dataset.features.arrow_schema}
         self.integer_lists = [name for name, kind in self.types.items() if is_list(kind) and holds_integers(kind)]
         self.id_columns = [name for name in self.integer_lists if _TOKEN_IDS.fullmatch(name)]
         self.pad_id = view.wrapper.pad_token_id

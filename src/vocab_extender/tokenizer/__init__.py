@@ -1,1 +1,1 @@
-"""One view of any tokenizer, and the edits that its model accepts."""
+"""One view of any tokenizer, and the edits that its vocabulary accepts."""

@@ -1,29 +1,29 @@
 """BPE, on characters or bytes: one symbol each, then merges in the order of their rank."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
 from tokenizers.models import BPE
 
-from .family import Editor, Family, Loss
+from .family import Editor, Family, Loss, VocabularyEdit
 
 
 class BpeFamily(Family):
-    def __init__(self, model: BPE) -> None:
-        super().__init__(model)
-        self.unk_token = model.unk_token
-        self.prefix = model.continuing_subword_prefix or ""
-        self.suffix = model.end_of_word_suffix or ""
-        self.byte_fallback = model.byte_fallback
-        self.ignores_merges = model.ignore_merges
-        self.fuses_unk = model.fuse_unk
+    def __init__(self, vocabulary: BPE) -> None:
+        super().__init__(vocabulary)
+        self.unk_token = vocabulary.unk_token
+        self.prefix = vocabulary.continuing_subword_prefix or ""
+        self.suffix = vocabulary.end_of_word_suffix or ""
+        self.byte_fallback = vocabulary.byte_fallback
+        self.ignores_merges = vocabulary.ignore_merges
+        self.fuses_unk = vocabulary.fuse_unk
         lacks_unk = self.unk_token is not None and not self.has(self.unk_token)
-        if model.dropout or lacks_unk:
-            spec = self.spec()
-            if lacks_unk:
-                spec["vocab"][self.unk_token] = len(spec["vocab"])
-            self.model = _build(spec | {"dropout": None})
+        if vocabulary.dropout or lacks_unk:
+            vocab = self.spec["vocab"]
+            unk = {self.unk_token: len(vocab)} if lacks_unk else {}
+            self.vocabulary = _build({**self.spec, "vocab": vocab | unk, "dropout": None})
 
     def symbols(self, word: str, *, initial: bool = True) -> list[str]:
         symbols = [self.prefix + character for character in word]
@@ -37,33 +37,34 @@ class BpeFamily(Family):
         missing = {symbol for symbol in set(symbols) if not (self.has(symbol) or self.falls_back(symbol))}
         if not missing or (self.ignores_merges and self.has(word)):
             return None
-        unk_tokens = sum(token.value == self.unk_token for token in self.model.tokenize(word))
+        unk_tokens = sum(token.value == self.unk_token for token in self.vocabulary.tokenize(word))
         return Loss(self.cause, unk_tokens, [i for i, symbol in enumerate(symbols) if symbol in missing])
 
     def always_loses(self, symbol: str) -> bool:
         special = self.prefix or self.suffix or self.byte_fallback or self.ignores_merges
         return not special and not self.has(symbol)
 
-    def edit(self, added: Mapping[str, int]) -> "BpeEditor":
+    def editor(self, added: Mapping[str, int]) -> "BpeEditor":
         return BpeEditor(self, added)
+
+    def extended(self, added: Mapping[str, int], edit: VocabularyEdit) -> BPE:
+        merges = [*self.spec["merges"], *edit.merges]
+        return _build({**self.spec, "vocab": self.ids(added, edit.tokens), "merges": merges})
 
 
 class BpeEditor(Editor):
     family: BpeFamily
 
     def __init__(self, family: BpeFamily, added: Mapping[str, int]) -> None:
-        self.spec = family.spec()
-        super().__init__(family, self.spec["vocab"], added)
-        self.spec["merges"] = list(map(tuple, self.spec["merges"]))
-        self.ranks: dict[tuple[str, str], int] = {pair: rank for rank, pair in enumerate(self.spec["merges"])}
+        super().__init__(family, added)
+        self.ranks = {(left, right): rank for rank, (left, right) in enumerate(family.spec["merges"])}
         self.new_merges: list[tuple[str, str]] = []
 
-    @property
-    def changed(self) -> bool:
-        return bool(self.new or self.new_merges)
+    def edit(self) -> VocabularyEdit:
+        return replace(super().edit(), merges=tuple(self.new_merges))
 
     def split(self, word: str, *, initial: bool = True) -> list[str]:
-        if self.spec["ignore_merges"] and word in self:
+        if self.family.ignores_merges and word in self:
             return [word]
         return self._apply_merges(self.family.symbols(word, initial=initial))
 
@@ -81,12 +82,9 @@ class BpeEditor(Editor):
 
     def add_merge(self, left: str, right: str, count: int) -> None:
         if (left, right) not in self.ranks:
-            self.ranks[left, right] = len(self.spec["merges"]) + len(self.new_merges)
+            self.ranks[left, right] = len(self.family.spec["merges"]) + len(self.new_merges)
             self.new_merges.append((left, right))
             self.add(self.join([left, right]), count, [left, right])
-
-    def build(self) -> BPE:
-        return _build(self.spec | {"vocab": self.vocab(), "merges": self.spec["merges"] + self.new_merges})
 
     def _apply_merges(self, tokens: list[str]) -> list[str]:
         while ranked := [(self.ranks[p], i) for i, p in enumerate(pairwise(tokens)) if p in self.ranks]:

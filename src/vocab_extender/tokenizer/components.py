@@ -6,6 +6,8 @@ from typing import Any
 from tokenizers import Tokenizer
 from tokenizers.implementations import BaseTokenizer
 
+from .._compat import backend_of, state_of
+from ..config import AnyTokenizer
 from ..errors import VocabExtenderError
 
 PYTHON = "Python"
@@ -14,12 +16,12 @@ PYTHON = "Python"
 Step = dict[str, Any]
 
 
-def unwrap(tokenizer: Any) -> tuple[Any, Tokenizer]:
+def unwrap(tokenizer: AnyTokenizer) -> tuple[Any, Tokenizer]:
     """The `transformers` tokenizer, or None for a bare one, and the `tokenizers` backend."""
     if isinstance(tokenizer, Tokenizer):
         return None, tokenizer
     if isinstance(tokenizer, BaseTokenizer):
-        return None, tokenizer._tokenizer  # The wrapper has no public way to its backend.
+        return None, backend_of(tokenizer)
     wrapper = getattr(tokenizer, "tokenizer", tokenizer)  # A processor holds one.
     backend = getattr(wrapper, "backend_tokenizer", None)
     if not isinstance(backend, Tokenizer):
@@ -36,7 +38,7 @@ def steps_of(component: Any) -> list[Step]:
     if component is None:
         return []
     try:
-        return _flatten(json.loads(component.__getstate__()))
+        return _flatten(json.loads(state_of(component)))
     except Exception:  # `tokenizers` raises a bare Exception for a Python component.
         if hasattr(component, "__getitem__"):
             return [step for part in component for step in steps_of(part)]

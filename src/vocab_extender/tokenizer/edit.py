@@ -1,34 +1,51 @@
-"""Putting a checked vocabulary into the user's tokenizer, and taking it out again after an error."""
+"""Changing the user's own tokenizer: for good, or for the length of a block."""
 
 import json
-import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from tokenizers import Tokenizer
 
-from ..record import KEY, Round, as_json
+from .._compat import set_state, state_of, wrap_method
+from ..errors import warn
+from ..record import KEY, Round, tokenizer_record
+from ..undo import Undo
 from .components import has_python, steps_of
 from .view import TokenizerView
 
 
-@contextmanager
-def swapped(new: TokenizerView, rounds: tuple[Round, ...]) -> Iterator[None]:
-    """Make the tokenizer behind `new` what `new` previews. The change stays unless the block raises."""
-    backend = new.backend
-    with ExitStack() as undo:
+@dataclass(frozen=True)
+class TokenizerEdit:
+    """Makes the tokenizer behind `old` what `new` previews. `rounds` is then its whole record."""
+
+    old: TokenizerView
+    new: TokenizerView
+    rounds: tuple[Round, ...]
+
+    def __bool__(self) -> bool:
+        return self.new is not self.old
+
+    def commit(self, undo: Undo) -> None:
+        if not self:
+            return
+        backend, wrapper = self.old.backend, self.old.wrapper
         undo.callback(setattr, backend, "model", backend.model)
-        if new.extra:
-            # Added tokens cannot be removed, so the way back is the whole saved state.
-            with _without_python(backend):
-                undo.callback(_restore, backend, backend.__getstate__())
-        backend.model = new.family.original
-        backend.add_tokens(list(new.extra))
-        if new.wrapper is not None:
-            undo.callback(setattr, new.wrapper, "init_kwargs", new.wrapper.init_kwargs)
-            new.wrapper.init_kwargs = new.wrapper.init_kwargs | {KEY: as_json(rounds)}
-        yield
-        undo.pop_all()
+        if self.new.extra:  # Added tokens cannot be removed, so the way back is the whole saved state.
+            undo.callback(_restore, backend, _saved(backend))
+        backend.model = self.new.family.original
+        backend.add_tokens(list(self.new.extra))
+        if wrapper is not None:
+            undo.set(wrapper, "init_kwargs", wrapper.init_kwargs | {KEY: tokenizer_record(self.rounds)})
+
+    @contextmanager
+    def on_trial(self) -> Iterator[None]:
+        """Extend the tokenizer for one block. The user's functions call their own object, so a copy would not do."""
+        with Undo() as undo, keeping_settings(self.old.backend):
+            self.commit(undo)
+            yield
 
 
 @contextmanager
@@ -45,50 +62,56 @@ def keeping_settings(backend: Tokenizer) -> Iterator[None]:
 @contextmanager
 def rewound(backend: Tokenizer, first_id: int) -> Iterator[None]:
     """Inside the block, the tokenizer is as it was before the extension that began at `first_id`."""
-    with _without_python(backend):
-        state = backend.__getstate__()
+    state = _saved(backend)
     spec = json.loads(state)
-    model = spec["model"]
+    vocabulary = spec["model"]
     spec["added_tokens"] = [token for token in spec["added_tokens"] if token["id"] < first_id]
-    if isinstance(model["vocab"], list):
-        model["vocab"] = model["vocab"][:first_id]
+    if isinstance(vocabulary["vocab"], list):
+        vocabulary["vocab"] = vocabulary["vocab"][:first_id]
     else:
-        model["vocab"] = vocab = {token: index for token, index in model["vocab"].items() if index < first_id}
-        prefix = model["continuing_subword_prefix"] or ""
-        pairs = model.get("merges", ())
-        model["merges"] = [(a, b) for a, b in pairs if {a, b, a + b.removeprefix(prefix)} <= vocab.keys()]
-    _restore(backend, json.dumps(spec).encode())
-    try:
+        vocabulary["vocab"] = vocab = {token: index for token, index in vocabulary["vocab"].items() if index < first_id}
+        prefix = vocabulary["continuing_subword_prefix"] or ""
+        pairs = vocabulary.get("merges", ())
+        vocabulary["merges"] = [(a, b) for a, b in pairs if {a, b, a + b.removeprefix(prefix)} <= vocab.keys()]
+    with Undo() as undo:
+        undo.callback(setattr, backend, "model", backend.model)
+        undo.callback(_restore, backend, state)
+        _restore(backend, json.dumps(spec).encode())
         yield
-    finally:
-        _restore(backend, state)
 
 
-def save_without_python(view: TokenizerView) -> None:
+def save_without_python(view: TokenizerView, undo: Undo) -> None:
     """Let the Trainer save checkpoints of a tokenizer with Python components, by leaving those out."""
     if not (view.has_python or has_python(steps_of(view.backend.decoder))) or "save_pretrained" in vars(view.wrapper):
         return
-    warnings.warn(
+    warn(
         "This tokenizer's Python components cannot be saved, so checkpoints leave them out. Attach them to "
-        "tokenizer.backend_tokenizer again after loading.",
-        stacklevel=2,
+        "tokenizer.backend_tokenizer again after loading."
     )
-    view.wrapper.save_pretrained = _without_python(view.backend)(view.wrapper.save_pretrained)
+    wrap_method(view.wrapper, "save_pretrained", partial(_save, view.backend), undo)
+
+
+def _save(backend: Tokenizer, save_pretrained: Callable[..., tuple[str, ...]], *args: Any, **kwargs: Any) -> object:
+    with _without_python(backend):
+        return save_pretrained(*args, **kwargs)
+
+
+def _saved(backend: Tokenizer) -> bytes:
+    with _without_python(backend):
+        return state_of(backend)
 
 
 def _restore(backend: Tokenizer, state: bytes) -> None:
     splits_special_tokens = backend.encode_special_tokens
     with _without_python(backend):
-        backend.__setstate__(state)
+        set_state(backend, state)
     backend.encode_special_tokens = splits_special_tokens
 
 
 @contextmanager
 def _without_python(backend: Tokenizer) -> Iterator[None]:
-    components = {name: getattr(backend, name) for name in ("normalizer", "pre_tokenizer", "decoder")}
-    with ExitStack() as attach:
-        for name, component in components.items():
-            if has_python(steps_of(component)):
-                setattr(backend, name, None)
-                attach.callback(setattr, backend, name, component)
+    with Undo() as undo:
+        for name in "normalizer", "pre_tokenizer", "decoder":
+            if has_python(steps_of(getattr(backend, name))):
+                undo.set(backend, name, None)
         yield

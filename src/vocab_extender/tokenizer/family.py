@@ -4,33 +4,61 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from tokenizers.models import Model
 
+from .._compat import state_of
+
 
 class Loss(NamedTuple):
-    """What the model destroys in one pre-token. `positions` are those of the symbols that lack a piece."""
+    """What the vocabulary destroys in one pre-token. `positions` are those of the symbols that lack a piece."""
 
     cause: str
     unk_tokens: int
     positions: Sequence[int]
 
 
-class Family(ABC):
-    """Reads a tokenizer's model. It avoids parsing the vocabulary, which can take longer than a scan."""
+class Added(NamedTuple):
+    """A token that is matched in the text ahead of the vocabulary, with the settings of its `AddedToken`."""
 
-    model: Model
-    """The model, or a copy if the original encodes at random or raises on unknown text."""
+    text: str
+    normalized: bool = False
+    single_word: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class VocabularyEdit:
+    """What to append to a vocabulary, as plain data. Only Unigram has `scores`, and only BPE has `merges`."""
+
+    tokens: tuple[str, ...] = ()
+    scores: tuple[float, ...] = ()
+    merges: tuple[tuple[str, str], ...] = ()
+    added: tuple[Added, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.tokens or self.merges or self.added)
+
+
+class Family(ABC):
+    """Reads a vocabulary. Finding loss avoids parsing it, which can take longer than a scan."""
+
+    vocabulary: Model
+    """The original, or a copy if that encodes at random or raises on unknown text."""
     unk_token: str | None = None
     prefix = ""
     suffix = ""
-    max_word_length: int | None = None
+    max_word_length = 0
+    """A longer word is lost, whatever it holds. 0 is no limit."""
+    greedy = False
+    """Whether it takes the longest match first and never turns back, so one bad character loses the whole word."""
+    trainer_limits_alphabet = True
     byte_fallback = False
     fuses_unk = False
 
-    def __init__(self, model: Model) -> None:
-        self.model = self.original = model
+    def __init__(self, vocabulary: Model) -> None:
+        self.vocabulary = self.original = vocabulary
 
     @property
     def cause(self) -> str:
@@ -56,15 +84,28 @@ class Family(ABC):
         """Whether this symbol is lost in any company, and takes no neighbour with it."""
         return False
 
-    def spec(self) -> dict[str, Any]:
-        """The model's part of tokenizer.json."""
-        return json.loads(self.original.__getstate__())
+    @cached_property
+    def spec(self) -> Mapping[str, Any]:
+        """The vocabulary's part of tokenizer.json."""
+        return json.loads(state_of(self.original))
+
+    def ids(self, added: Mapping[str, int], new: Sequence[str] = ()) -> dict[str, int]:
+        """Every token's id. Added tokens sit above the vocabulary, where `new` would collide, so they are folded in."""
+        old = {**self._own_ids(), **added}
+        return old | {token: index for index, token in enumerate(new, max(old.values(), default=-1) + 1)}
+
+    def _own_ids(self) -> Mapping[str, int]:
+        return self.spec["vocab"]
 
     @abstractmethod
     def find_loss(self, word: str) -> Loss | None: ...
 
     @abstractmethod
-    def edit(self, added: Mapping[str, int]) -> "Editor": ...
+    def editor(self, added: Mapping[str, int]) -> "Editor": ...
+
+    @abstractmethod
+    def extended(self, added: Mapping[str, int], edit: VocabularyEdit) -> Model:
+        """A copy of the vocabulary with the edit's tokens."""
 
 
 @dataclass(slots=True)
@@ -76,24 +117,23 @@ class Draft:
 
 
 class Editor(ABC):
-    """Collects new tokens beside a copy of the vocabulary, and builds a model that holds both.
+    """Collects new tokens beside a vocabulary, and knows how the family would split a word with them."""
 
-    Added tokens sit above a model's vocabulary, where new ids would collide with them. So they are
-    folded into the vocabulary, at their own ids.
-    """
+    chooses_best_split = False
+    """Whether a piece can win wherever it stands, so that it needs no second form for the place after a space."""
 
-    def __init__(self, family: Family, vocab: Mapping[str, int], added: Mapping[str, int]) -> None:
+    def __init__(self, family: Family, added: Mapping[str, int]) -> None:
         self.family = family
-        self.old = {**vocab, **added}
+        self.old = family.ids(added)
         self.first_id = max(self.old.values(), default=-1) + 1
         self.new: dict[str, Draft] = {}
+        self.added: list[Added] = []
 
     def __contains__(self, token: str) -> bool:
         return token in self.old or token in self.new
 
-    @property
-    def changed(self) -> bool:
-        return bool(self.new)
+    def edit(self) -> VocabularyEdit:
+        return VocabularyEdit(tuple(self.new), added=tuple(self.added))
 
     def vocab(self) -> dict[str, int]:
         return self.old | {token: self.first_id + index for index, token in enumerate(self.new)}
@@ -117,9 +157,6 @@ class Editor(ABC):
     def add_word(self, parts: Sequence[str], count: int, *, eager: bool) -> None:
         """Make one token of `parts`. An `eager` one should win against its neighbours, too."""
         self.add(self.join(parts), count, parts)
-
-    @abstractmethod
-    def build(self) -> Model: ...
 
 
 def byte_tokens(text: str) -> list[str]:

@@ -1,14 +1,15 @@
 """Unigram: the best-scoring path through a word, with one UNK for each run of unknown characters."""
 
-import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 from tokenizers import Tokenizer
 from tokenizers.models import Unigram
 
-from .family import Editor, Family, Loss
+from .._compat import non_ascii_text, state_of, unigram_settings
+from .family import Editor, Family, Loss, VocabularyEdit
 
 UNK_PENALTY = 10.0  # `tokenizers` scores an unknown character this far below the worst piece.
 NUDGE = 1e-3  # Enough to beat the same text in more pieces, too little to change any other choice.
@@ -17,26 +18,24 @@ NUDGE = 1e-3  # Enough to beat the same text in more pieces, too little to chang
 class UnigramFamily(Family):
     unk_token: str
     fuses_unk = True
+    trainer_limits_alphabet = False
 
-    def __init__(self, model: Unigram) -> None:
-        super().__init__(model)
-        # These two settings have no getters. They stand before and after the long list of pieces.
-        self._state: bytes = model.__getstate__()
-        self.byte_fallback = b'"byte_fallback":true' in self._state[-40:]
-        match = re.search(rb'"unk_id":(\d+)', self._state[:60])
-        self.unk_id = int(match[1]) if match else None
-        if self.unk_id is None or getattr(model, "alpha", None):  # tokenizers 0.22 cannot sample.
-            pieces = [(piece, score) for piece, score in self.spec()["vocab"]]
+    def __init__(self, vocabulary: Unigram) -> None:
+        super().__init__(vocabulary)
+        self._state = state_of(vocabulary)
+        self.unk_id, self.byte_fallback = unigram_settings(self._state)
+        if self.unk_id is None or getattr(vocabulary, "alpha", None):  # tokenizers 0.22 cannot sample.
+            pieces = [(piece, score) for piece, score in self.spec["vocab"]]
             if self.unk_id is None:
                 self.unk_id = len(pieces)
                 pieces.append(("<no unk_id>", 0.0))
-            self.model = Unigram(pieces, self.unk_id, self.byte_fallback)
-        self.unk_token = self.model.id_to_token(self.unk_id) or ""
+            self.vocabulary = Unigram(pieces, self.unk_id, self.byte_fallback)
+        self.unk_token = self.vocabulary.id_to_token(self.unk_id) or ""
 
     def find_loss(self, word: str) -> Loss | None:
         positions: list[int] = []
         unk_tokens = start = 0
-        for token in self.model.tokenize(word):
+        for token in self.vocabulary.tokenize(word):
             if token.id != self.unk_id:
                 continue
             # Offsets count bytes. The UNK token's own spelling is no loss, but is fused with one.
@@ -53,8 +52,24 @@ class UnigramFamily(Family):
             return False
         return symbol not in self._all_pieces if symbol.isascii() else not self._non_ascii[ord(symbol)]
 
-    def edit(self, added: Mapping[str, int]) -> "UnigramEditor":
+    def editor(self, added: Mapping[str, int]) -> "UnigramEditor":
         return UnigramEditor(self, added)
+
+    def extended(self, added: Mapping[str, int], edit: VocabularyEdit) -> Unigram:
+        pieces = [(piece, score) for piece, score in self.spec["vocab"]]
+        above = [token for token in sorted(added, key=added.__getitem__) if added[token] >= len(pieces)]
+        pieces += [*((token, self.losing_score(token)) for token in above), *zip(edit.tokens, edit.scores, strict=True)]
+        return Unigram(pieces, self.spec["unk_id"], self.byte_fallback)
+
+    def losing_score(self, token: str) -> float:
+        return (self.floor - UNK_PENALTY) * len(token)
+
+    @cached_property
+    def floor(self) -> float:
+        return min(score for _, score in self.spec["vocab"])
+
+    def _own_ids(self) -> dict[str, int]:
+        return {piece: index for index, (piece, _) in enumerate(self.spec["vocab"])}
 
     @cached_property
     def _all_pieces(self) -> str:
@@ -62,31 +77,29 @@ class UnigramFamily(Family):
 
     @cached_property
     def _non_ascii(self) -> np.ndarray:
-        # JSON's own syntax is ASCII, so the rest of the state is the pieces' text. This is the quick way.
-        text = self._state.translate(None, bytes(range(128))).decode()
         table = np.zeros(0x110000, bool)
-        table[np.frombuffer(text.encode("utf-32-le"), np.uint32)] = True
+        table[np.frombuffer(non_ascii_text(self._state).encode("utf-32-le"), np.uint32)] = True
         return table
 
 
 class UnigramEditor(Editor):
+    family: UnigramFamily
+    chooses_best_split = True
+
     def __init__(self, family: UnigramFamily, added: Mapping[str, int]) -> None:
-        spec = family.spec()
-        self.unk_id = spec["unk_id"]
-        self.pieces: list[tuple[str, float]] = [(piece, score) for piece, score in spec["vocab"]]
-        super().__init__(family, {piece: index for index, (piece, _) in enumerate(self.pieces)}, added)
-        self.floor = min(score for _, score in self.pieces)
-        self.alphabet = set("".join(piece for piece, _ in self.pieces if piece not in added))
-        self.scores = dict(self.pieces)
-        for token, index in sorted(added.items(), key=lambda item: item[1]):
-            if index >= len(self.pieces):
-                self.pieces.append((token, self._losing_score(token)))
+        super().__init__(family, added)
+        self.floor = family.floor
+        self.scores: dict[str, float] = dict(family.spec["vocab"])
+        self.alphabet = set("".join(piece for piece in self.scores if piece not in added))
+
+    def edit(self) -> VocabularyEdit:
+        return replace(super().edit(), scores=tuple(self.scores[token] for token in self.new))
 
     def add(self, token: str, count: int, parts: Sequence[str] = ()) -> None:
         if token not in self:
             # A character inside an old piece must not tempt a path that UNK did not tempt.
             harmless = len(token) == 1 and token not in self.alphabet
-            self.scores[token] = self.floor if harmless else self._losing_score(token)
+            self.scores[token] = self.floor if harmless else self.family.losing_score(token)
         super().add(token, count, parts)
 
     def add_word(self, parts: Sequence[str], count: int, *, eager: bool) -> None:
@@ -109,10 +122,3 @@ class UnigramEditor(Editor):
 
     def spares_clean_text(self, parts: Sequence[str]) -> bool:
         return not self.family.byte_fallback and not self.alphabet.issuperset(self.join(parts))
-
-    def build(self) -> Unigram:
-        pieces = self.pieces + [(token, self.scores[token]) for token in self.new]
-        return Unigram(pieces, self.unk_id, self.family.byte_fallback)
-
-    def _losing_score(self, token: str) -> float:
-        return (self.floor - UNK_PENALTY) * len(token)

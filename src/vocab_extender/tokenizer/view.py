@@ -2,59 +2,54 @@
 
 import hashlib
 import json
-from codecs import charmap_decode
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
 
-import numpy as np
 from tokenizers import AddedToken, Encoding, Tokenizer, models
 
+from .._compat import state_of
+from ..config import AnyTokenizer
 from ..errors import VocabExtenderError
+from ..record import Round, read_rounds, tokens_of
 from .bpe import BpeFamily
+from .byte_level import UTF8_BYTES, bytes_to_symbols, symbols_to_bytes
 from .components import has_python, steps_of, unwrap
-from .family import Family, byte_tokens
+from .family import Family, VocabularyEdit, byte_tokens
 from .unigram import UnigramFamily
 from .wordpiece import WordPieceFamily
 
-FAMILIES = {models.WordPiece: WordPieceFamily, models.Unigram: UnigramFamily, models.BPE: BpeFamily}
+FAMILIES: dict[type, Callable[..., Family]] = {
+    models.WordPiece: WordPieceFamily,
+    models.Unigram: UnigramFamily,
+    models.BPE: BpeFamily,
+}
+PROBE = "Aa Éé ﬁ½ 1234 我哋，a-b  \tc\n"  # Case, marks, digits, Han, punctuation and white space.
 CHUNK_CHARACTERS = 250_000  # An encoding takes about a hundred times the memory of its text.
-
-# Byte-level models spell a printable byte as itself, and each other byte as a character from U+0100 up.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
-_SYMBOLS = "".join(chr(byte if byte in _PRINTABLE else 0x100 + _OTHERS.index(byte)) for byte in range(256))
-_BYTES = np.array([_SYMBOLS.index(c) if c in _SYMBOLS else ord("?") for c in map(chr, range(0x145))], np.uint8)
-_UTF8_BYTES = [*range(0xC0), *range(0xC2, 0xF5)]
-
-
-def bytes_to_symbols(data: bytes) -> str:
-    return charmap_decode(data, "strict", _SYMBOLS)[0]
-
-
-def symbols_to_bytes(symbols: str) -> bytes:
-    return _BYTES.take(np.frombuffer(symbols.encode("utf-32-le"), np.uint32), mode="clip").tobytes()
 
 
 class TokenizerView:
-    """A tokenizer with truncation, padding and dropout off. `model` and `extra` preview a change to it."""
+    """A tokenizer with truncation, padding and dropout off. `vocabulary` and `extra` preview a change to it."""
 
-    def __init__(self, tokenizer: Any, model: models.Model | None = None, extra: Sequence[AddedToken] = ()) -> None:
+    def __init__(
+        self, tokenizer: AnyTokenizer, vocabulary: models.Model | None = None, extra: Sequence[AddedToken] = ()
+    ) -> None:
         self.tokenizer = tokenizer
         self.wrapper, self.backend = unwrap(tokenizer)
-        model = self.backend.model if model is None else model
-        if type(model) not in FAMILIES:
+        vocabulary = self.backend.model if vocabulary is None else vocabulary
+        if type(vocabulary) not in FAMILIES:
             raise VocabExtenderError(
-                f"The tokenizer's model is {type(model).__name__}, which has no subword pieces to build on. "
+                f"The tokenizer's model is {type(vocabulary).__name__}, which has no subword pieces to build on. "
                 "Use a WordPiece, Unigram or BPE tokenizer."
             )
-        self.family: Family = FAMILIES[type(model)](model)
+        self.family: Family = FAMILIES[type(vocabulary)](vocabulary)
+        self._last_preview: tuple[VocabularyEdit, TokenizerView] | None = None
         self.extra = tuple(extra)
         self.size: int = self.backend.get_vocab_size()
         """The size of the user's tokenizer when this view was made."""
         added = sorted(self.backend.get_added_tokens_decoder().items())
         self.added_ids = {token.content: index for index, token in added}
         self.added: list[AddedToken] = [*(token for _, token in added), *extra]
+        self._added_texts = {token.content for token in self.added}
         self.normalizer_steps = steps_of(self.backend.normalizer)
         self.pre_tokenizer_steps = steps_of(self.backend.pre_tokenizer)
         steps = self.normalizer_steps + self.pre_tokenizer_steps
@@ -70,14 +65,14 @@ class TokenizerView:
 
     @cached_property
     def encoder(self) -> Tokenizer:
-        return self._around(self.family.model)
+        return self._around(self.family.vocabulary)
 
     @cached_property
     def splitter(self) -> Tokenizer:
         """Encodes each pre-token as one token with id 0, and each added token with another id.
 
         Unigram fuses unknown characters and keeps their text, so one that knows nothing hands back
-        exactly what the real model would be given.
+        exactly what the real vocabulary would be given.
         """
         return self._around(models.Unigram([("\U0010ffff", 0.0)], 0, False))
 
@@ -85,26 +80,51 @@ class TokenizerView:
     def lossless(self) -> bool:
         """Whether every byte has a token, so that no text can be lost."""
         family = self.family
-        if family.max_word_length is not None:
+        if family.max_word_length:
             return False
         if family.byte_fallback:
-            return all(family.has(f"<0x{byte:02X}>") for byte in _UTF8_BYTES)
+            return all(family.has(f"<0x{byte:02X}>") for byte in UTF8_BYTES)
         return (
             self.byte_level
             and not self.space_marker
             and not has_python(self.pre_tokenizer_steps)
-            and all(family.never_loses(_SYMBOLS[byte]) for byte in _UTF8_BYTES)
+            and all(map(family.never_loses, bytes_to_symbols(bytes(UTF8_BYTES))))
         )
 
     @cached_property
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(self.family.original.__getstate__())
+        """A cache key, which changes with anything that could change the ids."""
+        digest = hashlib.sha256(state_of(self.family.original))
         settings = [[token.content for token in self.added], self.normalizer_steps, self.pre_tokenizer_steps]
         digest.update(json.dumps(settings).encode())
         return digest.hexdigest()[:16]
 
+    @cached_property
+    def rounds(self) -> tuple[Round, ...]:
+        """The tokenizer's past extensions."""
+        rounds = () if self.wrapper is None else read_rounds(self.wrapper.init_kwargs)
+        # `train_new_from_iterator` hands the record on to a vocabulary that it does not describe.
+        return rounds if all(self.backend.token_to_id(t.text) == t.id for t in tokens_of(rounds)) else ()
+
+    def digest(self, size: int) -> str:
+        """Identifies the first `size` ids and how text is cut for them, across saving, loading and upgrades."""
+        normalizer, pre_tokenizer = self.backend.normalizer, self.backend.pre_tokenizer
+        text = PROBE if self.has_python or normalizer is None else normalizer.normalize_str(PROBE)
+        words = [text] if self.has_python or pre_tokenizer is None else pre_tokenizer.pre_tokenize_str(text)
+        tokens = list(map(self.backend.id_to_token, range(size)))
+        return hashlib.sha256(json.dumps([tokens, words]).encode()).hexdigest()[:16]
+
+    def extended(self, edit: VocabularyEdit) -> "TokenizerView":
+        """A preview of the tokenizer after `edit`. The last one is kept, since a large one takes seconds to build."""
+        if not edit:
+            return self
+        if self._last_preview is None or edit != self._last_preview[0]:
+            extra = [AddedToken(text, normalized=normal, single_word=whole) for text, normal, whole in edit.added]
+            self._last_preview = edit, TokenizerView(self.tokenizer, self.family.extended(self.added_ids, edit), extra)
+        return self._last_preview[1]
+
     def pre_tokens(self, texts: Iterable[str]) -> Iterator[list[str]]:
-        """For each text, what the model is given: its pre-tokens, without the added tokens."""
+        """For each text, what the vocabulary is given: its pre-tokens, without the added tokens."""
         for encoding in self.encode(self.splitter, texts):
             ids = encoding.ids
             yield ([t for t, i in zip(encoding.tokens, ids, strict=True) if not i] if any(ids) else encoding.tokens)
@@ -135,18 +155,27 @@ class TokenizerView:
             symbols = symbols_to_bytes(symbols).decode(errors="replace")
         return symbols.replace(self.space_marker, " ") if self.space_marker else symbols
 
+    def surface(self, token: str) -> str | None:
+        """A token as a person reads it, or None if it holds part of a character."""
+        if token in self._added_texts:
+            return token
+        symbols = token.removeprefix(self.family.prefix) or token
+        symbols = symbols.removesuffix(self.family.suffix) or symbols
+        text = self.readable(symbols)
+        return None if self.byte_level and self.spell(text) != symbols else text.strip(" ") or text
+
     def spell(self, text: str) -> str:
         """The reverse of `readable`."""
         text = text.replace(" ", self.space_marker) if self.space_marker else text
         return bytes_to_symbols(text.encode()) if self.byte_level else text
 
     def fallback_tokens(self, symbol: str) -> list[str]:
-        """The byte tokens that spell a symbol without a piece, if the model has them."""
+        """The byte tokens that spell a symbol without a piece, if the vocabulary has them."""
         return byte_tokens(symbol) if self.family.falls_back(symbol) else []
 
-    def _around(self, model: models.Model) -> Tokenizer:
+    def _around(self, vocabulary: models.Model) -> Tokenizer:
         # Sharing the components is the one way to copy a tokenizer that has Python ones.
-        tokenizer = Tokenizer(model)
+        tokenizer = Tokenizer(vocabulary)
         for name in "normalizer", "pre_tokenizer", "decoder":
             setattr(tokenizer, name, getattr(self.backend, name))
         tokenizer.add_tokens(self.added)

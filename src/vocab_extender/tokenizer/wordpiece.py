@@ -6,22 +6,23 @@ from functools import cached_property
 
 from tokenizers.models import WordPiece
 
-from .family import Editor, Family, Loss
+from .family import Editor, Family, Loss, VocabularyEdit
 
 
 class WordPieceFamily(Family):
-    max_word_length: int
+    unk_token: str
+    greedy = True
 
-    def __init__(self, model: WordPiece) -> None:
-        super().__init__(model)
-        self.unk_token = model.unk_token
-        self.prefix = model.continuing_subword_prefix
-        self.max_word_length = model.max_input_chars_per_word
-        if not self.has(model.unk_token):
-            vocab = self.spec()["vocab"]
-            self.model = self.build(vocab | {model.unk_token: len(vocab)})
+    def __init__(self, vocabulary: WordPiece) -> None:
+        super().__init__(vocabulary)
+        self.unk_token = vocabulary.unk_token
+        self.prefix = vocabulary.continuing_subword_prefix
+        self.max_word_length = vocabulary.max_input_chars_per_word
+        if not self.has(vocabulary.unk_token):
+            vocab = self.spec["vocab"]
+            self.vocabulary = self._build(vocab | {vocabulary.unk_token: len(vocab)})
 
-    def build(self, vocab: dict[str, int]) -> WordPiece:
+    def _build(self, vocab: dict[str, int]) -> WordPiece:
         return WordPiece(
             vocab,
             unk_token=self.unk_token,
@@ -32,33 +33,31 @@ class WordPieceFamily(Family):
     def find_loss(self, word: str) -> Loss | None:
         if len(word) > self.max_word_length:
             return Loss("too_long", 1, ())
-        if self.has(word) or self.model.tokenize(word)[0].value != self.unk_token:
+        if self.has(word) or self.vocabulary.tokenize(word)[0].value != self.unk_token:
             return None
         positions = [start for start, token in _match(word, self.prefix, self.has, True) if not self.has(token)]
         return Loss("unknown", 1, positions) if positions else None
 
-    def edit(self, added: Mapping[str, int]) -> "WordPieceEditor":
-        return WordPieceEditor(self, self.spec()["vocab"], added)
+    def editor(self, added: Mapping[str, int]) -> "WordPieceEditor":
+        return WordPieceEditor(self, added)
+
+    def extended(self, added: Mapping[str, int], edit: VocabularyEdit) -> WordPiece:
+        return self._build(self.ids(added, edit.tokens))
 
 
 class WordPieceEditor(Editor):
-    family: WordPieceFamily
-
     def split(self, word: str, *, initial: bool = True) -> list[str]:
         return [token for _, token in _match(word, self.family.prefix, self.__contains__, initial)]
 
     def spares_clean_text(self, parts: Sequence[str]) -> bool:
-        # A longer word that starts the same way fails at the same place, unless on the way there
-        # an old piece reaches past the end of this one.
+        # The new piece also matches the start of longer words. Those were lost at the same character, unless an
+        # old piece covered that character and went on past the new piece's end.
         for index, part in enumerate(parts):
             if index and self._is_start_of_old_piece(self.join(parts[index:])):
                 return False
             if part not in self.old:
                 return True
         return False
-
-    def build(self) -> WordPiece:
-        return self.family.build(self.vocab())
 
     def _is_start_of_old_piece(self, text: str) -> bool:
         index = bisect_right(self._sorted, text)

@@ -1,0 +1,141 @@
+"""Every private name or patch of another library. Each has a test in test_compat.py that fails when upstream moves."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import traceback
+from collections.abc import Callable
+from functools import partial
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any
+
+from .undo import Undo
+
+if TYPE_CHECKING:
+    import torch
+    from datasets import Dataset, IterableDataset
+    from peft import PeftModel
+    from tokenizers import Tokenizer
+    from tokenizers.implementations import BaseTokenizer
+    from transformers import Trainer, TrainerCallback
+    from trl import SFTConfig, SFTTrainer
+
+TRAINED_ROWS = "trainable_tokens_delta"
+"""What PEFT calls the parameter that holds single trainable rows."""
+
+
+def fingerprint_of(dataset: Dataset) -> str:
+    return dataset._fingerprint
+
+
+def reads_tables(stream: IterableDataset) -> bool:
+    """Whether a stream reads files into Arrow tables. Taking those example by example is much slower."""
+    return stream._ex_iterable.iter_arrow is not None
+
+
+def shard_ends(size: int, num_proc: int) -> set[int]:
+    """Where each worker's share of a `Dataset.map` ends."""
+    return set(accumulate(size // num_proc + (index < size % num_proc) for index in range(num_proc)))
+
+
+def backend_of(wrapper: BaseTokenizer) -> Tokenizer:
+    return wrapper._tokenizer
+
+
+def state_of(part: Any) -> bytes:
+    """A `tokenizers` object as its part of tokenizer.json. Most of its settings have no other getter."""
+    return part.__getstate__()
+
+
+def set_state(part: Any, state: bytes) -> None:
+    part.__setstate__(state)
+
+
+def unigram_settings(state: bytes) -> tuple[int | None, bool]:
+    """`unk_id` and `byte_fallback`, which stand before and after the long list of pieces, without parsing it."""
+    match = re.search(rb'"unk_id":(\d+)', state[:60])
+    return int(match[1]) if match else None, b'"byte_fallback":true' in state[-40:]
+
+
+def non_ascii_text(state: bytes) -> str:
+    """The pieces' characters beyond ASCII, without parsing: JSON's own syntax is ASCII, and these are not escaped."""
+    return state.translate(None, bytes(range(128))).decode()
+
+
+def is_sharded(weight: torch.Tensor) -> bool:
+    """By DeepSpeed's ZeRO-3 or by FSDP2."""
+    return hasattr(weight, "ds_id") or hasattr(weight, "placements")
+
+
+def is_offloaded(layer: torch.nn.Module) -> bool:
+    return getattr(getattr(layer, "_hf_hook", None), "offload", False)
+
+
+def replace_data(tensor: torch.Tensor, data: torch.Tensor, undo: Undo) -> None:
+    """Give a tensor another shape. Keeping the object keeps ties, hooks and an optimizer's hold on it."""
+    import torch
+
+    undo.set(tensor, "grad", None)
+    # Autograd remembers the shape while any old graph lives, and forgets it only on a change of type.
+    undo.set(tensor, "data", torch.empty(0, dtype=torch.complex64))
+    undo.set(tensor, "data", data)
+
+
+def calling_trainer(callback: TrainerCallback) -> Trainer | None:
+    """A callback is given no route to its Trainer, which is further up the stack during each event."""
+    from transformers import Trainer
+
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return next((o for o in owners if isinstance(o, Trainer) and callback in o.callback_handler.callbacks), None)
+
+
+def wrap_method(owner: object, name: str, wrapper: Callable[..., Any], undo: Undo) -> None:
+    """Make `owner.name(...)` call `wrapper(method, ...)`. Unlike a closure, this follows `owner` into a copy."""
+    undo.remember(owner)
+    vars(owner)[name] = partial(wrapper, vars(owner).get(name) or partial(getattr(type(owner), name), owner))
+
+
+def wrap_trainable_rows(model: PeftModel, rows: dict[str, list[int]]) -> None:
+    """Do what get_peft_model does for `trainable_token_indices`. PEFT has no public call for that later on."""
+    from peft import LoraConfig
+    from peft.utils.other import set_additional_trainable_modules
+
+    base: Any = model.get_base_model()
+    config = LoraConfig(trainable_token_indices=rows, inference_mode=model.active_peft_config.inference_mode)
+    set_additional_trainable_modules(base, config, base.config.to_dict(), model.active_adapter)
+
+
+def trainable_rows(layer: Any, adapter: str) -> list[int] | None:
+    """The ids whose rows train, if PEFT has wrapped the layer for that."""
+    return layer.token_adapter.token_indices.get(adapter) if hasattr(layer, "token_adapter") else None
+
+
+def add_trainable_rows(layer: Any, adapter: str, ids: list[int]) -> list[int]:
+    """Let a layer that trains some rows train these as well, and return them all. What it has learned is kept."""
+    import torch
+
+    inner = layer.token_adapter
+    if more := sorted(set(ids) - set(inner.token_indices[adapter])):
+        rows = inner.base_layer.weight.detach()[more]
+        delta, original = inner.trainable_tokens_delta[adapter], inner.trainable_tokens_original[adapter]
+        grown = torch.cat([delta.detach(), rows.to(delta)])
+        inner.trainable_tokens_delta[adapter] = torch.nn.Parameter(grown, delta.requires_grad)
+        inner.trainable_tokens_original[adapter] = torch.cat([original, rows.to(original)])
+        inner.token_indices[adapter] = [*inner.token_indices[adapter], *more]
+    return list(inner.token_indices[adapter])
+
+
+def expose_bias(head: Any) -> None:
+    """TRL reads the output layer's `bias`, which PEFT's wrapper for trainable rows does not pass on."""
+    if hasattr(head, "token_adapter"):
+        vars(head)["bias"] = head.token_adapter.base_layer.bias
+
+
+def formatting_func_of(trainer: SFTTrainer) -> Callable[[dict], str] | None:
+    return trainer._formatting_func
+
+
+def prepare_like_trl(trainer: Any, text: Dataset, args: SFTConfig, packed: bool) -> Dataset:
+    """Nothing public applies the same templates, masks and packing."""
+    return trainer._prepare_dataset(text, trainer.processing_class, args, packed, None, "vocab")

@@ -1,0 +1,47 @@
+"""A split with its columns chosen, as batches of text."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import pyarrow as pa
+from datasets import Dataset, IterableDataset
+
+from .._compat import reads_tables
+from .batches import BATCH_BYTES, Batch, python_batches, stream_batches, table_batches
+from .cells import holds_text, strings_in
+from .split import Split, iterate
+
+TABLE_EXAMPLES = 50_000
+STREAM_EXAMPLES = 4096
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """With `columns` of None, every column that turns out to hold text is read."""
+
+    split: Split
+    columns: Sequence[str] | None
+
+    def batches(self) -> Iterator[Batch]:
+        split, columns = self.split, self.columns
+        data = split.dataset if split.schema is None else split.dataset.select_columns(columns)
+        if isinstance(data, Dataset):
+            for index, table in enumerate(data.iter(TABLE_EXAMPLES)):
+                yield from table_batches(table, index * TABLE_EXAMPLES)
+        elif isinstance(data, IterableDataset) and reads_tables(data):
+            data = data if split.max_rows is None else data.take(split.max_rows)
+            # A stream hands out a fixed number of examples at a time, so its first examples set that number.
+            longest = max(sum(map(len, strings_in(list(example.values())))) for example in split.head)
+            tables = data.with_format("arrow").iter(max(1, min(STREAM_EXAMPLES, BATCH_BYTES // (longest + 1))))
+            yield from stream_batches(table.select(self._text_of(table.schema)) for table in tables)
+        else:
+            yield from python_batches(islice(iterate(data), split.max_rows), columns)
+
+    def _text_of(self, schema: pa.Schema) -> list[str]:
+        """The columns to read from one table of a stream, whose types may show only as it goes."""
+        fields = [field for field in schema if self.columns is None or field.name in self.columns]
+        for field in fields:
+            if self.columns is not None and pa.types.is_primitive(field.type) and not pa.types.is_null(field.type):
+                raise self.split.not_text(field.name)
+        return [field.name for field in fields if holds_text(field.type)]

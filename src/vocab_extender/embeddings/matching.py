@@ -1,0 +1,60 @@
+"""Whether a model belongs to a tokenizer, and which of the tokenizer's new tokens it has rows for."""
+
+from collections.abc import Sequence
+
+import torch
+
+from ..config import AnyModel
+from ..errors import VocabExtenderError, warn
+from ..record import Round, digest_of, read_model_record, tokens_of
+from .tensors import input_height, plain_layers
+
+PADDING = 64  # Published matrices with spare rows are padded to a multiple of this.
+UNUSED_SPECIALS = 4  # Some published tokenizers list a special token or two that their model has no row for.
+
+
+def check_match(model: AnyModel, rounds: Sequence[Round], size: int, *, final: bool) -> None:
+    """Refuse the model of another tokenizer than one with `size` ids. Until `final`, a plan may add a round."""
+    tokens, height = tokens_of(rounds), input_height(model)
+    done, digest = read_model_record(model.config)
+    if (final or done <= len(tokens)) and digest != digest_of(tokens[:done]):
+        raise VocabExtenderError(
+            f"The model has rows for {done:,} new tokens, and with this tokenizer and data those ids would mean other "
+            "tokens. Load the tokenizer that was saved with the model."
+        )
+    to_come = {token.id for token in tokens[done:]}
+    if not to_come.issuperset(range(height, size)) and (tokens or size - height > UNUSED_SPECIALS):
+        raise VocabExtenderError(
+            f"The model does not match its tokenizer: it has {height:,} rows for {size - len(to_come):,} tokens. Load "
+            "both from one place. If you added tokens yourself, call model.resize_token_embeddings(len(tokenizer))."
+        )
+    if height - size - max(done - len(tokens), 0) > max(1024, height // 25):
+        raise VocabExtenderError(
+            f"The model does not match its tokenizer: it has {height:,} rows for only {size:,} tokens, and new "
+            "tokens would overwrite trained rows. Load both from the same place."
+        )
+
+
+def count_with_rows(model: AnyModel, rounds: Sequence[Round], old_size: int) -> int:
+    """How many of the recorded tokens have rows. Size alone cannot tell, since T5 has 28 spare ones."""
+    tokens, height = tokens_of(rounds), input_height(model)
+    done, _ = read_model_record(model.config)
+    # Stock PEFT resizes a base model and merges trained rows into it, and leaves no record of that.
+    count = sum(token.id < height for token in tokens)
+    resized = height == old_size or any(r.tokens[-1].id + 1 == height < old_size for r in rounds if r.tokens)
+    if count > done and resized and height % PADDING and _look_trained(model, tokens[done].id):
+        warn(
+            f"The model was already resized for {count - done:,} of the tokenizer's new tokens. Those rows may be "
+            "trained, so they are kept as they are."
+        )
+        return count
+    return done
+
+
+def _look_trained(model: AnyModel, start: int) -> bool:
+    """Whether the rows from `start` on differ from the old rows' mean, where a stock resize leaves them."""
+    weight = plain_layers(model.get_input_embeddings())[0].weight.detach()
+    if weight.is_meta or type(weight) is not torch.Tensor or len(weight) <= start:
+        return True
+    distance = (weight[start:].float() - weight[:start].mean(dim=0, dtype=torch.float32)).norm(dim=1).max()
+    return bool(distance > 0.02 * weight[:start][-1000:].float().norm(dim=1).mean())

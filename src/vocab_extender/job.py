@@ -1,0 +1,148 @@
+"""The one path behind every way in: validate, audit, plan, prepare, commit, publish."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from .auditing.build_report import report_of
+from .auditing.counts import Counts
+from .auditing.scan import scan
+from .config import PLAN_OPTIONS, AnyModel, AnyTokenizer, Options, TextData
+from .corpus.columns import columns_to_learn_from
+from .corpus.corpus import Corpus
+from .corpus.split import Split, train_split
+from .errors import VocabExtenderError
+from .planning.plan import Plan
+from .planning.planner import make_plan, scan_again, still_to_do
+from .ranks import Ranks
+from .record import Round, read_model_record, tokens_of
+from .report.results import Extension, Report
+from .tokenizer.edit import TokenizerEdit
+from .tokenizer.view import TokenizerView
+from .undo import Undo, all_or_nothing
+
+FIRST_EXAMPLES = 1000
+
+Change = Callable[[Undo], None]
+
+
+class Job:
+    """One extension. A way in that has more to do, such as the callback, adds to the steps and never to their order.
+
+    Only `commit` changes what the user holds, and any exception from then on takes its changes back.
+    """
+
+    def __init__(
+        self,
+        dataset: "TextData | None",
+        tokenizer: AnyTokenizer,
+        model: "AnyModel | None",
+        options: Options,
+        given_plan: Plan | None = None,
+    ) -> None:
+        self.dataset, self.model, self.options, self.given_plan = dataset, model, options, given_plan
+        self.view = TokenizerView(tokenizer)
+        self.ranks = Ranks()
+
+    def propose(self) -> Plan:
+        corpus = self.validate()
+        counts = self.audit(corpus)
+        return self.plan(corpus, counts)
+
+    def run(self) -> Extension:
+        with all_or_nothing() as undo, self.ranks.together():
+            self.applied_plan = plan = self.propose()
+            rounds = (*self.view.rounds, Round(plan.new_tokens, plan.compressed)) if plan.edit else self.view.rounds
+            extension, changes = self.prepare(plan, TokenizerEdit(self.view, self.view.extended(plan.edit), rounds))
+            self.commit(changes, undo)
+            self.publish(extension)
+        return extension
+
+    def validate(self) -> Corpus | None:
+        """Refuse what can be refused without a scan, and open the text."""
+        if self.given_plan is not None:
+            if clashes := [name for name in PLAN_OPTIONS if getattr(self.options, name) != getattr(Options(), name)]:
+                raise VocabExtenderError(
+                    f"A plan has its tokens chosen already, so {clashes[0]} would do nothing. Leave it out, or make a "
+                    "new plan with it."
+                )
+            self.given_plan = plan = still_to_do(self.given_plan, self.view)
+            self.options = replace(self.options, **{name: getattr(plan.options, name) for name in PLAN_OPTIONS})
+        if self.view.wrapper is None and (self.model is not None or self.options.compress):
+            raise VocabExtenderError(
+                f"A bare {type(self.view.tokenizer).__name__} has nowhere to keep the record that "
+                f"{'compress=' if self.model is None else 'a model'} needs. Wrap it for transformers first:\n"
+                "    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(tokenizer.to_str()))\n"
+                "Python components cannot be copied: set stock ones in their place for that line, and then put yours "
+                "on tokenizer.backend_tokenizer."
+            )
+        if self.model is None:
+            return self.open_corpus()
+        from .embeddings.edit import check_can_grow  # These import torch, which only a model needs.
+        from .embeddings.matching import check_match
+
+        check_match(self.model, self.view.rounds, self.view.size, final=False)
+        corpus = self.open_corpus()
+        try:
+            check_can_grow(self.model)
+        except VocabExtenderError:
+            # Such a model is fine while nothing is added, as when it was extended and saved before it was sharded.
+            if self._surely_grows(self.model, corpus):
+                raise
+        return corpus
+
+    def open_corpus(self) -> Corpus | None:
+        if self.dataset is not None:
+            split = Split(train_split(self.dataset), self.options.max_rows)
+            return Corpus(split, columns_to_learn_from(split, self.options.columns))
+        if self.options.compress and self.given_plan is None:
+            raise VocabExtenderError("compress= learns from text, and the dataset is None. Pass one.")
+        return None
+
+    def audit(self, corpus: Corpus | None) -> Counts:
+        return scan(corpus, self.view, self.options, self.ranks)
+
+    def plan(self, corpus: Corpus | None, counts: Counts) -> Plan:
+        if (plan := self.given_plan) is None:
+            return make_plan(corpus, self.view, counts, self.options, self.ranks)
+        if corpus is None:
+            return plan
+        before, after = self.reports(corpus, counts, self.view.extended(plan.edit))
+        return replace(plan, before=before, after=after)
+
+    def reports(self, corpus: Corpus, counts: Counts, new: TokenizerView) -> tuple[Report, Report]:
+        """The corpus before and after the change that `new` previews."""
+        before = report_of(counts, self.view)
+        if new is self.view:
+            return before, before
+        return before, report_of(scan_again(corpus, new, counts, self.options, self.ranks), new)
+
+    def prepare(self, plan: Plan, tokenizer: TokenizerEdit) -> tuple[Extension, list[Change]]:
+        """Do all the work that can fail, on the side. Returns the result, and the changes that make it true."""
+        extension = Extension(plan.new_tokens, plan.skipped, plan.before, plan.after, tokenizer.new.fingerprint)
+        if self.model is None:
+            return extension, [tokenizer.commit]
+        from .embeddings.edit import ModelEdit
+
+        model = ModelEdit(self.model, tokenizer.rounds, self.view.size)
+        return replace(extension, num_new_parameters=model.num_new_parameters), [tokenizer.commit, model.commit]
+
+    def commit(self, changes: list[Change], undo: Undo) -> None:
+        for change in changes:
+            change(undo)
+        self.ranks.gather(None)  # Nothing is published until every rank has come this far.
+
+    def publish(self, extension: Extension) -> None:
+        """Say what was done. What cannot be written here is a warning, since the work itself is whole."""
+
+    def _surely_grows(self, model: AnyModel, corpus: Corpus | None) -> bool:
+        """Judged by the first examples, so that a model that cannot grow is refused without a long scan."""
+        if read_model_record(model.config)[0] > len(tokens_of(self.view.rounds)):
+            return False  # It may have rows for just what will be added.
+        if self.given_plan is not None:
+            return bool(self.given_plan.new_tokens)
+        if self.options.compress and not self.view.rounds:
+            return True
+        options = replace(self.options, compress=0, num_proc=None, segmenter=None)
+        limit = min(options.max_rows or FIRST_EXAMPLES, FIRST_EXAMPLES)
+        first = corpus and Corpus(Split(corpus.split.dataset, limit), corpus.columns)
+        return bool(make_plan(first, self.view, scan(first, self.view, options, Ranks()), options, Ranks()).new_tokens)

@@ -1,0 +1,22 @@
+"""What is left out of files that travel with a model, since it quotes the user's data."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def without_private_text(result: Mapping[str, Any], min_word_count: int) -> dict[str, Any]:
+    """A result's dict without examples, and without words that were seen too rarely to become tokens."""
+    shared = dict(result)
+    for key in {"before", "after"} & shared.keys():
+        shared[key] = without_private_text(result[key], min_word_count)
+    for key in {"columns", "splits", "evals"} & shared.keys():
+        shared[key] = {name: without_private_text(part, min_word_count) for name, part in result[key].items()}
+    if "lost_words" in result:
+        words = {word: count for word, count in result["lost_words"].items() if count >= min_word_count}
+        shared["lost_words_truncated"] |= len(words) < len(result["lost_words"])
+        shared["fragmentation"] = result["fragmentation"] | {"costliest_words": {}}
+        shared |= {"lost_words": words, "examples": []}
+    if "skipped" in result:
+        rare = {word for word in result["after"]["lost_words"] if len(word) > 1} - shared["after"]["lost_words"].keys()
+        shared["skipped"] = [item | {"text": "…"} if item["text"] in rare else item for item in result["skipped"]]
+    return shared

@@ -1,0 +1,53 @@
+"""Examining any kind of dataset, and deriving a new one from it."""
+
+import uuid
+from itertools import islice
+
+from datasets import Dataset, IterableDataset
+from datasets.fingerprint import Hasher
+
+from .._compat import fingerprint_of
+from ..config import TextData
+from ..corpus.split import iterate
+from ..errors import VocabExtenderError
+
+
+def is_stream(dataset: TextData) -> bool:
+    import torch
+
+    return isinstance(dataset, IterableDataset | torch.utils.data.IterableDataset)
+
+
+def table_of(dataset: TextData, limit: int | None) -> Dataset:
+    """The first examples of any dataset, with the fields that Arrow can hold."""
+    import torch
+
+    with torch.random.fork_rng(devices=[]):
+        examples = [
+            example if hasattr(example, "items") else {"text": example} for example in islice(iterate(dataset), limit)
+        ]
+    if not examples:
+        raise VocabExtenderError("The dataset is empty. Pass one with at least one row of text.")
+    columns = {}
+    for name, first in examples[0].items():
+        if hasattr(first, "tolist") and getattr(first, "ndim", 0) <= 1:
+            columns[name] = [example[name].tolist() for example in examples]
+        elif first is None or isinstance(first, str | int | float | list | dict):
+            columns[name] = [example.get(name) for example in examples]
+    return Dataset.from_dict(columns or {"row": list(range(len(examples)))})
+
+
+def derived_fingerprint(dataset: Dataset, *parts: object) -> str:
+    """A cache key for mapping `dataset` in a way that `parts` determine."""
+    try:
+        return Hasher.hash([fingerprint_of(dataset), *parts])
+    except Exception:  # What cannot be hashed, such as a Python pre-tokenizer, must not be served from a cache.
+        return uuid.uuid4().hex
+
+
+def formatted_like(original: Dataset, derived: Dataset) -> Dataset:
+    """`derived` in the format that the user gave `original`, with its new columns on show too."""
+    settings = original.format
+    hidden = set(original.column_names) - set(settings["columns"])
+    columns = [name for name in derived.column_names if name not in hidden] if hidden else None
+    return derived.with_format(settings["type"], columns, settings["output_all_columns"], **settings["format_kwargs"])

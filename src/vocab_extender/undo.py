@@ -1,0 +1,31 @@
+"""Changes that can be taken back. Each way back is noted before its change, so Ctrl-C cannot come between them."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+
+class Undo(ExitStack):
+    """Takes its changes back when its block ends."""
+
+    def set(self, owner: object, name: str, value: object) -> None:
+        self.callback(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, value)
+
+    def remember(self, *owners: object) -> None:
+        """Note the attributes of objects that other code will change, and the entries of those that are dicts."""
+        for attributes in (owner if isinstance(owner, dict) else vars(owner) for owner in owners):
+            for entries in attributes, *(value for value in attributes.values() if isinstance(value, dict)):
+                self.callback(_refill, entries, entries.copy())
+
+
+@contextmanager
+def all_or_nothing() -> Iterator[Undo]:
+    """An `Undo` whose changes stay, unless the block raises."""
+    with Undo() as undo:
+        yield undo
+        undo.pop_all()
+
+
+def _refill(entries: dict, saved: dict) -> None:
+    entries.clear()
+    entries.update(saved)
