@@ -1,13 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 
-.PHONY: demo test lint
+.PHONY: demo test quick lint
 
 demo: .venv/installed
 	$(BIN)/python examples/masked_lm.py
 
 test: .venv/installed
-	$(BIN)/python -m pytest
+	$(PYTEST)
+
+# Offline and with an empty cache, so that a test that downloads cannot go unmarked.
+quick: .venv/installed
+	HF_HUB_OFFLINE=1 HF_HUB_CACHE=.venv/no-models $(PYTEST) -m "not slow and not downloads"
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -1,64 +1,122 @@
-"""The manual's code runs, and prints what its comments say."""
+"""The manual's code runs and prints what it shows, and its lists are complete."""
 
+import argparse
+import ast
+import os
 import re
+import runpy
 import shlex
+import subprocess
 import sys
 import warnings
 from pathlib import Path
 
 import pytest
+from accelerate.commands.launch import launch_command_parser
 from datasets import Dataset
-from helpers import LOSSY, make_args, make_model, make_tokenizer
+from helpers import LOSSY, make_args, make_model, make_tokenizer, round_trip
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, Trainer
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
 
 from vocab_extender import extend
 from vocab_extender.cli.app import main
 
 ROOT = Path(__file__).parents[1]
+SOURCE = ROOT / "src/vocab_extender"
 PAGES = [ROOT / "README.md", ROOT / "recipes/README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def blocks(language):
-    return [code for page in PAGES for code in re.findall(f"```{language}\n(.*?)```", page.read_text("utf-8"), re.S)]
+def blocks(page, language):
+    return re.findall(f"```{language}\n(.*?)```", page.read_text("utf-8"), re.S)
 
 
-@pytest.mark.parametrize("code", blocks("python"), ids=lambda code: code.splitlines()[-1][:30])
-def test_python_blocks(code, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def commands(page):
+    lines = (line for code in blocks(page, "sh") for line in code.replace("\\\n", "").splitlines())
+    return [words for line in lines if (words := shlex.split(line, comments=True))]
+
+
+def each_page(has=bool):
+    return pytest.mark.parametrize("page", [page for page in PAGES if has(page)], ids=lambda page: page.name)
+
+
+@each_page()
+def test_every_block_is_of_a_kind_that_is_checked(page):
+    assert set(re.findall(r"^```(\w*)\n.*?^```", page.read_text("utf-8"), re.S | re.M)) <= {"python", "sh", "text"}
+
+
+def readers_objects():
+    """What the pages take for granted: a model with its data, and an adapter that was trained earlier."""
     tokenizer = make_tokenizer("bpe")
     make_model(tokenizer).save_pretrained("base")
     model = get_peft_model(AutoModelForCausalLM.from_pretrained("base"), LoraConfig(task_type="CAUSAL_LM"))
     extend(LOSSY, tokenizer, model)
     for part in model, tokenizer:
         part.save_pretrained("my-adapter")
-    train = Dataset.from_dict({"text": LOSSY})
-    names = {
-        "Trainer": Trainer,
-        "model": model,
-        "args": make_args("out"),
-        "train": train,
-        "tokenizer": tokenizer,
-    }
-    exec(code, names)
-    printed = capsys.readouterr().out.splitlines()
-    assert all(line in printed for line in re.findall(r"print\(.*\)  # (.*)", code))
+    tokenizer, train = make_tokenizer("bpe"), Dataset.from_dict({"text": LOSSY})
+    return dict(Trainer=Trainer, model=make_model(tokenizer), args=make_args("out"), train=train, tokenizer=tokenizer)  # noqa: C408
 
 
-@pytest.mark.parametrize(
-    "line", sorted({line for code in blocks("sh") for line in re.findall("^vocab-extender .*", code, re.M)})
-)
-def test_commands(line, tmp_path, monkeypatch):
+@pytest.mark.downloads
+@each_page(lambda page: blocks(page, "python"))
+def test_python_blocks_print_what_they_show(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    names, text = readers_objects(), page.read_text("utf-8")
+    for code in blocks(page, "python"):
+        exec(code, names)
+        output = re.match(r"```[^`]*```text\n(.*?)```", text[text.index(code) + len(code) :], re.S)
+        shown = re.findall(r"print\(.*\)  # (.*)", code) or (output[1].splitlines() if output else [])
+        printed = capsys.readouterr().out.splitlines()
+        assert shown, f"This block shows no result:\n{code}"
+        assert [line for line in shown if line not in printed] == [], printed
+
+
+@pytest.mark.downloads
+@each_page(lambda page: any(words[0] == "vocab-extender" for words in commands(page)))
+def test_our_commands_find_and_mend_the_loss(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(warnings, "showwarning", warnings.showwarning)
-    monkeypatch.setattr(sys, "argv", shlex.split(line))
     Path("data.csv").write_text("text\na{b}\n")
-    with pytest.raises(SystemExit) as exit:
-        main()
-    assert exit.value.code == 0
+    Path("words.txt").write_text("zorb\n")
+    for words in (words for words in commands(page) if words[0] == "vocab-extender"):
+        monkeypatch.setattr(sys, "argv", words)
+        with pytest.raises(SystemExit) as exit:
+            main()
+        assert exit.value.code == 0 and re.search(r"Rows with loss +1\b", capsys.readouterr().out)
+        if "--output" in words:
+            output = Path(words[words.index("--output") + 1])
+            assert output.is_file() or round_trip(AutoTokenizer.from_pretrained(output), "a{b}") == "a{b}"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def assert_script_takes(script, arguments, monkeypatch):
+    """These run for hours, so each is stopped once it has accepted its arguments."""
+    parse = argparse.ArgumentParser.parse_args
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="accepted"):
+        patch.setattr(
+            argparse.ArgumentParser, "parse_args", lambda parser: parse(parser, arguments) and sys.exit("accepted")
+        )
+        patch.syspath_prepend(Path(script).parent)
+        runpy.run_path(script, run_name="__main__")
+
+
+@pytest.mark.slow
+@each_page(commands)
+def test_other_commands_exist_and_take_their_arguments(page, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    for words in commands(page):
+        program, *arguments = (word for word in words if not re.match("[A-Z]+=", word))
+        if program == "make":
+            subprocess.run([program, "--dry-run", *arguments], check=True, capture_output=True)
+        elif program == "python":
+            assert_script_takes(arguments[0], arguments[1:], monkeypatch)
+        elif program == "accelerate":
+            launch = launch_command_parser().parse_args(arguments[1:])
+            assert Path(launch.config_file).is_file()
+            assert_script_takes(launch.training_script, launch.training_script_args, monkeypatch)
+        elif program != "vocab-extender":
+            assert os.access(program, os.X_OK) and all(Path(path).is_file() for path in arguments[:2])
+
+
+@each_page()
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / path if path else page
@@ -66,3 +124,37 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall("^#+ (.*)", target.read_text("utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+def words_in(node):
+    return "\0".join(n.value for n in ast.walk(node) if isinstance(n, ast.Constant) and isinstance(n.value, str))
+
+
+def test_troubleshooting_has_every_message_and_no_other():
+    cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/troubleshooting.md").read_text("utf-8"), re.M)
+    quoted = [text for cell in cells for text in re.findall("`(.*?)`", cell)]
+    trees = {path: ast.parse(path.read_bytes()) for path in SOURCE.rglob("*.py")}
+    source = "\0".join(map(words_in, trees.values()))
+    assert [text for text in quoted if text not in source] == []
+    messages = [
+        words_in(node)
+        for path, tree in trees.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("VocabExtenderError", "warn")
+        if path.name != "config.py" and path.parent.name != "cli"
+    ]
+    assert [message for message in messages if message and not any(text in message for text in quoted)] == []
+
+
+def test_imports_go_one_way_as_the_layout_says():
+    layout = (ROOT / "docs/internals.md").read_text("utf-8").split("## Layout")[1].split("## ")[0]
+    lines = re.findall(r"^\| (`.*?) \|", layout, re.M)
+    level = {name: index for index, line in enumerate(lines) for name in re.findall(r"`(\w+)", line)}
+    upward = [
+        (path.name, name)
+        for path in SOURCE.rglob("*.py")
+        if len(parts := path.relative_to(SOURCE).with_suffix("").parts) > 1 or path.stem != "__init__"
+        for name in re.findall(rf"from \.{{{len(parts)}}}(\w+)", path.read_text("utf-8"))
+        if level[name] > level[parts[0]]
+    ]
+    assert upward == [("plan.py", "job")]

@@ -11,6 +11,7 @@ from accelerate.commands.config.config_args import load_config_from_file
 from helpers import CLEAN, LOSSY, MBERT, launch, make_model, make_tokenizer, python, round_trip, shared
 from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig, BertForMaskedLM
 
+pytestmark = [pytest.mark.slow, pytest.mark.downloads]
 ROOT = Path(__file__).parents[1]
 RECIPES = ROOT / "recipes"
 

@@ -85,6 +85,7 @@ def test_what_worked_is_untouched(variant, texts, unseen):
             assert ids(tokenizer, text) == ids(old, text)
 
 
+@pytest.mark.slow
 def test_the_result_loads_without_this_package(tmp_path):
     for family in FAMILIES:
         tokenizer = make_tokenizer(family)
@@ -125,6 +126,7 @@ def test_the_model_keeps_what_it_knew(tokenizer, tied, spare):
     assert model.lm_head.weight.grad[size : len(tokenizer)].any()
 
 
+@pytest.mark.slow
 def test_the_result_does_not_depend_on_the_hash_seed_or_process_count():
     script = """
 import sys, datasets

@@ -199,6 +199,7 @@ def extend_and_tokenize(
     >>> tokenizer.decode(dataset[0]["input_ids"])
     'a{b}</s>'
     """
-    job = TokenizingJob(dataset, tokenizer, model, options_in(locals()), target, max_length, preprocess)
+    options = options_in(locals())
+    job = TokenizingJob(dataset, tokenizer, model, options, target=target, max_length=max_length, preprocess=preprocess)
     job.run()
     return job.tokenized

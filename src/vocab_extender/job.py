@@ -1,7 +1,7 @@
 """The one path behind every way in: validate, audit, plan, prepare, commit, publish."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from .auditing.build_report import report_of
 from .auditing.counts import Counts
@@ -25,23 +25,21 @@ FIRST_EXAMPLES = 1000
 Change = Callable[[Undo], None]
 
 
+@dataclass
 class Job:
     """One extension. A way in that has more to do, such as the callback, adds to the steps and never to their order.
 
     Only `commit` changes what the user holds, and any exception from then on takes its changes back.
     """
 
-    def __init__(
-        self,
-        dataset: "TextData | None",
-        tokenizer: AnyTokenizer,
-        model: "AnyModel | None",
-        options: Options,
-        given_plan: Plan | None = None,
-    ) -> None:
-        self.dataset, self.model, self.options, self.given_plan = dataset, model, options, given_plan
-        self.view = TokenizerView(tokenizer)
-        self.ranks = Ranks()
+    dataset: "TextData | None"
+    tokenizer: AnyTokenizer
+    model: "AnyModel | None"
+    options: Options
+    given_plan: Plan | None = None
+
+    def __post_init__(self) -> None:
+        self.view, self.ranks = TokenizerView(self.tokenizer), Ranks()
 
     def propose(self) -> Plan:
         corpus = self.validate()

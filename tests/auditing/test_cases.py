@@ -24,6 +24,7 @@ def messages(report, code):
         (SMOL, "a\x04b", "\x04", ["\x04"], 0, "dropped"),
     ],
 )
+@pytest.mark.downloads
 def test_loss_is_found(name, text, characters, words, unk_tokens, cause):
     report = audit([text], shared(name))
     assert report.num_rows_with_loss == 1
@@ -34,6 +35,7 @@ def test_loss_is_found(name, text, characters, words, unk_tokens, cause):
     assert messages(report, cause)
 
 
+@pytest.mark.downloads
 def test_only_the_syllables_without_a_piece_in_their_position_are_lost():
     vocab = shared(MBERT).get_vocab()
     missing = {piece[-1] for piece in ("똠", "##얌", "##꿍") if piece not in vocab}
@@ -68,6 +70,7 @@ def test_bpe_without_an_unk_token_drops_text():
         (SMOL, "We are going to the concert today.", "fragmented", None),
     ],
 )
+@pytest.mark.downloads
 def test_what_is_no_loss_gets_at_most_a_finding(name, text, code, says):
     report = audit([text], shared(name))
     assert (report.num_rows_with_loss, report.num_unk_tokens, report.causes) == (0, 0, {})
@@ -75,6 +78,7 @@ def test_what_is_no_loss_gets_at_most_a_finding(name, text, code, says):
 
 
 @pytest.mark.parametrize("name", [BERT, T5])
+@pytest.mark.downloads
 def test_truncation_and_padding_that_were_left_on_hide_nothing(name):
     tokenizer = load(name)
     tokenizer("left on", truncation=True, padding="max_length", max_length=512)
@@ -84,6 +88,7 @@ def test_truncation_and_padding_that_were_left_on_hide_nothing(name):
     assert tokenizer.backend_tokenizer.truncation["max_length"] == 512
 
 
+@pytest.mark.downloads
 def test_a_script_that_is_not_covered_gets_advice():
     assert "Ethiopic" in messages(audit(["ሰላም ለዓለም"], shared(MBERT)), "script_not_covered")
     assert not messages(audit(["我哋今日去演唱會"], shared(MBERT)), "script_not_covered")
@@ -109,6 +114,7 @@ def test_dropout_is_off_for_the_audit_and_stays_on_for_the_user():
     assert tokenizer.model.dropout == pytest.approx(0.9)
 
 
+@pytest.mark.downloads
 def test_examples_mark_the_lost_text_even_deep_in_a_long_row():
     report = audit(["fine", "word " * 5000 + "a{b} end"], shared(T5))
     (example,) = report.examples
@@ -116,11 +122,13 @@ def test_examples_mark_the_lost_text_even_deep_in_a_long_row():
     assert [example.text[start:end] for start, end in example.spans] == ["{", "}"]
 
 
+@pytest.mark.downloads
 def test_the_curve_counts_rows_made_whole_commonest_character_first():
     report = audit(["{", "{ {", "{ ~", "^ ~", "fine"], shared(T5))
     assert report.repair_curve == ((1, 2), (2, 3), (3, 4))
 
 
+@pytest.mark.downloads
 def test_fragmentation_counts_words_and_split_characters():
     tokenizer = shared(GPT2)
     cost = len(tokenizer.tokenize(" 哋哋"))

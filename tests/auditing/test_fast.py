@@ -126,10 +126,12 @@ def with_normalizer(variant, name):
     return backend
 
 
+@pytest.mark.downloads
 @pytest.mark.parametrize("name", NORMALIZERS)
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.slow
 @given(texts=rows)
-@settings(max_examples=6)
+@settings(max_examples=40)
 def test_the_paths_agree_for_each_family_and_normalizer(variant, name, texts):
     tokenizer = with_normalizer(variant, name)
     assert flags_for(TokenizerView(tokenizer)) is not None
@@ -137,8 +139,9 @@ def test_the_paths_agree_for_each_family_and_normalizer(variant, name, texts):
 
 
 @pytest.mark.parametrize("name", [BERT, MBERT, T5, XLMR, GPT2, SMOL])
+@pytest.mark.downloads
 @given(texts=rows)
-@settings(max_examples=6)
+@settings(max_examples=40)
 def test_the_paths_agree_on_published_tokenizers(name, texts):
     assert flags_for(TokenizerView(shared(name))) is not None
     assert_paths_agree(texts, shared(name))
@@ -200,6 +203,7 @@ def test_the_paths_agree_for_any_mix_of_stock_components(variant, texts, edits, 
     assert_paths_agree([*texts, "a b x-y 喺我喺 {a{} ``", "a" * 60 + "x-y" + "a" * 60], backend)
 
 
+@pytest.mark.downloads
 def test_the_paths_drop_the_same_words_past_the_cap(monkeypatch):
     monkeypatch.setattr(counts, "MAX_LOST_WORDS", 20)
     monkeypatch.setattr(batches, "BATCH_BYTES", 500)
@@ -214,6 +218,7 @@ def test_a_long_word_is_found_wherever_it_lies():
         assert audit(texts, make_tokenizer("wordpiece")).lost_words == {"a" * 101: 1}
 
 
+@pytest.mark.downloads
 def test_safe_text_is_not_tokenized(monkeypatch):
     given_texts = []
     count = scanner.PlainPath.count

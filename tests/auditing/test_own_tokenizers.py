@@ -44,6 +44,7 @@ def alphabet_finding(report):
     return next((finding.message for finding in report.findings if finding.code == "alphabet_limit"), None)
 
 
+@pytest.mark.downloads
 def test_a_cut_alphabet_is_explained_and_retraining_as_told_ends_the_loss():
     message = alphabet_finding(audit(CORPUS, trained()))
     assert "holds 1,000 characters" in message and "needs 1,200" in message
@@ -84,6 +85,7 @@ def test_a_python_normalizer_that_looks_at_context_is_audited_exactly():
 
 
 @pytest.mark.parametrize("name", [MBERT, XLMR])
+@pytest.mark.downloads
 def test_a_segmenters_lost_word_becomes_one_token_without_needing_it_later(name, tmp_path):
     tokenizer, seen = load(name), []
 
@@ -104,6 +106,7 @@ def test_a_segmenters_lost_word_becomes_one_token_without_needing_it_later(name,
 @pytest.mark.parametrize(
     ("segmenter", "text", "word"), [("cantonese", "我哋今日\u3000去剪\uece1嗎", "我哋"), ("jieba", "他很邋遢", "邋遢")]
 )
+@pytest.mark.downloads
 def test_the_named_segmenters_give_real_words(segmenter, text, word):
     assert word in audit([text], shared(MBERT), segmenter=segmenter).lost_words
 

@@ -120,6 +120,7 @@ def test_a_lone_surrogate_is_refused_by_its_row():
             audit(data, make_tokenizer("bpe"))
 
 
+@pytest.mark.slow
 def test_heavy_libraries_load_only_when_needed():
     script = """
 import sys, vocab_extender

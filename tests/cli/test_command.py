@@ -83,6 +83,7 @@ def test_parquet_arrow_folders_globs_and_encodings_give_it_too(run):
         assert json.loads(run(f"audit {data} --tokenizer tok/tokenizer.json --json")[1]) == expected()
 
 
+@pytest.mark.slow
 def test_the_installed_command_reads_standard_input_and_shows_progress_apart(run):
     command = [Path(sys.executable).with_name("vocab-extender"), "audit", "-", "--tokenizer", "tok", "--json"]
     environment = {"HF_DATASETS_DISABLE_PROGRESS_BARS": "0", "HOME": str(Path.cwd())}
@@ -163,6 +164,9 @@ def test_extend_writes_a_stock_folder_with_the_models_class_and_type(run):
         ("extend f.csv --dry-run", b"a,b\nx,y\n", "--column 'a'"),
         ("extend data.txt --model ./no/such/model --output out", None, "Cannot load the model"),
         ("extend data.txt --output data.txt/out", None, "Cannot write"),
+        ("extend --output out", None, "nothing to add"),
+        ("extend --plan data.txt --output out", None, "damaged"),
+        ("extend --tokens-file missing.txt --output out", None, "Cannot read missing.txt"),
         ("extend data.txt --output . --overwrite", None, "replaces only a saved model"),
     ],
 )
@@ -172,3 +176,20 @@ def test_bad_input_gets_one_line_and_exit_code_2(run, command, content, says):
     code, output, errors = run(f"{command} --tokenizer tok")
     assert (code, output, errors.count("\n")) == (2, "", 1) and says in errors
     assert not Path("out").exists()
+
+
+def test_a_plan_is_saved_for_review_and_applied_later(run):
+    make_model(make_tokenizer("bpe")).save_pretrained("tok")
+    Path("words.txt").write_text("\ufeffzorb\r\n\r\n lazy dog \r\n", encoding="utf-8")
+    choose = "data.txt --tokens-file words.txt --exclude 🦊"
+    code, output, errors = run(f"extend {choose} --tokenizer tok --save-plan plan.json")
+    assert code == 0 and "would be added" in output and "lazy dog" in output and errors == "Wrote plan.json\n"
+    assert run("extend --plan plan.json --model tok --output a")[0] == run(f"extend {choose} --model tok --output b")[0]
+    for name in "tokenizer.json", "model.safetensors":
+        assert Path("a", name).read_bytes() == Path("b", name).read_bytes()
+    assert AutoTokenizer.from_pretrained("a").tokenize("zorb 🦊") == ["▁zorb", "▁", "<unk>"]
+
+
+def test_words_are_added_with_no_data(run):
+    assert run("extend --token zorb --tokenizer tok --output out")[0] == 0
+    assert AutoTokenizer.from_pretrained("out").tokenize("zorb") == ["▁zorb"]

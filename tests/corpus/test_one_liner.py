@@ -4,7 +4,6 @@ from datasets import Dataset, DatasetDict, IterableDataset, load_from_disk
 from helpers import CLEAN, LOSSY, make_model, make_tokenizer
 
 from vocab_extender import VocabExtenderError, extend, extend_and_tokenize
-from vocab_extender._compat import fingerprint_of
 
 DATA = Dataset.from_dict({"a": LOSSY, "b": CLEAN, "label": [0, 1, 0, 1]})
 
@@ -81,7 +80,3 @@ def test_a_cached_dataset_gets_the_new_ids(tmp_path):
     assert fresh["train"]["input_ids"] == tokenizer(LOSSY).input_ids != stale
     assert fresh["test"]["input_ids"] == tokenizer(LOSSY[1:3]).input_ids
     assert extend_and_tokenize(raw, tokenizer, columns="a", preprocess=tokenize)["train"][:] == fresh["train"][:]
-
-
-def test_the_private_fingerprint_is_the_one_that_map_sets():
-    assert fingerprint_of(DATA.map(lambda row: {"c": 1}, new_fingerprint="abc")) == "abc"

@@ -33,6 +33,7 @@ def test_an_input_row_is_the_mean_of_its_pieces_and_an_output_row_is_halfway_to_
     torch.testing.assert_close(model.lm_head.weight[token.id], (outputs[pieces].mean(0) + outputs.mean(0)) / 2)
 
 
+@pytest.mark.downloads
 def test_input_rows_of_han_characters_lie_as_far_apart_as_old_ones():
     tokenizer = load(BERT)
     model = transformers.BertModel(transformers.BertConfig(**TINY))
@@ -42,6 +43,7 @@ def test_input_rows_of_han_characters_lie_as_far_apart_as_old_ones():
 
 
 @torch.no_grad()
+@pytest.mark.downloads
 def test_output_rows_for_lost_text_are_nearly_as_long_as_old_ones_and_point_apart():
     tokenizer, model = load(T5), AutoModelForSeq2SeqLM.from_pretrained(T5)
     extend(["{}<\\"], tokenizer, model)
@@ -51,6 +53,7 @@ def test_output_rows_for_lost_text_are_nearly_as_long_as_old_ones_and_point_apar
     assert torch.corrcoef(rows[32100:32104]).triu(1).max() < 0.4
 
 
+@pytest.mark.downloads
 def test_t5_uses_its_spare_rows_first():
     tokenizer, model = load(T5), AutoModelForSeq2SeqLM.from_pretrained(T5)
     old = model.shared.weight.clone()
@@ -61,6 +64,7 @@ def test_t5_uses_its_spare_rows_first():
 
 @pytest.mark.parametrize("name", [T5, "google/flan-t5-small"])
 @torch.no_grad()
+@pytest.mark.downloads
 def test_t5_keeps_its_loss_and_new_tokens_take_under_a_hundredth(name, tmp_path):
     tokenizer, model = load(name), AutoModelForSeq2SeqLM.from_pretrained(name)
     batch = tokenizer(
@@ -80,6 +84,7 @@ def test_t5_keeps_its_loss_and_new_tokens_take_under_a_hundredth(name, tmp_path)
 
 
 @torch.no_grad()
+@pytest.mark.downloads
 def test_a_thousand_new_rows_are_distinct_and_take_under_a_hundredth():
     tokenizer, model = load(MBERT), AutoModelForMaskedLM.from_pretrained(MBERT)
     size = len(tokenizer)
@@ -162,6 +167,7 @@ def test_a_model_that_cannot_grow_is_refused_before_any_change(tokenizer, spoil,
     assert snapshot(tokenizer) == before
 
 
+@pytest.mark.downloads
 def test_whisper_is_refused_with_its_reason():
     tokenizer = load("openai/whisper-tiny")
     model = transformers.WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")

@@ -60,6 +60,7 @@ def test_byte_fallback_gets_whole_characters_and_words():
     assert [round_trip(tokenizer, text) for text in texts] == texts
 
 
+@pytest.mark.downloads
 def test_digits_special_tokens_and_the_chat_template_stay_as_they_were():
     tokenizer, chat = load(SMOL), [{"role": "user", "content": "hello"}]
     extension = extend(["<|im_start|>我哋 20242024<|im_end|>"] * 9, tokenizer, compress=3)
@@ -108,6 +109,7 @@ def test_each_merge_is_a_commonest_pair(words):
 
 
 @given(texts=st.lists(st.text("ab the's 12\n\t\x1c\x85é我哋🦊，!", min_size=1, max_size=20), min_size=1, max_size=5))
+@pytest.mark.downloads
 def test_the_quick_byte_level_route_gives_the_tokenizers_own_words_and_ids(texts):
     view = TokenizerView(shared(SMOL))
     texts = [*texts, "a<|im_end|> b"]

@@ -24,6 +24,7 @@ def reloaded(tokenizer, folder):
         (GPT2, "in New York now", ["New York"]),
     ],
 )
+@pytest.mark.downloads
 def test_the_text_itself_comes_back(name, text, tokens, tmp_path):
     tokenizer = load(name)
     extend([text], tokenizer, tokens=tokens)
@@ -46,6 +47,7 @@ def test_the_text_itself_comes_back(name, text, tokens, tmp_path):
         (XLMR, ["陳奕迅"], "我去看陳奕迅的", ["▁我", "去看", "陳奕迅", "的"]),
     ],
 )
+@pytest.mark.downloads
 def test_a_requested_word_is_one_token(name, tokens, text, expected, tmp_path):
     tokenizer = load(name)
     extension = extend([text], tokenizer, tokens=tokens)
@@ -55,6 +57,7 @@ def test_a_requested_word_is_one_token(name, tokens, text, expected, tmp_path):
     assert all(token.pieces and tokenizer.unk_token_id not in token.pieces for token in extension.new_tokens)
 
 
+@pytest.mark.downloads
 def test_two_spellings_of_one_normalized_word_make_one_token():
     tokenizer = load(BERT)
     (token,) = extend(["Zorb zorbing"], tokenizer, tokens=["Zorb", "zorb"]).new_tokens
@@ -62,12 +65,14 @@ def test_two_spellings_of_one_normalized_word_make_one_token():
     assert round_trip(tokenizer, "zorbing") == "zorbing"
 
 
+@pytest.mark.downloads
 def test_a_phrase_that_was_added_before_is_a_token_already():
     tokenizer = load(BERT)
     extend(["the"], tokenizer, tokens="New York")
     assert "already" in extend(["the"], tokenizer, tokens="New York").skipped[0].reason
 
 
+@pytest.mark.downloads
 def test_spaces_beside_an_added_token_decode_as_the_docs_say():
     tokenizer = load(T5)
     extend(["one"], tokenizer, tokens=["\n"])
@@ -78,6 +83,7 @@ def test_spaces_beside_an_added_token_decode_as_the_docs_say():
     ("name", "token", "reason"),
     [(BERT, "\ufe0f", "erases"), (BERT, "", "empty"), (BERT, "the", "already"), (GPT2, "ö-å", "decode")],
 )
+@pytest.mark.downloads
 def test_a_token_that_cannot_work_is_skipped_with_its_reason(name, token, reason):
     tokenizer = load(name)
     extension = extend(["the"], tokenizer, tokens=[token])
@@ -85,6 +91,7 @@ def test_a_token_that_cannot_work_is_skipped_with_its_reason(name, token, reason
     assert len(tokenizer) == len(shared(name))
 
 
+@pytest.mark.downloads
 def test_a_word_that_is_too_long_is_skipped():
     extension = extend(["a" * 101, "🦊"], load(BERT))
     assert [item.text for item in extension.skipped] == ["a" * 101]
@@ -123,10 +130,12 @@ def test_a_requested_token_strands_no_character_even_in_unseen_text():
     assert tokenizer.tokenize("caßb") == ["ca", "##ß", "##b"]
 
 
+@pytest.mark.downloads
 def test_wordpiece_gets_only_the_forms_that_its_pre_tokenizer_can_produce():
     assert [token.text for token in extend(["喺 🦊"], load(BERT)).new_tokens] == ["喺", "🦊", "##🦊"]
 
 
+@pytest.mark.downloads
 def test_lost_characters_get_stand_ins():
     tokenizer = load(T5)
     tokens = extend(["ř 🦊"], tokenizer).new_tokens

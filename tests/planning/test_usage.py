@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 from vocab_extender import extend
 from vocab_extender.planning.usage import PROFILED
 
+pytestmark = pytest.mark.downloads
 NUMBERS, PLACES = "一二三四五十八千", "山川谷林村城京州"  # BERT knows these.
 
 

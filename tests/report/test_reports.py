@@ -30,6 +30,7 @@ def test_the_terminal_shows_escapes_and_markup_without_obeying_them():
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
+@pytest.mark.slow
 def test_a_browser_shows_hostile_rows_as_text(tmp_path):
     page = tmp_path / "report.html"
     extend([{COLUMN: text} for text in HOSTILE], make_tokenizer("bpe"), min_word_count=1).save(page)

@@ -57,6 +57,7 @@ def save_with_logits(trainer, folder, text):
     torch.save((ids, trainer.model.eval()(ids).logits.detach()), folder / "expected.pt")
 
 
+@pytest.mark.slow
 def test_only_the_new_rows_train_and_stock_peft_loads_them(tmp_path):
     folders = []
     for tied, order, spare in [
@@ -150,6 +151,7 @@ def test_an_adapter_that_cannot_hold_rows_is_refused(tmp_path, config, says):
     assert "ž" not in tokenizer.get_vocab()
 
 
+@pytest.mark.downloads
 def test_t5_trains_its_rows_in_encoder_decoder_and_head_and_flan_t5_is_refused():
     def wrapped(name):
         return get_peft_model(AutoModelForSeq2SeqLM.from_pretrained(name), LoraConfig(task_type="SEQ_2_SEQ_LM"))
@@ -219,6 +221,7 @@ def test_sft_with_packing_works_from_the_raw_dataset_and_says_so_without_it(tmp_
     assert all(tokenizer.unk_token_id not in row for row in trainer.train_dataset["input_ids"])
 
 
+@pytest.mark.downloads
 def test_lora_through_sft_on_smollm2_reloads_to_the_same_logits(tmp_path):
     tokenizer, model = load(SMOL), AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
     chat = [{"role": "user", "content": "去邊度"}, {"role": "assistant", "content": "我哋去演唱會"}]

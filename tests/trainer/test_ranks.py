@@ -7,6 +7,8 @@ import pytest
 from helpers import launch
 from transformers import AutoTokenizer
 
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
+
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):

@@ -19,6 +19,7 @@ def build(folder, texts=LOSSY + CLEAN, tokenizer=None, model=None, args=SAVING, 
     return make_trainer(folder, tokenizer, model, train, VocabExtender(), args, eval_dataset=train, **more)
 
 
+@pytest.mark.slow
 def test_resuming_in_a_new_process_ends_with_the_same_weights(tmp_path):
     build(tmp_path / "whole").train()
     script = f"""

@@ -141,10 +141,7 @@ class FastPath:
             counts.unk_tokens += int(new_run.sum()) if family.fuses_unk else len(positions)
 
         unspaced = flags[positions] & RUN > 0
-        run_starts, run_ends = (
-            positions[new_run & unspaced],
-            positions[np.r_[new_run[1:], True] & unspaced] + 1,
-        )
+        run_starts, run_ends = (positions[new_run & unspaced], positions[np.r_[new_run[1:], True] & unspaced] + 1)
         counts.count_words(_slices(joined.text, run_starts, run_ends))
         whole = certain & (summary & LOST > 0)
         words = _slices(joined.text, starts[whole] + (flags[starts[whole]] & BREAK > 0), ends[whole])

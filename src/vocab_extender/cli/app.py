@@ -102,10 +102,7 @@ def extend(
     as_json: AsJson = False,
     min_word_count: Annotated[int, Option(help="Uses that earn a lost word a token.")] = 10,
     max_words: Annotated[str, Option(help="The most lost words.", metavar="N|all")] = "1000",
-    tokens: Annotated[
-        list[str] | None,
-        Option("--token", "--tokens", help="A word to add. Repeat for more."),
-    ] = None,
+    tokens: Annotated[list[str] | None, Option("--token", "--tokens", help="A word to add. Repeat for more.")] = None,
     tokens_file: Annotated[Path | None, Option(help="A text file with one word to add on each line.")] = None,
     exclude: Annotated[
         list[str] | None, Option(help="A character or word that gets no token. Repeat for more.")

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from os import PathLike
-from typing import Any
+from typing import Any, cast
 
 from datasets import Dataset
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from .._compat import calling_trainer, fingerprint_of
-from ..config import Preprocess, Segmenter, Strings, TextData, explains_unknown_options, options_in
+from ..config import AnyModel, Preprocess, Segmenter, Strings, TextData, explains_unknown_options, options_in
 from ..embeddings.adapter import has_adapter
 from ..embeddings.edit import warn_frozen
 from ..embeddings.tensors import plain_layers
@@ -72,7 +72,12 @@ class VocabExtender(TrainerCallback):
         if preprocess is not None and not callable(preprocess):
             raise VocabExtenderError("preprocess must be the batched function that you give to dataset.map.")
         self.extension: Extension | None = None
-        self._raw, self._preprocess, self._audit_only = (dataset, eval_dataset), preprocess, audit_only
+        self._dataset, self._audit_only = dataset, audit_only
+        self._settings: dict[str, Any] = {
+            "eval_dataset": eval_dataset,
+            "preprocess": preprocess,
+            "audit_only": audit_only,
+        }
         self._plan = plan if plan is None or isinstance(plan, Plan) else Plan.load(plan)
         self._digest = ""
         self._checked: set[str] = set()
@@ -84,7 +89,8 @@ class VocabExtender(TrainerCallback):
             trainer: One that has not begun to train.
         """
         if not self._is_attached(trainer):
-            job = TrainerJob(trainer, self._raw, self._options, self._plan, self._preprocess, self._audit_only)
+            parts = self._dataset, tokenizer_of(trainer), cast("AnyModel", trainer.model), self._options, self._plan
+            job = TrainerJob(*parts, trainer=trainer, **self._settings)
             extension = job.run()
             self.extension, self._digest = extension if extension.before.num_rows else None, job.digest
             # The Trainer holds the link, so that a copy of it has its own and the callback keeps no model alive.

@@ -23,10 +23,11 @@ def _train(
     trainer: Trainer,
     digest: str,
     train: Callable[..., TrainOutput],
-    resume_from_checkpoint: Any = None,
+    resume_from_checkpoint: str | bool | None = None,
     *args: Any,
     **kwargs: Any,
 ) -> TrainOutput:
+    folder: Any
     folder, output = resume_from_checkpoint, str(trainer.args.output_dir)
     if folder is True:
         folder = Path(output).is_dir() and get_last_checkpoint(output)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 
-from ..config import AnyDataset, AnyModel, AnyTokenizer, Options, Preprocess, check_count
+from ..config import AnyDataset, Preprocess, check_count
 from ..corpus.columns import columns_to_audit, columns_to_learn_from
 from ..corpus.corpus import Corpus
 from ..corpus.split import Split, splits_of, train_split
@@ -26,19 +26,11 @@ logger = logging.getLogger("vocab_extender")
 logger.setLevel(logger.level or logging.INFO)
 
 
+@dataclass(kw_only=True)
 class TokenizingJob(Job):
-    def __init__(
-        self,
-        dataset: AnyDataset,
-        tokenizer: AnyTokenizer,
-        model: "AnyModel | None",
-        options: Options,
-        target: str | None,
-        max_length: int | None,
-        preprocess: Preprocess | None,
-    ) -> None:
-        super().__init__(dataset, tokenizer, model, options)
-        self.target, self.max_length, self.preprocess = target, max_length, preprocess
+    target: str | None
+    max_length: int | None
+    preprocess: Preprocess | None
 
     def open_corpus(self) -> Corpus:
         self._check_arguments()

@@ -1,16 +1,17 @@
 """What the callback adds to each step: the Trainer's eval sets, stale ids, ranks, hooks and report."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from functools import partial, update_wrapper
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from transformers import Trainer
+from transformers.trainer_utils import number_of_arguments
 
 from ..auditing.counts import Counts
 from ..auditing.scan import scan
-from ..config import AnyModel, AnyTokenizer, Options, Preprocess, TextData
+from ..config import AnyModel, AnyTokenizer, Preprocess, TextData
 from ..corpus.corpus import Corpus
 from ..corpus.split import splits_of, train_split
 from ..embeddings.edit import ModelEdit
@@ -32,23 +33,21 @@ SET_KINDS: dict[str, Callable[..., TokenizedSet]] = {"SFTTrainer": SftSet}
 """The trainers that tokenize by themselves, by class name, since their libraries may not be installed."""
 
 
+@dataclass(kw_only=True)
 class TrainerJob(Job):
-    digest = ""
-    """Of all the tokenizer's new tokens, for the checkpoints."""
+    """`dataset` and `eval_dataset` are the raw text behind the Trainer's own sets, if the user named any."""
 
-    def __init__(
-        self,
-        trainer: Trainer,
-        raw: "tuple[TextData | None, TextData | None]",
-        options: Options,
-        given_plan: Plan | None,
-        preprocess: Preprocess | None,
-        audit_only: bool,
-    ) -> None:
-        model: Any = None if audit_only else trainer.model
-        super().__init__(raw[0], tokenizer_of(trainer), model, options, None if audit_only else given_plan)
-        self.trainer, self.eval_dataset, self.preprocess, self.audit_only = trainer, raw[1], preprocess, audit_only
-        self.ranks = Ranks(trainer.accelerator.process_index, trainer.accelerator.num_processes)
+    trainer: Trainer
+    eval_dataset: "TextData | None"
+    preprocess: Preprocess | None
+    audit_only: bool
+    digest: str = ""  # Of all the tokenizer's new tokens, for the checkpoints.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.ranks = Ranks(self.trainer.accelerator.process_index, self.trainer.accelerator.num_processes)
+        if self.audit_only:
+            self.model = self.given_plan = None
 
     def open_corpus(self) -> Corpus | None:
         trainer = self.trainer
@@ -143,8 +142,7 @@ class TrainerJob(Job):
         self.digest = digest_of(tokens_of(rounds))
         changes: list[Change] = [partial(guard_checkpoints, trainer, self.digest), partial(save_without_python, view)]
         if rounds and trainer.model_init is not None:
-            # It builds a model for every `train()` and every trial. The Trainer counts the function's arguments.
-            grown = update_wrapper(partial(_grown_model, trainer.model_init, rounds, view.size), trainer.model_init)
+            grown = partial(_grown_model, trainer.model_init, rounds, view.size)
             changes.append(lambda undo: undo.set(trainer, "model_init", grown))
         if rounds and trainer.optimizer is not None:
             check_optimizer(trainer.optimizer, self.model)
@@ -170,8 +168,9 @@ def tokenizer_of(trainer: Trainer) -> AnyTokenizer:
     return tokenizer
 
 
-def _grown_model(model_init: Callable[..., AnyModel], rounds: Sequence[Round], size: int, *trial: object) -> AnyModel:
-    model = model_init(*trial)
+def _grown_model(make: Callable[..., AnyModel], rounds: Sequence[Round], size: int, trial: object = None) -> AnyModel:
+    """`model_init` builds a fresh model for every `train()` and every trial of a search."""
+    model = make(trial) if number_of_arguments(make) else make()
     with all_or_nothing() as undo:
         ModelEdit(model, rounds, size).commit(undo)
     return model

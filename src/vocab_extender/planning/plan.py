@@ -5,10 +5,9 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 from ..config import PLAN_OPTIONS, AnyModel, AnyTokenizer, Options, explains_unknown_options, options_in
 from ..errors import VocabExtenderError
@@ -60,6 +59,7 @@ class Plan(Printable):
             path: The file to write.
         """
         content = without_private_text(self.to_dict(), self.options.min_word_count)
+        content["options"] = {name: content["options"][name] for name in PLAN_OPTIONS}
         saved = {"format": FORMAT, "format_version": VERSION, "checksum": _checksum(content), "plan": content}
         write_text(Path(path), json.dumps(saved, ensure_ascii=False, indent=1, default=int) + "\n")
 
@@ -93,16 +93,6 @@ class Plan(Printable):
             "edit": VocabularyEdit(tuple(edit["tokens"]), tuple(edit["scores"]), merges, added),
         }
         return cls(**values)
-
-    def to_dict(self) -> dict[str, Any]:
-        return vars(self) | {
-            "new_tokens": list(map(asdict, self.new_tokens)),
-            "skipped": list(map(asdict, self.skipped)),
-            "before": self.before.to_dict(),
-            "after": self.after.to_dict(),
-            "options": {name: getattr(self.options, name) for name in PLAN_OPTIONS},
-            "edit": asdict(self.edit),
-        }
 
     def __repr__(self) -> str:
         return f"<Plan: {len(self.new_tokens):,} tokens to add>"

@@ -76,10 +76,7 @@ def _forms(view: TokenizerView, editor: Editor, text: str, word: str) -> list[tu
     bare = word if text.isspace() else word.removeprefix(view.spell(" "))
     anywhere = UNSPACED.search(text) is not None or len(view.readable(bare)) == 1
     if view.family.prefix:
-        return [
-            (word, True),
-            *([(bare, False)] if anywhere and can_continue(view, view.readable(bare)[0]) else []),
-        ]
+        return [(word, True), *([(bare, False)] if anywhere and can_continue(view, view.readable(bare)[0]) else [])]
     if len(view.readable(bare)) == 1 or text.isspace():
         return [(bare, True)]
     if anywhere and editor.chooses_best_split:

@@ -19,19 +19,7 @@ from .usage import Usage
 
 STAND_INS = 16
 IN_A_WORD = 4  # So that a lost character's stand-ins do not drown the known parts of its word.
-_FILLER = {
-    "letter",
-    "small",
-    "capital",
-    "syllable",
-    "sign",
-    "with",
-    "character",
-    "vowel",
-    "symbol",
-    "of",
-    "and",
-}
+_FILLER = {"letter", "small", "capital", "syllable", "sign", "with", "character", "vowel", "symbol", "of", "and"}
 
 
 class Start(NamedTuple):
@@ -76,13 +64,7 @@ class _Finder:
         decomposed = unicodedata.normalize("NFKD", character)
         base = "".join(part for part in decomposed if not unicodedata.combining(part))
         # The fourth is a Hangul syllable without its final consonant.
-        for text in (
-            character,
-            base,
-            character.swapcase(),
-            unicodedata.normalize("NFC", base[:2]),
-            base.swapcase(),
-        ):
+        for text in (character, base, character.swapcase(), unicodedata.normalize("NFC", base[:2]), base.swapcase()):
             for initial in not continues, continues:
                 if pieces := self._spelt(text, initial):
                     return Start(pieces, "description")

@@ -27,7 +27,7 @@ def page_of_reports(reports: Mapping[str, Data]) -> str:
     return _render(whole_page=True, results=reports)
 
 
-def _render(**values: Any) -> str:
+def _render(**values: object) -> str:
     return _environment().get_template("report.html.jinja").render(**values).lstrip()
 
 

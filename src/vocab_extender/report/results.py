@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields, is_dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -48,9 +48,20 @@ def write_text(path: Path, content: str) -> None:
         raise VocabExtenderError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
 
 
+def plain(value: Any) -> Any:
+    """A result, or any part of one, as JSON values."""
+    if isinstance(value, _Result):
+        return value.to_dict()
+    if is_dataclass(value):
+        return {item.name: plain(getattr(value, item.name)) for item in fields(value)}
+    if isinstance(value, Mapping):  # There can be a million counts, which need no call each.
+        return {key: item if type(item) is int else plain(item) for key, item in value.items()}
+    return list(map(plain, value)) if isinstance(value, tuple) else value
+
+
 class Printable:
     def to_dict(self) -> dict[str, Any]:
-        raise NotImplementedError
+        return plain(vars(self))
 
     def __str__(self) -> str:
         from .terminal import plain_text
@@ -64,6 +75,13 @@ class Printable:
 
 
 class _Result(Printable):
+    def metrics(self) -> dict[str, float]:
+        raise NotImplementedError
+
+    def to_dict(self) -> dict[str, Any]:
+        """The result as plain JSON values, under the names of its fields."""
+        return {"format_version": FORMAT_VERSION, "metrics": self.metrics(), **super().to_dict()}
+
     def save(self, path: str | PathLike[str]) -> None:
         """Write the result to a file.
 
@@ -107,23 +125,6 @@ class Report(_Result):
             "character_coverage": max(0.0, 1 - sum(self.lost_characters.values()) / characters),
             "unk_rate": self.num_unk_tokens / max(self.num_tokens, 1),
             "tokens_per_character": self.num_tokens / characters,
-        }
-
-    def to_dict(self) -> dict[str, Any]:
-        """The report as plain JSON values, under the names of its fields."""
-        return {
-            "format_version": FORMAT_VERSION,
-            "metrics": self.metrics(),
-            **vars(self),
-            "lost_characters": dict(self.lost_characters),
-            "lost_words": dict(self.lost_words),
-            "causes": dict(self.causes),
-            "examples": [asdict(item) | {"spans": list(map(list, item.spans))} for item in self.examples],
-            "findings": [asdict(finding) for finding in self.findings],
-            "fragmentation": asdict(self.fragmentation),
-            "repair_curve": list(map(list, self.repair_curve)),
-            "columns": {name: report.to_dict() for name, report in self.columns.items()},
-            "splits": {name: report.to_dict() for name, report in self.splits.items()},
         }
 
     def __repr__(self) -> str:
@@ -190,20 +191,8 @@ class Extension(_Result):
         } | {"new_tokens": len(self.new_tokens)}
 
     def to_dict(self) -> dict[str, Any]:
-        """The extension as plain JSON values, under the names of its fields."""
-        return {
-            "format_version": FORMAT_VERSION,
-            "metrics": self.metrics(),
-            **vars(self),
-            "new_tokens": [asdict(token) | {"pieces": list(token.pieces)} for token in self.new_tokens],
-            "skipped": [asdict(item) for item in self.skipped],
-            "before": self.before.to_dict(),
-            "after": self.after.to_dict(),
-            "evals": {
-                name: {"before": before.to_dict(), "after": after.to_dict()}
-                for name, (before, after) in self.evals.items()
-            },
-        }
+        evals = {name: plain({"before": before, "after": after}) for name, (before, after) in self.evals.items()}
+        return super().to_dict() | {"evals": evals}
 
     def __repr__(self) -> str:
         return f"<Extension: {len(self.new_tokens):,} new tokens>"

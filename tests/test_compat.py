@@ -1,0 +1,113 @@
+"""One test for each thing in _compat.py, which fails when the library behind it moves."""
+
+import copy
+import json
+
+import pytest
+import torch
+from accelerate import cpu_offload
+from datasets import Dataset, IterableDataset
+from helpers import make_args, make_model, make_tokenizer, make_trainer
+from peft import LoraConfig, get_peft_model
+from tokenizers import SentencePieceBPETokenizer, Tokenizer, models, normalizers
+from transformers import TrainerCallback
+
+from vocab_extender import _compat
+from vocab_extender.undo import Undo
+
+DATA = Dataset.from_dict({"text": ["the dog"] * 7})
+
+
+def test_the_fingerprint_is_the_one_that_map_sets():
+    assert _compat.fingerprint_of(DATA.map(lambda example: {"c": 1}, new_fingerprint="abc")) == "abc"
+
+
+def test_only_a_stream_of_tables_reads_tables():
+    assert _compat.reads_tables(DATA.to_iterable_dataset())
+    assert not _compat.reads_tables(IterableDataset.from_generator(lambda: iter([{"text": "a"}])))
+
+
+def test_shards_end_where_map_ends_them():
+    ranks = DATA.map(lambda example, rank: {"rank": rank}, with_rank=True, num_proc=3)[:]["rank"]
+    assert _compat.shard_ends(7, 3) == {index for index in range(1, 8) if ranks[index - 1] not in ranks[index:]}
+
+
+def test_a_wrapper_gives_its_own_backend():
+    wrapper = SentencePieceBPETokenizer()
+    _compat.backend_of(wrapper).add_tokens(["zorb"])
+    assert wrapper.get_vocab() == {"zorb": 0}
+
+
+def test_the_state_of_a_part_is_its_json_and_can_be_put_back():
+    part, state = normalizers.Sequence([]), _compat.state_of(normalizers.Sequence([normalizers.Lowercase()]))
+    _compat.set_state(part, state)
+    assert json.loads(state)["normalizers"] == [{"type": "Lowercase"}] and part.normalize_str("A") == "a"
+
+
+@pytest.mark.parametrize("settings", [(1, True), (None, False)])
+def test_unigrams_settings_and_text_are_read_from_its_bytes(settings):
+    state = _compat.state_of(Tokenizer(models.Unigram([("až", -1.0), ("🦊" + "b" * 99, -2.0)], *settings)).model)
+    assert _compat.unigram_settings(state) == settings and _compat.non_ascii_text(state) == "ž🦊"
+
+
+def test_an_offloaded_layer_is_recognised():
+    model = make_model(make_tokenizer("bpe"))
+    assert not _compat.is_offloaded(model.lm_head) and _compat.is_offloaded(cpu_offload(model, "cpu").lm_head)
+
+
+def test_a_tensor_changes_shape_and_back_while_old_graphs_live():
+    weight, graphs = torch.nn.Parameter(torch.ones(2)), []
+    graphs.append(weight.sum())
+    with Undo() as undo:
+        _compat.replace_data(weight, torch.ones(3), undo)
+        graphs.append(weight.sum())
+        graphs[-1].backward()
+        assert weight.grad.shape == (3,)
+    weight.sum().backward()
+    assert weight.grad.shape == (2,)
+
+
+def test_the_trainer_is_on_the_stack_during_its_events(tmp_path):
+    found = []
+
+    class Spy(TrainerCallback):
+        def on_init_end(self, *args, **kwargs):
+            found.append(_compat.calling_trainer(self))
+
+        on_train_begin = on_init_end
+
+    tokenizer = make_tokenizer("bpe")
+    trainer = make_trainer(tmp_path, tokenizer, make_model(tokenizer), [tokenizer("a a")], Spy())
+    trainer.train()
+    assert found == [trainer, trainer]
+
+
+def test_a_wrapped_method_follows_its_owner_into_a_copy():
+    tokenizer = make_tokenizer("bpe")
+    _compat.wrap_method(tokenizer, "get_vocab", lambda method: len(method()), Undo())
+    other = copy.deepcopy(tokenizer)
+    other.add_tokens(["zorb"])
+    assert other.get_vocab() == tokenizer.get_vocab() + 1
+
+
+def test_rows_that_are_made_trainable_later_are_as_peft_makes_them():
+    def wrapped(**more):
+        return get_peft_model(make_model(make_tokenizer("bpe")), LoraConfig(target_modules=["q_proj"], **more))
+
+    ours, theirs = wrapped(), wrapped(trainable_token_indices={"lm_head": [3, 4]})
+    assert _compat.trainable_rows(ours.lm_head, "default") is None
+    _compat.wrap_trainable_rows(ours, {"lm_head": [3]})
+    assert _compat.add_trainable_rows(ours.lm_head, "default", [4]) == _compat.trainable_rows(theirs.lm_head, "default")
+    rows = [{n: p.tolist() for n, p in m.named_parameters() if _compat.TRAINED_ROWS in n} for m in (ours, theirs)]
+    assert rows[0] == rows[1] != {}
+    _compat.expose_bias(ours.lm_head)
+    assert ours.lm_head.bias is None
+
+
+def test_trl_prepares_text_as_its_trainer_did(tmp_path):
+    from trl import SFTConfig, SFTTrainer
+
+    tokenizer, args = make_tokenizer("bpe"), make_args(tmp_path, SFTConfig, bf16=False)
+    trainer = SFTTrainer(make_model(tokenizer), args, None, DATA, None, tokenizer, formatting_func=lambda _: "the dog")
+    assert _compat.formatting_func_of(trainer)({}) == "the dog"
+    assert _compat.prepare_like_trl(trainer, DATA, args, False)[:] == trainer.train_dataset[:]
