@@ -1,8 +1,10 @@
 """All or nothing: a failure at any step, through any way in, leaves everything as it was."""
 
+import signal
 import sys
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from vocab_extender.embeddings import edit
 from vocab_extender.integrations.tokenizing_job import TokenizingJob
 from vocab_extender.integrations.trainer_job import TrainerJob
 from vocab_extender.job import Job
+from vocab_extender.undo import Undo
 
 STEPS = ["validate", "audit", "plan", "prepare", "commit", "publish"]
 JOBS = {"extend": Job, "apply": Job, "extend_and_tokenize": TokenizingJob, "callback": TrainerJob, "command": Job}
@@ -173,3 +176,10 @@ def test_every_warning_points_at_the_users_line(tmp_path):
             tmp_path, tokenizer, make_model(tokenizer), Dataset.from_dict({"input_ids": [[4]]}), VocabExtender()
         )
     assert [Path(item.filename).name for item in caught] == ["test_path.py", "helpers.py"]
+
+
+def test_ctrl_c_waits_until_the_way_back_is_done():
+    state = SimpleNamespace(value="old")
+    with pytest.raises(KeyboardInterrupt), Undo() as undo:
+        undo.callback(lambda: signal.raise_signal(signal.SIGINT) or setattr(state, "value", "back"))
+    assert state.value == "back"

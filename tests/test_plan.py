@@ -183,6 +183,7 @@ def test_no_new_token_holds_excluded_text(variant):
 def test_excluded_text_is_matched_as_the_normalizer_leaves_it():
     plan = propose(["Nice🦊 day"] * 10, load(BERT), exclude="NICE🦊")
     assert {token.surface for token in plan.new_tokens} == {"🦊"}
+    assert propose(None, load(BERT), tokens=["rustacean", "zorbcat"], exclude=["ř", "zorb cat"]).new_tokens[1]
 
 
 def test_a_list_is_added_with_no_dataset(tokenizer):

@@ -6,7 +6,7 @@ import inspect
 import re
 import traceback
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
@@ -70,6 +70,21 @@ def is_sharded(weight: torch.Tensor) -> bool:
 
 def is_offloaded(layer: torch.nn.Module) -> bool:
     return getattr(getattr(layer, "_hf_hook", None), "offload", False)
+
+
+def unwrapped_path(path: str) -> str:
+    """A module's path without the steps that PEFT, torch.compile and activation checkpointing put into it."""
+    wrappers = r"original_module|modules_to_save\.[^.]+|token_adapter|base_layer|_orig_mod|_checkpoint_wrapped_module"
+    return re.sub(rf"\.({wrappers})(?=\.|$)", "", f".{path}")[1:]
+
+
+@cache
+def pools_at_highest_id(forward: Callable[..., object]) -> bool:
+    """Only its source tells, short of running the model."""
+    try:
+        return re.search(r"input_ids(\.to\([^()]*\))?\.argmax\(", inspect.getsource(forward)) is not None
+    except (OSError, TypeError):
+        return False
 
 
 def replace_data(tensor: torch.Tensor, data: torch.Tensor, undo: Undo) -> None:

@@ -62,6 +62,8 @@ def options_in(arguments: Mapping[str, Any]) -> Options:
     for name, least in ("max_rows", 1), ("sample_size", 1), ("num_proc", 1), ("max_words", 0):
         check_count(name, getattr(options, name), least, optional=True)
     check_count("min_word_count", options.min_word_count, 1)
+    if "" in options.exclude:
+        raise VocabExtenderError("exclude holds an empty string. Name a character or a word.")
     check_count("compress", options.compress, 0)
     if options.segmenter not in (None, "jieba", "cantonese") and not callable(options.segmenter):
         raise VocabExtenderError(

@@ -1,9 +1,10 @@
 """The one path behind every way in: validate, audit, plan, prepare, commit, publish."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
-from .auditing.build_report import report_of
+from .auditing.build_report import report_of, subject_of
 from .auditing.counts import Counts
 from .auditing.scan import scan
 from .config import PLAN_OPTIONS, AnyModel, AnyTokenizer, Options, TextData
@@ -12,13 +13,16 @@ from .corpus.corpus import Corpus
 from .corpus.split import Split, train_split
 from .errors import VocabExtenderError
 from .planning.plan import Plan
-from .planning.planner import make_plan, scan_again, still_to_do
+from .planning.planner import leaving_free, make_plan, scan_again, still_to_do
 from .ranks import Ranks
 from .record import Round, read_model_record, tokens_of
 from .report.results import Extension, Report
 from .tokenizer.edit import TokenizerEdit
 from .tokenizer.view import TokenizerView
 from .undo import Undo, all_or_nothing
+
+if TYPE_CHECKING:
+    from .embeddings.matching import Vocabulary
 
 FIRST_EXAMPLES = 1000
 
@@ -44,7 +48,8 @@ class Job:
     def propose(self) -> Plan:
         corpus = self.validate()
         counts = self.audit(corpus)
-        return self.plan(corpus, counts)
+        subject = subject_of(self.view, corpus and corpus.split.dataset)
+        return replace(self.plan(corpus, counts), subject=subject)
 
     def run(self) -> Extension:
         with all_or_nothing() as undo, self.ranks.together():
@@ -78,10 +83,11 @@ class Job:
         from .embeddings.edit import check_can_grow  # These import torch, which only a model needs.
         from .embeddings.matching import check_match
 
-        check_match(self.model, self.view.rounds, self.view.size, final=False)
+        vocabulary = self.vocabulary(self.view.rounds)
+        check_match(self.model, vocabulary, final=False)
         corpus = self.open_corpus()
         try:
-            check_can_grow(self.model)
+            check_can_grow(self.model, vocabulary, vocabulary.size + 1)
         except VocabExtenderError:
             # Such a model is fine while nothing is added, as when it was extended and saved before it was sharded.
             if self._surely_grows(self.model, corpus):
@@ -100,9 +106,12 @@ class Job:
         return scan(corpus, self.view, self.options, self.ranks)
 
     def plan(self, corpus: Corpus | None, counts: Counts) -> Plan:
-        if (plan := self.given_plan) is None:
-            return make_plan(corpus, self.view, counts, self.options, self.ranks)
-        if corpus is None:
+        plan = self.given_plan or make_plan(corpus, self.view, counts, self.options, self.ranks)
+        if self.model is not None:
+            from .embeddings.configs import named_ids
+
+            plan = leaving_free(plan, named_ids(self.model))
+        if self.given_plan is None or corpus is None:
             return plan
         before, after = self.reports(corpus, counts, self.view.extended(plan.edit))
         return replace(plan, before=before, after=after)
@@ -116,12 +125,15 @@ class Job:
 
     def prepare(self, plan: Plan, tokenizer: TokenizerEdit) -> tuple[Extension, list[Change]]:
         """Do all the work that can fail, on the side. Returns the result, and the changes that make it true."""
-        extension = Extension(plan.new_tokens, plan.skipped, plan.before, plan.after, tokenizer.new.fingerprint)
+        before, after = (replace(report, subject=plan.subject) for report in (plan.before, plan.after))
+        extension = Extension(
+            plan.new_tokens, plan.skipped, before, after, tokenizer.new.fingerprint, subject=plan.subject
+        )
         if self.model is None:
             return extension, [tokenizer.commit]
         from .embeddings.edit import ModelEdit
 
-        model = ModelEdit(self.model, tokenizer.rounds, self.view.size)
+        model = ModelEdit(self.model, self.vocabulary(tokenizer.rounds))
         return replace(extension, num_new_parameters=model.num_new_parameters), [tokenizer.commit, model.commit]
 
     def commit(self, changes: list[Change], undo: Undo) -> None:
@@ -131,6 +143,12 @@ class Job:
 
     def publish(self, extension: Extension) -> None:
         """Say what was done. What cannot be written here is a warning, since the work itself is whole."""
+
+    def vocabulary(self, rounds: Sequence[Round]) -> "Vocabulary":
+        from .embeddings.matching import Vocabulary
+
+        end_id = getattr(self.view.wrapper, "eos_token_id", None)
+        return Vocabulary(rounds, self.view.size, frozenset(self.view.added_ids.values()), end_id)
 
     def _surely_grows(self, model: AnyModel, corpus: Corpus | None) -> bool:
         """Judged by the first examples, so that a model that cannot grow is refused without a long scan."""

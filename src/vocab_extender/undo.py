@@ -1,11 +1,26 @@
 """Changes that can be taken back. Each way back is noted before its change, so Ctrl-C cannot come between them."""
 
+import signal
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 
 class Undo(ExitStack):
     """Takes its changes back when its block ends."""
+
+    def __exit__(self, *error: Any) -> bool | None:
+        if threading.current_thread() is not threading.main_thread() or not callable(signal.getsignal(signal.SIGINT)):
+            return super().__exit__(*error)
+        held: list[int] = []  # Ctrl-C waits, since half of the way back is worse than either end.
+        handler = signal.signal(signal.SIGINT, lambda number, _: held.append(number))
+        try:
+            return super().__exit__(*error)
+        finally:
+            signal.signal(signal.SIGINT, handler)
+            if held:
+                signal.raise_signal(signal.SIGINT)
 
     def set(self, owner: object, name: str, value: object) -> None:
         self.callback(setattr, owner, name, getattr(owner, name))

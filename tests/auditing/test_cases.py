@@ -136,3 +136,19 @@ def test_fragmentation_counts_words_and_split_characters():
     assert fragmentation.tokens_per_word == (1 + cost) / 2
     assert fragmentation.byte_split_rate == 2 / 6
     assert fragmentation.costliest_words == {"哋哋": 2 * cost}
+
+
+@pytest.mark.downloads
+@pytest.mark.parametrize(
+    ("text", "marked"),
+    [
+        ("\x01\x02abc{d", "{"),
+        ("a\x01 \x02\x03b} c", "}"),
+        ("\x01" * 9 + "ab ~", "~"),
+        ("ar\u030cb", "r\u030c"),
+        ("a ½", "½"),
+    ],
+)
+def test_an_example_marks_just_what_is_lost(text, marked):
+    (example,) = audit([text], shared(T5)).examples
+    assert [example.text[start:end] for start, end in example.spans] == [marked]

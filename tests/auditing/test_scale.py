@@ -4,14 +4,15 @@ import itertools
 
 import pytest
 from datasets import Dataset, Features, IterableDataset, Value, load_dataset, load_from_disk
-from helpers import CLEAN, LOSSY, ids, make_tokenizer, python
+from helpers import CLEAN, LOSSY, VARIANTS, ids, make_tokenizer, python
 
 from vocab_extender import VocabExtenderError, audit, extend
 from vocab_extender._compat import reads_tables
-from vocab_extender.auditing import counts
+from vocab_extender.auditing import counts, fragmentation
 from vocab_extender.corpus import batches
 from vocab_extender.corpus.corpus import Corpus
 from vocab_extender.corpus.split import Split
+from vocab_extender.tokenizer.view import TokenizerView
 
 TEXTS = [f"{text} {'ab' * (index % 7)}" for index, text in enumerate((CLEAN + LOSSY) * 150)]
 
@@ -129,3 +130,27 @@ import vocab_extender.embeddings.edit
 print("datasets" in sys.modules)
 """
     assert python("-c", script).split() == ["False"] * 3
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("joint", [" ", ""])
+def test_a_long_example_is_counted_in_windows_to_the_same_figures(variant, joint, monkeypatch):
+    tokenizer = make_tokenizer(variant)
+    texts = [joint.join(" ".join(TEXTS[:200]).split()), "the" * 1000, "a", "ž" * 999]
+    expected = audit(texts, tokenizer, sample_size=None).to_dict()
+    monkeypatch.setattr(fragmentation, "WINDOW", 701)
+    monkeypatch.setattr(fragmentation, "CONTEXT", 150)
+    assert audit(texts, tokenizer, sample_size=None).to_dict() == expected
+    assert expected["num_tokens"] == sum(len(ids(tokenizer, text)) for text in texts)
+
+
+def test_a_word_with_many_losses_is_walked_once():
+    class Word(str):
+        encodings = 0
+
+        def encode(self):
+            Word.encodings += 1
+            return super().encode()
+
+    loss = TokenizerView(make_tokenizer("unigram")).family.find_loss(Word("ařé" * 1000))
+    assert list(loss.positions) == list(range(1, 3000, 3)) and Word.encodings == 1

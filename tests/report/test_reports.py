@@ -64,3 +64,17 @@ def test_saved_json_has_a_version_and_the_fields_names(tmp_path):
     saved = json.loads((tmp_path / "report.json").read_bytes())
     assert saved == report.to_dict() and saved["format_version"] == 1
     assert saved["lost_words"] == {"žluť": 3, "喺": 1, "ñ": 1, "🦊": 1}
+
+
+def test_the_page_names_its_subject_and_shows_each_loss_once_and_readably():
+    tokenizer = make_tokenizer("bpe")
+    tokenizer.name_or_path = "/home/me/my-tokenizer"
+    page = audit(["a \u0e31", "喺", "žluť"], tokenizer)._repr_html_()
+    assert "my-tokenizer on a list" in page and "/home" not in page and "<bdi>◌\u0e31</bdi>" in page
+    assert page.count("<bdi>喺</bdi>") == page.count("<bdi>žluť</bdi>") == 1
+
+
+def test_a_figure_is_coloured_by_whether_it_got_better():
+    page = extend(["žžžž"], make_tokenizer("unigram"))._repr_html_()
+    assert re.findall('<b class="(\\w+)">', page) == ["better", "better", "better", "worse"]
+    assert set(re.findall('<b class="(\\w+)">', extend(["a"], make_tokenizer("bpe"))._repr_html_())) == {"same"}

@@ -1,6 +1,8 @@
 """The main job, through a real Trainer."""
 
+import io
 import json
+import sys
 
 import pytest
 import torch
@@ -67,7 +69,7 @@ def test_coverage_is_printed_logged_and_written(tmp_path, capsys):
     assert expected.items() <= logged.items()
     events = EventAccumulator(str(next(tmp_path.rglob("events.out.*")))).Reload()
     assert {name: events.Scalars(f"train/{name}")[0].value for name in expected} == expected
-    assert json.loads((tmp_path / "vocab_report.json").read_bytes()) == callback.extension.to_dict()
+    assert json.loads((tmp_path / "vocab_report.json").read_bytes())["metrics"] == callback.extension.metrics()
     assert "5 new tokens" in (tmp_path / "vocab_report.html").read_text(encoding="utf-8")
 
 
@@ -147,3 +149,32 @@ def test_predicting_on_ids_from_before_the_extension_warns(tmp_path, recwarn):
 def test_a_trainer_without_a_tokenizer_is_refused(tokenizer, tmp_path):
     with pytest.raises(VocabExtenderError, match="processing_class"):
         make_trainer(tmp_path, None, make_model(tokenizer), tokenized(tokenizer), VocabExtender(), data_collator=None)
+
+
+@pytest.mark.parametrize("audit_only", [False, True])
+def test_the_report_beside_the_weights_quotes_no_example_and_no_rare_word(tmp_path, audit_only):
+    tokenizer, callback = make_tokenizer("wordpiece"), VocabExtender(audit_only=audit_only)
+    raw = Dataset.from_dict({"text": ["call mirabel dvořák", "key " + "secret" * 20, *["the žluť"] * 10]})
+    data = tokenized(tokenizer, raw)
+    make_trainer(tmp_path, tokenizer, make_model(tokenizer), data, callback, eval_dataset=data)
+    callback.extension.save(tmp_path / "whole.json")
+    assert all(word in (tmp_path / "whole.json").read_text("utf-8") for word in ("mirabel", "dvořák", "secret"))
+    for name in "vocab_report.json", "vocab_report.html":
+        saved = (tmp_path / name).read_text("utf-8")
+        assert "žluť" in saved and not any(word in saved for word in ("mirabel", "dvo", "secret"))
+
+
+def test_the_summary_is_printed_to_a_stream_that_cannot_hold_its_characters(tmp_path, monkeypatch):
+    tokenizer, output = make_tokenizer("bpe"), io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True)
+    monkeypatch.setattr(sys, "stdout", output)
+    make_trainer(tmp_path, tokenizer, make_model(tokenizer), tokenized(tokenizer), VocabExtender(exclude="🦊"))
+    assert rb"\U0001f98a" in output.buffer.getvalue()
+
+
+def test_one_callback_serves_two_trainers(tmp_path):
+    callback, trainers = VocabExtender(), []
+    for family in "bpe", "wordpiece":
+        tokenizer, args = make_tokenizer(family), {"save_strategy": "steps", "save_steps": 2}
+        trainers.append(make_trainer(tmp_path, tokenizer, make_model(tokenizer), tokenized(tokenizer), callback, args))
+    trainers[0].train()
+    assert trainers[0].train(str(tmp_path / "checkpoint-2")).global_step == 3

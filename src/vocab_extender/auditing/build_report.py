@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -27,6 +28,14 @@ class _Part:
     num_tokens: int
     estimated: bool
     costs: WordCosts
+
+
+def subject_of(view: TokenizerView, dataset: object) -> str:
+    """The names of the tokenizer and the data. A local path is cut to its last part, since reports are shared."""
+    name = getattr(view.wrapper, "name_or_path", "") or type(view.tokenizer).__name__
+    first = next(iter(dataset.values())) if isinstance(dataset, dict) else dataset
+    data = getattr(getattr(first, "info", None), "dataset_name", None) or f"a {type(dataset).__name__}"
+    return f"{Path(name).name if Path(name).is_absolute() else name} on {'no text' if dataset is None else data}"
 
 
 def report_of(totals: Counts, view: TokenizerView) -> Report:
@@ -64,7 +73,8 @@ class _Reporter:
         columns = {
             name: self._report([s for s in splits if name in self.splits_counts[s].columns], name) for name in names
         }
-        total = self._report(splits, None) if len(columns) > 1 else next(iter(columns.values()))
+        is_whole = len(columns) == 1 and not any(self.splits_counts[split].unread for split in splits)
+        total = next(iter(columns.values())) if is_whole else self._report(splits, None)
         return replace(total, columns=columns)
 
     def _report(self, splits: Sequence[str], column: str | None) -> Report:
@@ -83,6 +93,7 @@ class _Reporter:
         for part in parts:
             costs.merge(part.costs)
         fragmentation = costs.summary()
+        unread = {name for totals in splits_counts for name in totals.unread if column in (None, name)}
         lost = by_count(counts.lost)
         sampled = sum(min(totals.sample.size or totals.num_examples, totals.num_examples) for totals in splits_counts)
         return Report(
@@ -97,7 +108,7 @@ class _Reporter:
             lost_words_truncated=counts.words_truncated,
             causes=by_count(counts.causes),
             examples=examples_of([item for texts, _ in groups for item in texts], self.plain),
-            findings=self.explainer.explain(counts, fragmentation),
+            findings=self.explainer.explain(counts, fragmentation, unread),
             fragmentation=fragmentation,
             repair_curve=repair_curve(groups, list(lost)),
         )

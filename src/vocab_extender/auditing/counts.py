@@ -51,7 +51,7 @@ class ColumnCounts:
             self.words_truncated = True
 
     def merge(self, other: "ColumnCounts") -> None:
-        for name in "num_lossy", "characters", "unk_tokens", "spelt_unks", "misdecoded":
+        for name in (name for name, value in vars(self).items() if type(value) is int):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.seen.update(other.seen)
         self.lost.update(other.lost)
@@ -69,12 +69,14 @@ class Counts:
     num_examples: int = 0
     num_lossy: int = 0
     columns: dict[str, ColumnCounts] = field(default_factory=dict)
+    unread: set[str] = field(default_factory=set)
     lossy_bits: dict[int, bytes] = field(default_factory=dict)
     """For a `Dataset`, one bit for each example, by the first example of its batch."""
 
     def merge(self, other: "Counts") -> None:
         self.num_examples += other.num_examples
         self.num_lossy += other.num_lossy
+        self.unread |= other.unread
         self.lossy_bits |= other.lossy_bits
         self.sample.merge(other.sample)
         for name, counts in other.columns.items():

@@ -11,7 +11,7 @@ from .character_flags import BREAK, LOST, ROUGH, RUN, SOLO, SUSPECT, CharacterFl
 from .counts import ColumnCounts
 from .plain_path import PlainPath
 
-_ASCII_SAFE, _ASCII_BREAK, _LOOK = 0, 1, 2
+_ASCII_SAFE, _LOOK = 0, 2  # And 1 for a safe byte that parts words.
 
 
 class CodePoints:

@@ -34,15 +34,21 @@ class Explainer:
     def __init__(self, view: TokenizerView) -> None:
         self.view = view
 
-    def explain(self, counts: ColumnCounts, fragmentation: Fragmentation) -> tuple[Finding, ...]:
+    def explain(self, counts: ColumnCounts, fragmentation: Fragmentation, unread: set[str]) -> tuple[Finding, ...]:
         found = [*self._losses(counts), *self._scripts(counts), *self._erased(counts), *self._damage(counts)]
         if not counts.causes and (fragmentation.byte_split_rate > 0.05 or fragmentation.tokens_per_word > 2):
             message = (
-                f"Nothing is lost, but the text is cut finely: {fragmentation.tokens_per_word:.1f} tokens a word, "
+                f"The text is whole, but cut finely: {fragmentation.tokens_per_word:.1f} tokens a word, "
                 f"and {fragmentation.byte_split_rate:.0%} of characters split into bytes. Extending with "
                 "compress=2000 learns tokens that shorten it."
             )
             found.append(("fragmented", message))
+        if unread:
+            message = (
+                f"These columns were not read, or not whole: {sorted(unread)}. If the model is fed one, name it in "
+                "columns=. Bytes, objects and the role or type of a message are never read: make them plain text."
+            )
+            found.append(("unread", message))
         return tuple(Finding(code, message) for code, message in found)
 
     def _losses(self, counts: ColumnCounts) -> Iterator[tuple[str, str]]:

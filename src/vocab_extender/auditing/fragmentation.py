@@ -4,7 +4,7 @@ import heapq
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import accumulate, chain, groupby
 
 import numpy as np
 
@@ -15,6 +15,7 @@ SHOWN_WORDS = 50
 HELD_WORDS = 200_000
 COSTLY_TOKENS = 3
 LONGEST_WORD = 40
+WINDOW, CONTEXT = 100_000, 2_000  # In characters. Tokenizing takes about a hundred times the memory of its text.
 
 
 @dataclass
@@ -25,10 +26,13 @@ class WordCosts:
     split_characters: int = 0
     costs: Counter[str] = field(default_factory=Counter)
 
-    def merge(self, other: "WordCosts") -> None:
+    def merge(self, other: "WordCosts", sign: int = 1) -> None:
         for name in "tokens", "words", "characters", "split_characters":
-            setattr(self, name, getattr(self, name) + getattr(other, name))
-        self.costs.update(other.costs)
+            setattr(self, name, getattr(self, name) + sign * getattr(other, name))
+        if sign > 0:
+            self.costs.update(other.costs)
+        else:
+            self.costs -= other.costs
         if len(self.costs) > 2 * HELD_WORDS:
             self.costs = Counter(dict(self.costs.most_common(HELD_WORDS)))
 
@@ -41,7 +45,26 @@ class WordCosts:
 
 
 def measure(view: TokenizerView, texts: Sequence[str]) -> WordCosts:
-    """Tokenize `texts`, and count tokens by word and the characters that several tokens share."""
+    """Tokenize `texts` in bounded memory, and count tokens by word and the characters that several tokens share."""
+    total = WordCosts()
+    short = [text for text in texts if len(text) <= WINDOW]
+    for _, group in groupby(zip(short, accumulate(map(len, short)), strict=True), lambda item: item[1] // WINDOW):
+        total.merge(_costs(view, [text for text, _ in group])[0])
+    for text in (text for text in texts if len(text) > WINDOW):
+        # A window adds what it costs beyond the text before it. That also takes back the effect of the last cut.
+        left = 0
+        for start in range(0, len(text), WINDOW):
+            costs, starts = _costs(view, [text[left : start + WINDOW]])
+            total.merge(costs)
+            total.merge(_costs(view, [text[left:start]])[0], sign=-1)
+            # Going on from where a token starts keeps the rhythm of a long run, such as `aaaa…`.
+            goal = start + WINDOW - CONTEXT - left
+            left += int(starts[(starts <= goal) & (starts > goal - CONTEXT)].max(initial=0)) or goal
+    return total
+
+
+def _costs(view: TokenizerView, texts: Sequence[str]) -> tuple[WordCosts, np.ndarray]:
+    """Also where each token starts."""
     word_ids: list[int | None] = []
     offsets: list[int] = []
     lengths = []
@@ -51,7 +74,7 @@ def measure(view: TokenizerView, texts: Sequence[str]) -> WordCosts:
         lengths.append(len(encoding))
     joined = "".join(texts)
     if not any(lengths):
-        return WordCosts(characters=len(joined))
+        return WordCosts(characters=len(joined)), np.zeros(0, int)
     text_of = np.repeat(np.arange(len(texts)), lengths)
     word_of, spans = np.array(word_ids), np.array(offsets)
     starts, ends = spans.reshape(-1, 2).T + np.cumsum([0, *map(len, texts)])[text_of]
@@ -69,4 +92,4 @@ def measure(view: TokenizerView, texts: Sequence[str]) -> WordCosts:
     if view.byte_level or view.family.byte_fallback:
         shared = np.unique(starts[1:][starts[1:] < ends[:-1]])
         split = sum(not joined[index].isascii() for index in shared.tolist())
-    return WordCosts(len(word_of), len(firsts), len(joined), split, costs)
+    return WordCosts(len(word_of), len(firsts), len(joined), split, costs), starts

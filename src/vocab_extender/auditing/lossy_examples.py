@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import regex
+
 from ..report.results import Example
 from .plain_path import PlainPath
 from .sample import Excerpt
@@ -58,16 +60,23 @@ def _example(excerpt: Excerpt, plain: PlainPath) -> Example:
     view, text = plain.view, excerpt.text
     (encoding,) = view.encode(view.splitter, [text])
     marked: set[int] = set()
+    normalize = view.backend.normalizer.normalize_str if view.backend.normalizer else str
+    erased = sum(not normalize(character) for character in text)  # After those, some normalizers' offsets fall short.
     for word, added, (start, end) in zip(encoding.tokens, encoding.ids, encoding.offsets, strict=True):
         if added or not (loss := plain.loss_of(word)):
             continue
-        whole = range(start, end)
-        if not view.family.greedy:
-            images = (view.readable("".join(words)).strip(" ") for words in view.pre_tokens(text[start:end]))
-            exact = [i for i, image in zip(whole, images, strict=True) if set(image) & set(loss.characters)]
-            marked.update(exact or (i for i in whole if text[i] != " "))
-        else:
+        whole = [index for index in range(start, end) if text[index] != " "]
+        if view.family.greedy:  # It loses the rest of the word as well.
             marked.update(whole)
+            continue
+        # A letter and its marks can be lost as one character.
+        for pattern in r"(?s).", r"\X":
+            parts = list(regex.finditer(pattern, text, pos=start, endpos=end + erased))
+            images = (view.readable("".join(words)).strip(" ") for words in view.pre_tokens(m[0] for m in parts))
+            lost = [m for m, image in zip(parts, images, strict=True) if set(image) & set(loss.characters)]
+            if exact := [index for match in lost for index in range(*match.span())]:
+                break
+        marked.update(exact or whole)
     left = max(0, min(min(marked, default=0) - CONTEXT, len(text) - WIDTH))
     shown = {index - left for index in marked if index < left + WIDTH}
     starts = sorted(index for index in shown if index - 1 not in shown)

@@ -55,6 +55,7 @@ def scan(
             raise split.not_text(name)
     if not result.columns and split.schema is None:
         raise split.no_text()
+    result.unread |= corpus.unread
     result.columns = {name: result.columns.get(name, ColumnCounts()) for name in columns or result.columns}
     for name, counts in result.columns.items():
         counts.cap_words()

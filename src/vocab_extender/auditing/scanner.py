@@ -69,6 +69,7 @@ class Scanner:
                 lossy_cells[name] = cells, np.flatnonzero(lossy)
                 lossy_examples[cells.examples[lossy]] = True
                 counts.num_lossy += int(np.count_nonzero(np.diff(cells.examples[lossy], prepend=-1)))
+        totals.unread |= batch.unread
         totals.num_examples += batch.num_examples
         totals.num_lossy += int(lossy_examples.sum())
         if self.num_examples is not None:

@@ -1,9 +1,11 @@
 """The command's options and exit codes. Heavy imports wait until a command runs, so that `--help` is quick."""
 
 import json
+import signal
 import sys
 import tempfile
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -28,16 +30,20 @@ Data = Annotated[
     list[str] | None,
     Argument(
         metavar="DATA...",
-        help="Text, CSV, TSV, JSON, JSON Lines, Parquet or Arrow files, compressed or not. Or globs, a "
+        help="Text, CSV, TSV, JSON, JSON Lines, spreadsheet, Parquet or Arrow files. Or globs, a "
         "save_to_disk folder, a Hub dataset, or - for standard input.",
     ),
 ]
 Columns = Annotated[list[str] | None, Option("--column", "--columns", help="A text column. Repeat for more.")]
-Split = Annotated[str | None, Option(help="The split of a Hub dataset or saved folder.")]
+Split = Annotated[str | None, Option(help="The split of a dataset, or the sheet of a workbook.")]
 Streaming = Annotated[bool, Option("--streaming", help="Read a Hub dataset without downloading it.")]
 Format = Annotated[str | None, Option("--format", help="txt, csv, jsonl and so on, where no suffix says.")]
 Encoding = Annotated[str, Option(help="The encoding of text, CSV and JSON files.")]
 Delimiter = Annotated[str | None, Option(help="The CSV separator, if not that of the header line.")]
+Header = Annotated[bool | None, Option("--header/--no-header", help="Whether a table's first line names its columns.")]
+Quotes = Annotated[
+    bool | None, Option("--quotes/--no-quotes", help="Whether quotes enclose a table's cells, or are text.")
+]
 MaxRows = Annotated[int | None, Option(help="Read only the first rows.")]
 SampleSize = Annotated[str, Option(help="Rows to count tokens on. Loss is always exact.", metavar="N|all")]
 Segmenter = Annotated[str | None, Option(help="jieba or cantonese, for real words in unspaced text.")]
@@ -59,6 +65,8 @@ def audit(
     file_format: Format = None,
     encoding: Encoding = "utf-8",
     delimiter: Delimiter = None,
+    header: Header = None,
+    quotes: Quotes = None,
     max_rows: MaxRows = None,
     sample_size: SampleSize = "10000",
     segmenter: Segmenter = None,
@@ -74,7 +82,10 @@ def audit(
     from ..report import html, terminal
     from ..report.results import write_text
     from .models import load_tokenizer
+    from .output import check_replaceable
 
+    if output is not None:
+        check_replaceable(output, _paths(data))
     reading = {name: value for name, value in vars(options).items() if name not in PLAN_OPTIONS}
     with tempfile.TemporaryDirectory() as scratch:
         dataset = _load(context, scratch)
@@ -83,7 +94,12 @@ def audit(
     first, *others = reports.values()
     text = json.dumps(reports if others else first, indent=1)
     if output is not None:
-        write_text(output, text if output.suffix.lower() == ".json" else html.page_of_reports(reports))
+        write_text(
+            output,
+            text
+            if output.suffix.lower() == ".json"
+            else html.page({_subject(name, data): report for name, report in reports.items()}),
+        )
     _show(text if as_json else terminal.comparison(reports) if others else terminal.renderable(first))
     if (coverage := min(report["metrics"]["row_coverage"] for report in reports.values())) < min_coverage:
         _say(f"Row coverage is {coverage:.6f}, under --min-coverage {min_coverage}.")
@@ -97,8 +113,10 @@ def extend(
     model: Annotated[str | None, Option(help="A Hub name or a folder, with its tokenizer.")] = None,
     tokenizer: Annotated[str | None, Option(help="The tokenizer alone, or one other than the model's.")] = None,
     output: Annotated[Path | None, Option(help="The folder to write.")] = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace a model or tokenizer at --output.")] = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Show what would be added, and write nothing.")] = False,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace our files at --output, and leave the rest.")
+    ] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Show what would be added, and write no folder.")] = False,
     as_json: AsJson = False,
     min_word_count: Annotated[int, Option(help="Uses that earn a lost word a token.")] = 10,
     max_words: Annotated[str, Option(help="The most lost words.", metavar="N|all")] = "1000",
@@ -118,6 +136,8 @@ def extend(
     file_format: Format = None,
     encoding: Encoding = "utf-8",
     delimiter: Delimiter = None,
+    header: Header = None,
+    quotes: Quotes = None,
     max_rows: MaxRows = None,
     sample_size: SampleSize = "10000",
     segmenter: Segmenter = None,
@@ -133,30 +153,54 @@ def extend(
     from ..job import Job
     from ..planning.plan import Plan
     from ..report import terminal
-    from ..report.results import REPORT_NAME
+    from ..report.private import save_beside_weights
     from .data import read_words
-    from .models import load_model, load_tokenizer
-    from .output import new_folder
+    from .models import copy_companions, load_model, load_tokenizer
+    from .output import check_replaceable, new_folder
 
     options = _library_options(
         context, tokens=[*(tokens or ()), *(read_words(tokens_file, encoding) if tokens_file else ())]
     )
     given = Plan.load(plan) if plan else None
-    with new_folder(None if dry_run else output, overwrite) as folder, tempfile.TemporaryDirectory() as scratch:
+    inputs = _paths(data) + [path for path in (tokens_file, plan) if path]
+    if save_plan is not None:
+        check_replaceable(save_plan, inputs)
+    with new_folder(None if dry_run else output, overwrite, inputs) as folder, tempfile.TemporaryDirectory() as scratch:
         parts = load_tokenizer(name), load_model(model) if model else None
         job = Job(_load(context, scratch) if data else None, *parts, options, given)
-        extension = job.run()
-        if save_plan is not None:
-            job.applied_plan.save(save_plan)
+        extension = replace(job.run(), subject=_subject(name, data))
         if folder is not None:
-            for part in filter(None, parts):
-                part.save_pretrained(folder)
-            for suffix in "json", "html":
-                extension.save(folder / f"{REPORT_NAME}.{suffix}")
+            try:
+                for part in filter(None, parts):
+                    part.save_pretrained(folder)
+                for source in dict.fromkeys(filter(None, (name, model))):
+                    copy_companions(source, folder, of_model=source == model)
+                save_beside_weights(extension, folder, job.options.min_word_count)
+            except Exception as error:  # Each writer has errors of its own, as for a full disk.
+                reason = error.__cause__ or error
+                raise VocabExtenderError(
+                    f"Cannot write {output}: {reason}. Make room, or choose another --output."
+                ) from error
+    if save_plan is not None:
+        job.applied_plan.save(save_plan)
     shown = extension if folder else job.applied_plan
     _show(json.dumps(extension.to_dict(), indent=1) if as_json else terminal.renderable(shown.to_dict()))
     written = [str(path) for path in (save_plan, folder and output) if path]
     _say(f"Wrote {' and '.join(written)}" if written else "Dry run: nothing was written.")
+
+
+def _paths(data: list[str] | None) -> list[Path]:
+    from .data import expand
+
+    return list(map(Path, expand(data or ())))
+
+
+def _subject(tokenizer: str, data: list[str] | None) -> str:
+    """A local path is cut to its last part, since reports are shared."""
+    name, *files = (
+        Path(text).name if Path(text).is_absolute() else text for text in (tokenizer, *(data or ["no text"]))
+    )
+    return f"{name} on {', '.join(files[:3])}{' and more' * (len(files) > 3)}"
 
 
 def _library_options(context: typer.Context, **more: object) -> Options:
@@ -170,7 +214,8 @@ def _library_options(context: typer.Context, **more: object) -> Options:
 
 
 def _load(context: typer.Context, scratch: str) -> TextData:
-    from .data import Reading, load_data
+    from .data import load_data
+    from .reading import Reading
 
     settings = {name: context.params[name] for name in Reading.__annotations__ if name != "scratch"}
     return load_data(context.params["data"], Reading(Path(scratch), **settings))
@@ -188,11 +233,21 @@ def _say(message: object) -> None:
     print(visible(" ".join(str(message).split())), file=sys.stderr)
 
 
+def _stop(number: int, _: object) -> None:
+    """Leave by an exception, so that temporary files are removed on the way."""
+    signal.signal(number, signal.SIG_IGN)
+    _say("Stopped by SIGTERM.")
+    sys.exit(128 + number)
+
+
 def main() -> None:
     warnings.showwarning = lambda message, *_, **__: _say(f"Warning: {message}")
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    handler = signal.signal(signal.SIGTERM, _stop)
     try:
         app()
     except (VocabExtenderError, OSError) as error:
         _say(f"Error: {getattr(error, 'for_command', '') or error}")
         sys.exit(BAD_INPUT)
+    finally:
+        signal.signal(signal.SIGTERM, handler)

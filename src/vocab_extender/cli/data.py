@@ -1,16 +1,15 @@
 """From the DATA arguments to one dataset."""
 
+import codecs
 import glob
-import json
+import io
 import re
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
-from typing import IO
 
 import datasets
 import fsspec
@@ -18,32 +17,23 @@ from fsspec.utils import infer_compression
 
 from ..config import AnyDataset
 from ..errors import VocabExtenderError
-from .delimited import read_table
+from .json_files import read_json
+from .reading import Reading
+from .tables import read_delimited, read_workbook
 
 FORMATS = {
     **dict.fromkeys(("txt", "text", "md"), "text"),
     **dict.fromkeys(("csv", "tsv"), "csv"),
     **dict.fromkeys(("json", "jsonl", "ndjson"), "json"),
+    **dict.fromkeys(("xlsx", "xls", "ods"), "workbook"),
+    **dict.fromkeys(("arrow", "feather"), "arrow"),
     "parquet": "parquet",
-    "arrow": "arrow",
 }
-
-
-@dataclass(frozen=True)
-class Reading:
-    scratch: Path
-    columns: Sequence[str] | None
-    split: str | None
-    streaming: bool
-    file_format: str | None
-    encoding: str
-    delimiter: str | None
-    max_rows: int | None
 
 
 def load_data(arguments: Sequence[str], reading: Reading) -> AnyDataset:
     parts = []
-    for name in (name for argument in arguments for name in _expand(argument)):
+    for name in expand(arguments):
         with _blaming(name, reading.encoding):
             parts.append(_with_plain_names(_load(name, reading), reading.columns or ()))
     if len(parts) == 1:
@@ -55,10 +45,14 @@ def load_data(arguments: Sequence[str], reading: Reading) -> AnyDataset:
 
 
 def read_words(path: Path, encoding: str) -> list[str]:
-    with _blaming(str(path), encoding), _open(str(path), encoding, newline=None) as lines:
+    with _blaming(str(path), encoding), _open(str(path), encoding) as lines:
         if not (words := [line.strip() for line in lines if line.strip()]):
             raise VocabExtenderError("it is empty. Put one word on each line.")
     return words
+
+
+def expand(arguments: Sequence[str]) -> list[str]:
+    return [name for argument in arguments for name in _expand(argument)]
 
 
 def _expand(argument: str) -> list[str]:
@@ -91,55 +85,43 @@ def _load(name: str, reading: Reading) -> AnyDataset:
         raise VocabExtenderError(
             f"{name} is of no known format ({suffix}). Pass --format with one of: {', '.join(FORMATS)}."
         )
-    kind = FORMATS[suffix]
-    folder = Path(tempfile.mkdtemp(dir=reading.scratch))
+    kind, folder = FORMATS[suffix], Path(tempfile.mkdtemp(dir=reading.scratch))
+    clean = folder / "clean"
+    if kind == "workbook":
+        return read_workbook(path, clean, reading)
     if kind in ("text", "csv", "json"):
-        with _open(name, reading.encoding, newline="" if kind == "csv" else None) as lines:
-            path = folder / "clean"
-            if kind == "csv":
-                return read_table(lines, path, reading.delimiter, reading.columns or (), reading.max_rows)
-            with path.open("w", encoding="utf-8") as clean:
-                # JSON keeps its blank lines, so that a broken one can be named by its number.
-                clean.writelines(lines if kind == "json" else islice(filter(str.strip, lines), reading.max_rows))
-        if not path.stat().st_size:
-            raise VocabExtenderError("it is empty. Pass a file with at least one row of text.")
-    try:
-        with _quietly():
-            files = glob.escape(str(path.resolve()))
-            return datasets.load_dataset(kind, data_files=files, split="train", cache_dir=str(folder))
-    except Exception:
+        with _open(name, reading.encoding) as file, clean.open("w", encoding="utf-8", newline="") as copy:
+            first = next(filter(str.strip, file), "") if kind == "text" else ""
+            if reading.file_format is None and _is_excels_text(first, file.encoding, reading):
+                kind, suffix = "csv", "tsv"
+            # Other kinds keep their blank lines, so that a broken one can be named by its number.
+            lines = chain([first], file)
+            copy.writelines(islice(filter(str.strip, lines), reading.max_rows) if kind == "text" else lines)
+        with clean.open(encoding="utf-8") as file:
+            if not any(map(str.strip, file)):
+                raise VocabExtenderError("it is empty. Pass a file with at least one row of text.")
+        if kind == "csv":
+            return read_delimited(clean, reading, "\t" if suffix == "tsv" else ",")
         if kind == "json":
-            _name_broken_line(path)
-        raise
+            return read_json(clean, reading, by_line=suffix != "json")
+        path = clean
+    with _quietly():
+        return datasets.load_dataset(
+            kind, data_files=glob.escape(str(path.resolve())), split="train", cache_dir=str(folder)
+        )
 
 
-def _open(name: str, encoding: str, newline: str | None) -> IO[str]:
-    encoding = "utf-8-sig" if encoding.lower() in ("utf-8", "utf8") else encoding
-    if name == "-":
-        return open(sys.stdin.fileno(), encoding=encoding, newline=newline, closefd=False)
-    return fsspec.filesystem("file").open(name, "rt", compression="infer", encoding=encoding, newline=newline)
+def _is_excels_text(first_line: str, encoding: str, reading: Reading) -> bool:
+    """Excel saves a sheet as `.txt` too, with tabs between its cells, and in UTF-16 unless it is told otherwise."""
+    return ("\t" in first_line) + (encoding == "utf-16") + reading.names_text(first_line.split("\t")) >= 2
 
 
-def _name_broken_line(path: Path) -> None:
-    with path.open(encoding="utf-8") as lines:
-        try:
-            json.load(lines)
-        except json.JSONDecodeError as error:
-            if error.msg != "Extra data" and error.lineno > 2:  # One document, not one a line.
-                raise VocabExtenderError(f"line {error.lineno} is not valid JSON ({error.msg}). Mend it.") from None
-        else:
-            return
-        lines.seek(0)
-        for number, line in enumerate(lines, 1):
-            try:
-                if line.strip() and not isinstance(json.loads(line, parse_constant=_refuse), dict):
-                    raise VocabExtenderError(f'line {number} is not a JSON object, such as {{"text": "..."}}.')
-            except json.JSONDecodeError as error:
-                raise VocabExtenderError(f"line {number} is not valid JSON ({error.msg}). Mend or remove it.") from None
-
-
-def _refuse(constant: str) -> None:
-    raise json.JSONDecodeError(f"{constant} must be null", constant, 0)
+def _open(name: str, encoding: str) -> io.TextIOWrapper:
+    files = fsspec.filesystem("file")
+    data = io.BufferedReader(io.FileIO(0, closefd=False) if name == "-" else files.open(name, compression="infer"))
+    if encoding.lower() in ("utf-8", "utf8"):
+        encoding = "utf-16" if data.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    return io.TextIOWrapper(data, encoding, newline="")
 
 
 def _with_plain_names(dataset: AnyDataset, wanted: Sequence[str]) -> AnyDataset:

@@ -1,10 +1,22 @@
-"""Loading the tokenizer and the model that the command names."""
+"""Loading the tokenizer and the model that the command names, and the files that belong with them."""
 
+import json
+import shutil
 from pathlib import Path
 
 import transformers
+from huggingface_hub import snapshot_download
 
 from ..errors import VocabExtenderError
+
+# What `save_pretrained` of a tokenizer and a model leaves behind. None of it depends on the vocabulary.
+TOKENIZER_COMPANIONS = ["*processor_config.json", "chat_template.*", "additional_chat_templates/*"]
+MODEL_COMPANIONS = [
+    "generation_config.json",
+    "modules.json",
+    "sentence_*_config.json",
+    "config_sentence_transformers.json",
+]
 
 
 def load_tokenizer(name: str) -> transformers.PreTrainedTokenizerBase:
@@ -34,6 +46,25 @@ def load_model(name: str) -> "transformers.PreTrainedModel":
         for layer in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
             layer.cuda()
     return model
+
+
+def copy_companions(name: str, folder: Path, *, of_model: bool) -> None:
+    """Copy the source's processor, generation, chat-template and sentence-transformers files that `folder` lacks."""
+    if Path(name).is_file():
+        return
+
+    def copy(patterns: list[str]) -> None:
+        source = Path(name if Path(name).is_dir() else str(snapshot_download(name, allow_patterns=patterns)))
+        for path in (path for pattern in patterns for path in source.glob(pattern) if path.is_file()):
+            if not (target := folder / path.relative_to(source)).exists():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, target)
+
+    copy(TOKENIZER_COMPANIONS + MODEL_COMPANIONS * of_model)
+    if (modules := folder / "modules.json").exists():
+        paths = (Path(module["path"]) for module in json.loads(modules.read_bytes()))
+        if inner := [path for path in paths if path.parts and not path.is_absolute() and ".." not in path.parts]:
+            copy([f"{path}/*" for path in inner])
 
 
 def _cannot_load(kind: str, name: str, error: Exception) -> VocabExtenderError:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..errors import VocabExtenderError
-from .cells import Cells, cells_of, offsets_of, strings_in
+from .cells import Cells, cells_of, leaves_of, offsets_of
 
 BATCH_BYTES = 2 << 20
 MAX_EXAMPLE_BYTES = 32 << 20
@@ -22,6 +22,8 @@ class Batch:
     start: int
     num_examples: int
     columns: dict[str, Cells]
+    unread: frozenset[str]
+    """The columns that hold something which could be text, and is not in `columns`."""
 
 
 def table_batches(table: pa.Table, start: int) -> Iterator[Batch]:
@@ -32,10 +34,11 @@ def table_batches(table: pa.Table, start: int) -> Iterator[Batch]:
         for offset in range(0, len(table), step):
             yield from table_batches(table.slice(offset, step), start + offset)
     elif len(table):
-        columns = {name: cells_of(table[name].combine_chunks()) for name in table.column_names}
+        found = {name: cells_of(table[name].combine_chunks()) for name in table.column_names}
+        columns = {name: cells for name, (cells, _) in found.items()}
         if size > MAX_EXAMPLE_BYTES:
             _check_size(start, sum(int(np.ptp(offsets_of(cells.texts))) for cells in columns.values()))
-        yield Batch(start, len(table), columns)
+        yield Batch(start, len(table), columns, frozenset(name for name, (_, unread) in found.items() if unread))
 
 
 def stream_batches(tables: Iterable[pa.Table]) -> Iterator[Batch]:
@@ -54,18 +57,24 @@ def stream_batches(tables: Iterable[pa.Table]) -> Iterator[Batch]:
 def python_batches(examples: Iterable[object], columns: Sequence[str] | None) -> Iterator[Batch]:
     """Batches of strings or example dicts. Without `columns`, every key that holds text is read."""
     found: dict[str, tuple[list[bytes], list[int]]] = defaultdict(lambda: ([], []))
+    unread: set[str] = set()
     start = size = count = 0
     for example in examples:
         before = size
         for name, value in as_example(example, start + count).items():
             if columns is not None and name not in columns:
+                if name not in unread and any(leaf != "" for leaf in leaves_of(value)):
+                    unread.add(name)
                 continue
             if columns is not None and isinstance(value, int | float | bytes):
                 raise VocabExtenderError(
                     f"Column {name!r} holds {value!r:.40} in row {start + count}, which is not text. Name a "
                     "text column, and use None for a missing value."
                 )
-            for text in (value,) if isinstance(value, str) else strings_in(value):
+            for text in (value,) if isinstance(value, str) else leaves_of(value):
+                if text is None:
+                    unread.add(name)
+                    continue
                 encoded, indices = found[name]
                 if text:
                     encoded.append(_utf8(text, start + count))
@@ -74,11 +83,11 @@ def python_batches(examples: Iterable[object], columns: Sequence[str] | None) ->
         _check_size(start + count, size - before)
         count += 1
         if size + 16 * count >= BATCH_BYTES:
-            yield _batch(start, count, found)
+            yield _batch(start, count, found, unread)
             start, size, count = start + count, 0, 0
             found.clear()
     if count:
-        yield _batch(start, count, found)
+        yield _batch(start, count, found, unread)
 
 
 def as_example(example: object, number: int) -> Mapping[str, Any]:
@@ -92,12 +101,12 @@ def as_example(example: object, number: int) -> Mapping[str, Any]:
     )
 
 
-def _batch(start: int, count: int, found: Mapping[str, tuple[list[bytes], list[int]]]) -> Batch:
+def _batch(start: int, count: int, found: Mapping[str, tuple[list[bytes], list[int]]], unread: set[str]) -> Batch:
     columns = {
         name: Cells(pa.array(encoded, pa.large_binary()).view(pa.large_string()), np.array(examples, np.int64))
         for name, (encoded, examples) in found.items()
     }
-    return Batch(start, count, columns)
+    return Batch(start, count, columns, frozenset(unread))
 
 
 def _utf8(text: str, example: int) -> bytes:

@@ -1,4 +1,4 @@
-"""The strings inside a cell: a text, a list of words, chat messages or a translation dict."""
+"""The strings inside a cell, at any depth: a text, a list of words, chat messages with tool calls, and so on."""
 
 import json
 from collections.abc import Collection, Iterator, Mapping
@@ -8,8 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-# A dict with one of these keeps its text there. Its other keys, such as `role`, are labels.
-TEXT_KEYS = ("content", "reasoning_content", "thinking", "value", "text", "translation")
+# Beside one of the first, as in a chat message, the second only say what kind of text it is.
+TEXT_KEYS = {"content", "reasoning_content", "thinking", "value", "text", "translation"}
+LABEL_KEYS = {"role", "type", "from"}
+MEDIA_KEYS = {"bytes", "path"}  # How `datasets` stores an image or a sound.
 
 
 class Cells(NamedTuple):
@@ -23,20 +25,22 @@ class Cells(NamedTuple):
 
 
 def holds_text(kind: pa.DataType) -> bool:
-    if isinstance(kind, pa.JsonType) or _is_string(kind):
-        return True
-    if pa.types.is_dictionary(kind) or is_list(kind):
-        return holds_text(kind.value_type)
-    return pa.types.is_struct(kind) and bool(_text_fields(kind))
+    return isinstance(kind, pa.JsonType) or _is_string(kind) or any(map(holds_text, _parts(kind)))
+
+
+def holds_bytes(kind: pa.DataType) -> bool:
+    return pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or any(map(holds_bytes, _parts(kind)))
 
 
 def is_list(kind: pa.DataType) -> bool:
     return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
 
 
-def cells_of(column: pa.Array) -> Cells:
-    cells = _flatten(column, np.arange(len(column)))
-    return cells.where(np.diff(offsets_of(cells.texts)) > 0)
+def cells_of(column: pa.Array) -> tuple[Cells, bool]:
+    """The column's strings, and whether it holds something more that could be text."""
+    unread: list[bool] = []
+    cells = _flatten(column, np.arange(len(column)), unread)
+    return cells.where(np.diff(offsets_of(cells.texts)) > 0), any(unread)
 
 
 def offsets_of(texts: pa.LargeStringArray) -> np.ndarray:
@@ -52,33 +56,43 @@ def bytes_of(texts: pa.LargeStringArray) -> pa.Buffer:
     return texts.buffers()[2][offsets[0] : offsets[-1]] if len(texts) else pa.py_buffer(b"")
 
 
-def strings_in(value: object) -> Iterator[str]:
-    """The same strings as `cells_of` finds, in a Python value."""
+def strings_in(value: object) -> list[str]:
+    return [leaf for leaf in leaves_of(value) if leaf is not None]
+
+
+def leaves_of(value: object) -> Iterator[str | None]:
+    """The strings that `cells_of` finds, in a Python value. None stands for something unread that could be text."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, Mapping):
-        plain = all(item is None or isinstance(item, str) for item in value.values())
-        for key in _text_keys(value, plain):
-            yield from strings_in(value[key])
-    elif isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype.kind in "OU"):
-        for item in value:
-            yield from strings_in(item)
+        labels = _labels(value)
+        for key, item in () if value.keys() == MEDIA_KEYS else value.items():
+            if key not in labels or not isinstance(item, str):
+                yield from leaves_of(item)
+            elif not item.isascii():
+                yield None
+    elif isinstance(value, list | tuple | set) or (isinstance(value, np.ndarray) and value.dtype.kind in "OU"):
+        for item in sorted(value, key=str) if isinstance(value, set) else value:
+            yield from leaves_of(item)
+    elif isinstance(value, bytes) or (hasattr(value, "__dict__") and not hasattr(value, "size")):
+        yield None  # What has a size is an array or an image.
 
 
-def _text_keys(keys: Collection[str], all_strings: bool) -> list[str]:
-    return [key for key in keys if key in TEXT_KEYS] or (list(keys) if all_strings else [])
+def _labels(keys: Collection[str]) -> set[str]:
+    return set() if TEXT_KEYS.isdisjoint(keys) else LABEL_KEYS
 
 
-def _text_fields(kind: pa.StructType) -> list[str]:
-    plain = all(_is_string(field.type) or pa.types.is_null(field.type) for field in kind)
-    return [name for name in _text_keys(kind.names, plain) if holds_text(kind.field(name).type)]
+def _parts(kind: pa.DataType) -> list[pa.DataType]:
+    if pa.types.is_dictionary(kind) or is_list(kind):
+        return [kind.value_type]
+    return [field.type for field in kind] if pa.types.is_struct(kind) and set(kind.names) != MEDIA_KEYS else []
 
 
 def _is_string(kind: pa.DataType) -> bool:
     return pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind)
 
 
-def _flatten(array: pa.Array, examples: np.ndarray) -> Cells:
+def _flatten(array: pa.Array, examples: np.ndarray, unread: list[bool]) -> Cells:
     if pa.types.is_dictionary(array.type):
         array = array.dictionary_decode()
     if _is_string(array.type):
@@ -86,12 +100,18 @@ def _flatten(array: pa.Array, examples: np.ndarray) -> Cells:
     if array.null_count:
         array, examples = array.drop_null(), examples[array.is_valid().to_numpy(zero_copy_only=False)]
     if isinstance(array.type, pa.JsonType):
-        found = [list(strings_in(json.loads(value))) for value in array.storage.to_pylist()]
+        found = [list(leaves_of(json.loads(value))) for value in array.storage.to_pylist()]
+        unread.append(any(None in leaves for leaves in found))
         array = pa.array(found, pa.large_list(pa.large_string()))
     if is_list(array.type):
-        return _flatten(array.flatten(), np.repeat(examples, pc.list_value_length(array).to_numpy()))
+        return _flatten(array.flatten(), np.repeat(examples, pc.list_value_length(array).to_numpy()), unread)
     if pa.types.is_struct(array.type):
-        parts = [_flatten(array.field(name), examples) for name in _text_fields(array.type)]
+        fields = {field.name: array.field(field.name) for field in array.type if holds_text(field.type)}
+        labels = {name for name in _labels(array.type.names) if name in fields and _is_string(fields[name].type)}
+        unread += (pc.all(pc.string_is_ascii(fields[name].cast(pa.large_string()))).as_py() is False for name in labels)
+        parts = [_flatten(field, examples, unread) for name, field in fields.items() if name not in labels]
+        if not parts:
+            return Cells(pa.array([], pa.large_string()), examples[:0])
         examples = np.concatenate([part.examples for part in parts])
         order = np.argsort(examples, kind="stable")
         return Cells(pa.concat_arrays([part.texts for part in parts]).take(order), examples[order])

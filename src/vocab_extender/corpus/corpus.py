@@ -9,7 +9,7 @@ from datasets import Dataset, IterableDataset
 
 from .._compat import reads_tables
 from .batches import BATCH_BYTES, Batch, python_batches, stream_batches, table_batches
-from .cells import holds_text, strings_in
+from .cells import holds_bytes, holds_text, strings_in
 from .split import Split, iterate
 
 TABLE_EXAMPLES = 50_000
@@ -22,6 +22,13 @@ class Corpus:
 
     split: Split
     columns: Sequence[str] | None
+
+    @property
+    def unread(self) -> set[str]:
+        """The columns that could hold text and are not read whole, as far as is known before reading."""
+        schema, read = self.split.schema, self.columns or self.split.names
+        in_bytes = {field.name for field in schema or () if holds_bytes(field.type)}
+        return in_bytes | {name for name in self.split.text_columns if name not in read}
 
     def batches(self) -> Iterator[Batch]:
         split, columns = self.split, self.columns

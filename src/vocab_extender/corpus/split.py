@@ -88,7 +88,7 @@ class Split:
     def text_columns(self) -> list[str]:
         if self.schema is not None:
             return [field.name for field in self.schema if holds_text(field.type)]
-        return [n for n in self.names if any(True for example in self.head for _ in strings_in(example.get(n)))]
+        return [n for n in self.names if any(strings_in(example.get(n)) for example in self.head)]
 
     def is_list(self, name: str) -> bool:
         if self.schema is not None:

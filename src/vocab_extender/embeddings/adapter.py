@@ -1,5 +1,6 @@
 """Under PEFT the embeddings are frozen. This makes the new rows, and only those, part of the adapter."""
 
+from contextlib import suppress
 from functools import partial
 from operator import call
 from typing import Any
@@ -10,7 +11,8 @@ from .. import _compat
 from ..config import AnyModel
 from ..errors import VocabExtenderError, warn
 from ..undo import Undo
-from .tensors import input_height, is_tied, plain_layers
+from .layers import input_height, input_layer, is_tied, plain_layers
+from .tensors import TokenTensor, layout_for
 
 
 def has_adapter(model: AnyModel) -> bool:
@@ -51,8 +53,8 @@ def check_adapter(model: AnyModel, *, growing: bool) -> None:
 class AdapterEdit:
     """Makes the rows of `ids` train, and be saved, with the active adapter."""
 
-    def __init__(self, model: Any, ids: list[int], *, growing: bool) -> None:
-        check_adapter(model, growing=growing)
+    def __init__(self, model: Any, ids: list[int], growing: list[TokenTensor]) -> None:
+        check_adapter(model, growing=bool(growing))
         self.model, self.ids = model, ids
         self.layers = [] if _targets_embeddings(model) else _layers(model)
         if not self.layers:
@@ -67,6 +69,8 @@ class AdapterEdit:
             )
         if self.layers and is_tied(model) and not _is_saved_whole(self.layers[0]):
             self.layers = self.layers[:1]  # PEFT carries a tied head along.
+        if self.layers:
+            self.layers += _further_embeddings(model, growing)
         self.saves_only_rows = self.layers and "save_pretrained" not in vars(model) and self._base_has_other_rows()
 
     def commit(self, undo: Undo) -> None:
@@ -102,7 +106,27 @@ class AdapterEdit:
 
 
 def _layers(model: AnyModel) -> list[nn.Module]:
-    return [layer for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer is not None]
+    return [layer for layer in (input_layer(model), model.get_output_embeddings()) if layer is not None]
+
+
+def _further_embeddings(model: AnyModel, tensors: list[TokenTensor]) -> list[nn.Module]:
+    """Those beside the input layer, such as Gemma's for each block, as PEFT may have wrapped them."""
+    with suppress(VocabExtenderError):  # One that is sharded by now was grown and saved earlier.
+        tensors = tensors or layout_for(model, 0).tensors
+    main = [layer.weight for part in _layers(model) for layer in plain_layers(part)]
+    further = [item for item in tensors if not any(item.tensor is weight for weight in main)]
+    if any(not item.tensor.is_floating_point() for item in further) and any(i.length > len(i.tensor) for i in further):
+        raise VocabExtenderError(
+            "This model has a table for each token that an adapter cannot save. Extend and save it without the "
+            "adapter first, and then put the adapter on that copy."
+        )
+    modules = dict(model.named_modules())
+    paths = {
+        _compat.unwrapped_path(p)
+        for p, m in modules.items()
+        if any(m is i.owner and not i.feeds_output for i in further)
+    }
+    return [modules[path] for path in sorted(paths)]
 
 
 def _targets_embeddings(model: AnyModel) -> bool:

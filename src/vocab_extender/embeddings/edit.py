@@ -1,62 +1,71 @@
-"""Giving a model the rows that its tokenizer's record calls for."""
+"""Giving a model a row for each id of its tokenizer."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-from torch import nn
 
 from .._compat import replace_data
 from ..config import AnyModel
-from ..errors import warn
-from ..record import KEY, Round, model_record, tokens_of
+from ..errors import VocabExtenderError, warn
+from ..record import KEY, model_record, tokens_of
 from ..report.results import NewToken
 from ..undo import Undo
 from .adapter import AdapterEdit, check_adapter, has_adapter
-from .matching import check_match, count_with_rows
-from .starting_rows import starting_rows
-from .tensors import Layers, TokenTensor, find_layers
+from .configs import check_id_ranges, configs_of, named_ids, pooling_fixes
+from .layers import input_height
+from .matching import Vocabulary, check_match, count_with_rows
+from .starting_rows import neutral_rows, starting_rows
+from .tensors import Layout, TokenTensor, layout_for
 
 
 class ModelEdit:
-    """Grown copies of a model's token tensors. Making one changes nothing. Its tokenizer had `old_size` until now."""
+    """Grown copies of a model's token tensors. Making one changes nothing."""
 
-    def __init__(self, model: AnyModel, rounds: Sequence[Round], old_size: int) -> None:
-        self.model, self.tokens = model, tokens_of(rounds)
-        size = max(old_size, *(token.id + 1 for token in self.tokens), 0)
-        check_match(model, rounds, size, final=True)
-        missing = set(self.tokens[count_with_rows(model, rounds, old_size) :])
-        pending = [part for entry in rounds if (part := [token for token in entry.tokens if token in missing])]
-        ids = [token.id for token in self.tokens]
-        self.adapter = AdapterEdit(model, ids, growing=bool(pending)) if ids and has_adapter(model) else None
-        self.layers = find_layers(model) if pending else None
-        tensors = self.layers.tensors if self.layers else []
-        self.grown = [(item.tensor, _grown(item, pending)) for item in tensors]
+    def __init__(self, model: AnyModel, vocabulary: Vocabulary) -> None:
+        check_match(model, vocabulary, final=True)
+        self.model, self.tokens = model, tokens_of(vocabulary.rounds)
+        missing = set(self.tokens[count_with_rows(model, vocabulary) :])
+        pending = [part for entry in vocabulary.rounds if (part := [t for t in entry.tokens if t in missing])]
+        self.layout = Layout([], [])
+        if pending:
+            _check_ids_are_free(model, missing)
+            self.layout = check_can_grow(model, vocabulary, vocabulary.size)
+        elif lacks := max(vocabulary.size - input_height(model), 0):
+            try:
+                self.layout = check_can_grow(model, vocabulary, vocabulary.size)
+            except VocabExtenderError as error:  # As published, such ids are unused, so the model may do without.
+                warn(f"The tokenizer's last {lacks:,} ids have no rows, and the model will fail on them. {error}")
+        tensors = self.layout.tensors
+        ids = sorted(
+            {token.id for token in self.tokens} | set(range(input_height(model), vocabulary.size) if tensors else ())
+        )
+        self.adapter = AdapterEdit(model, ids, tensors) if ids and has_adapter(model) else None
+        first_new = self.tokens[0].id if self.tokens else 0
+        self.grown = [(item.tensor, _grown(item, pending, vocabulary.size, first_new)) for item in tensors]
         self.num_new_parameters = sum(new.numel() - old.numel() for old, new in self.grown)
-        if not self.adapter and not all(item.tensor.requires_grad for item in tensors if item.axis == 0):
+        matrices = (item.tensor for item in tensors if item.tensor is getattr(item.owner, "weight", None))
+        if pending and not self.adapter and not all(matrix.requires_grad for matrix in matrices):
             warn_frozen()
 
     def commit(self, undo: Undo) -> None:
-        if not self.tokens:
-            return
-        modules: list[Any] = list(self.model.modules())
-        configs = [module.config for module in modules if hasattr(module, "config")]
-        configs += [config.get_text_config() for config in configs if hasattr(config, "get_text_config")]
-        owners = {id(owner): owner for owner in modules + configs if hasattr(owner, "__dict__")}.values()
-        undo.remember(*owners)
+        undo.remember(*self.model.modules(), *configs_of(self.model))
         for tensor, data in self.grown:
             replace_data(tensor, data, undo)
-        if self.layers:
-            _declare_height(list(owners), self.layers, len(self.grown[0][1]))
-        setattr(self.model.config, KEY, model_record(self.tokens))
+        for owner, name, value in self.layout.sizes:
+            setattr(owner, name, value)
+        if self.tokens:
+            setattr(self.model.config, KEY, model_record(self.tokens))
         if self.adapter:
             self.adapter.commit(undo)
 
 
-def check_can_grow(model: AnyModel) -> None:
+def check_can_grow(model: AnyModel, vocabulary: Vocabulary, size: int) -> Layout:
+    """The model's layout for `size` ids, or the reason why it cannot have them."""
     if has_adapter(model):
         check_adapter(model, growing=True)
-    find_layers(model)
+    check_id_ranges(model, size - 1)
+    layout = layout_for(model, size)
+    return Layout(layout.tensors, layout.sizes + pooling_fixes(model, vocabulary.end_id))
 
 
 def warn_frozen() -> None:
@@ -66,21 +75,26 @@ def warn_frozen() -> None:
     )
 
 
+def _check_ids_are_free(model: AnyModel, tokens: set[NewToken]) -> None:
+    named = named_ids(model)
+    for index in sorted(named.keys() & {token.id for token in tokens}):
+        raise VocabExtenderError(
+            f"The tokenizer was extended without this model, and gave away id {index}, which is the model's "
+            f"{named[index]}. Load the original tokenizer, and extend the two together."
+        )
+
+
 @torch.no_grad()
-def _grown(item: TokenTensor, pending: Sequence[Sequence[NewToken]]) -> torch.Tensor:
+def _grown(item: TokenTensor, pending: Sequence[Sequence[NewToken]], size: int, first_new: int) -> torch.Tensor:
     old = item.tensor.detach().movedim(item.axis, 0)
-    new = old.new_zeros(max(len(old), pending[-1][-1].id + 1), *old.shape[1:])
+    new = old.new_zeros(item.length, *old.shape[1:])
     new[: len(old)] = old
     matrix = new.view(len(new), -1)
+    taken = {token.id for tokens in pending for token in tokens}
+    if others := [index for index in range(len(old), len(new)) if index not in taken]:
+        matrix[others] = neutral_rows(matrix[: len(old)], others)
+    if (own := min(len(new) - max(size, len(old)), len(old))) > 0 and not item.feeds_output:
+        new[-own:] = old[-own:]  # A class that adds rows of its own finds them after the vocabulary.
     for tokens in pending:
-        matrix[tokens[0].id : tokens[-1].id + 1] = starting_rows(matrix, tokens, item.feeds_output)
+        matrix[[token.id for token in tokens]] = starting_rows(matrix, tokens, item.feeds_output, first_new)
     return new.movedim(0, item.axis).contiguous()
-
-
-def _declare_height(owners: Sequence[object], layers: Layers, height: int) -> None:
-    for layer in layers.inputs + layers.outputs:
-        setattr(layer, "num_embeddings" if isinstance(layer, nn.Embedding) else "out_features", height)
-    for owner in owners:
-        for name in "vocab_size", "decoder_vocab_size", "vocab_size_per_layer_input":
-            if vars(owner).get(name) == layers.height:
-                setattr(owner, name, height)

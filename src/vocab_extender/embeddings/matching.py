@@ -1,21 +1,36 @@
 """Whether a model belongs to a tokenizer, and which of the tokenizer's new tokens it has rows for."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 
 from ..config import AnyModel
 from ..errors import VocabExtenderError, warn
 from ..record import Round, digest_of, read_model_record, tokens_of
-from .tensors import input_height, plain_layers
+from .layers import input_height, input_layer, plain_layers
 
 PADDING = 64  # Published matrices with spare rows are padded to a multiple of this.
-UNUSED_SPECIALS = 4  # Some published tokenizers list a special token or two that their model has no row for.
+FEW = 4  # Some published tokenizers have a token or two that their model has no row for.
 
 
-def check_match(model: AnyModel, rounds: Sequence[Round], size: int, *, final: bool) -> None:
-    """Refuse the model of another tokenizer than one with `size` ids. Until `final`, a plan may add a round."""
-    tokens, height = tokens_of(rounds), input_height(model)
+@dataclass(frozen=True, slots=True)
+class Vocabulary:
+    """What a model needs to know of its tokenizer, which had `old_size` ids before the last of `rounds` was planned."""
+
+    rounds: Sequence[Round]
+    old_size: int
+    added_ids: frozenset[int] = frozenset()
+    end_id: int | None = None
+
+    @property
+    def size(self) -> int:
+        return max([self.old_size, *(token.id + 1 for token in tokens_of(self.rounds))])
+
+
+def check_match(model: AnyModel, vocabulary: Vocabulary, *, final: bool) -> None:
+    """Refuse the model of another tokenizer. Until `final`, a plan may add a round."""
+    tokens, height, size = tokens_of(vocabulary.rounds), input_height(model), vocabulary.size
     done, digest = read_model_record(model.config)
     if (final or done <= len(tokens)) and digest != digest_of(tokens[:done]):
         raise VocabExtenderError(
@@ -23,10 +38,10 @@ def check_match(model: AnyModel, rounds: Sequence[Round], size: int, *, final: b
             "tokens. Load the tokenizer that was saved with the model."
         )
     to_come = {token.id for token in tokens[done:]}
-    if not to_come.issuperset(range(height, size)) and (tokens or size - height > UNUSED_SPECIALS):
+    if set(range(height, size)) - to_come - vocabulary.added_ids and size - height - len(to_come) > FEW:
         raise VocabExtenderError(
             f"The model does not match its tokenizer: it has {height:,} rows for {size - len(to_come):,} tokens. Load "
-            "both from one place. If you added tokens yourself, call model.resize_token_embeddings(len(tokenizer))."
+            "both from the same place."
         )
     if height - size - max(done - len(tokens), 0) > max(1024, height // 25):
         raise VocabExtenderError(
@@ -35,8 +50,9 @@ def check_match(model: AnyModel, rounds: Sequence[Round], size: int, *, final: b
         )
 
 
-def count_with_rows(model: AnyModel, rounds: Sequence[Round], old_size: int) -> int:
+def count_with_rows(model: AnyModel, vocabulary: Vocabulary) -> int:
     """How many of the recorded tokens have rows. Size alone cannot tell, since T5 has 28 spare ones."""
+    rounds, old_size = vocabulary.rounds, vocabulary.old_size
     tokens, height = tokens_of(rounds), input_height(model)
     done, _ = read_model_record(model.config)
     # Stock PEFT resizes a base model and merges trained rows into it, and leaves no record of that.
@@ -53,7 +69,7 @@ def count_with_rows(model: AnyModel, rounds: Sequence[Round], old_size: int) -> 
 
 def _look_trained(model: AnyModel, start: int) -> bool:
     """Whether the rows from `start` on differ from the old rows' mean, where a stock resize leaves them."""
-    weight = plain_layers(model.get_input_embeddings())[0].weight.detach()
+    weight = plain_layers(input_layer(model))[0].weight.detach()
     if weight.is_meta or type(weight) is not torch.Tensor or len(weight) <= start:
         return True
     distance = (weight[start:].float() - weight[:start].mean(dim=0, dtype=torch.float32)).norm(dim=1).max()

@@ -16,9 +16,11 @@ OFFSET = 0.05  # Of a row's own size. Less would not survive rounding to bfloat1
 MIXED_ROWS = 512
 
 
-def starting_rows(matrix: torch.Tensor, tokens: Sequence[NewToken], feeds_output: bool) -> torch.Tensor:
+def starting_rows(matrix: torch.Tensor, tokens: Sequence[NewToken], feeds_output: bool, first_new: int) -> torch.Tensor:
     """Rows for `tokens`, from the rows below them in `matrix`. All the arithmetic runs on its device."""
     old = matrix[: tokens[0].id]
+    if not matrix.is_floating_point():  # A table, as from a token to its experts.
+        return old[[token.pieces[0] for token in tokens]]
     centre = old.mean(dim=0, dtype=torch.float32)
     rows, spreads = _means_and_spreads(old, tokens)
     is_bias = matrix.shape[1] == 1
@@ -31,12 +33,28 @@ def starting_rows(matrix: torch.Tensor, tokens: Sequence[NewToken], feeds_output
         rows[alike] = (rows[alike] + centre) / 2 + SPREAD * spreads[alike] * _apart(
             rows[alike], [tokens[i] for i in alike]
         )
-    first: dict[tuple[int, ...], int] = {}
-    twins = [i for i, token in enumerate(tokens) if first.setdefault(tuple(sorted(token.pieces)), i) != i]
-    if twins and not is_bias:  # Such as `x` and `##x`.
-        sizes = rows[twins].square().mean(dim=1, keepdim=True).sqrt()
-        rows[twins] += OFFSET * sizes * _noise([tokens[i] for i in twins], rows.shape[1], rows.device)
+    if not is_bias:
+        # The model could not tell equal rows apart, such as those of `x` and `##x`.
+        sizes = rows.square().mean(dim=1, keepdim=True).sqrt()
+        offsets = OFFSET * sizes.where(sizes > 0, 1) * _noise([t.text for t in tokens], rows.shape[1], rows.device)
+        rows = (rows + offsets).where(_repeated(old[first_new:], rows), rows)
     return rows.to(matrix.dtype)
+
+
+def neutral_rows(old: torch.Tensor, ids: Sequence[int]) -> torch.Tensor:
+    """Rows for ids that we did not add, such as a pad token: the mean row, each with a small offset of its own."""
+    if not old.is_floating_point():
+        return old[[index % len(old) for index in ids]]
+    centre, size = old.mean(dim=0, dtype=torch.float32), old[-MIXED_ROWS:].float().square().mean().sqrt()
+    return (centre + OFFSET * size * _noise(list(map(str, ids)), len(centre), old.device)).to(old.dtype)
+
+
+def _repeated(earlier: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """A mask of the rows that are, or in half precision would be, the same as one before them."""
+    groups = torch.cat([earlier.float(), rows]).bfloat16().float().unique(dim=0, return_inverse=True)[1]
+    places = torch.arange(len(groups), device=groups.device)
+    firsts = places.scatter_reduce(0, groups, places, "amin", include_self=False)
+    return (firsts[groups] != places)[len(earlier) :, None]
 
 
 def _means_and_spreads(old: torch.Tensor, tokens: Sequence[NewToken]) -> tuple[torch.Tensor, torch.Tensor]:
@@ -61,7 +79,7 @@ def _filled_out(
     sample = old[:: -(-len(old) // MIXED_ROWS)].float() - centre
     missing = (SIZE * sample.norm(dim=1).mean()).square() - offsets.square().sum(dim=1, keepdim=True)
     return offsets + missing.clamp(min=0).sqrt() * functional.normalize(
-        _noise(tokens, len(sample), old.device) @ sample
+        _noise([t.text for t in tokens], len(sample), old.device) @ sample
     )
 
 
@@ -71,11 +89,11 @@ def _apart(means: torch.Tensor, tokens: Sequence[NewToken]) -> torch.Tensor:
     Each gets one step away from the others, which tokens that are used alike share, and one step at random.
     """
     away = functional.normalize(means - means.mean(dim=0), eps=1e-4)
-    return away + functional.normalize(_noise(tokens, means.shape[1], means.device))
+    return away + functional.normalize(_noise([t.text for t in tokens], means.shape[1], means.device))
 
 
-def _noise(tokens: Sequence[NewToken], width: int, device: torch.device) -> torch.Tensor:
+def _noise(texts: Sequence[str], width: int, device: torch.device) -> torch.Tensor:
     """Seeded by each token's text, so it is the same on any device and leaves the global random state alone."""
-    generators = (np.random.default_rng(zlib.crc32(token.text.encode())) for token in tokens)
+    generators = (np.random.default_rng(zlib.crc32(text.encode())) for text in texts)
     noise = np.stack([generator.standard_normal(width, np.float32) for generator in generators])
     return torch.from_numpy(noise).to(device)

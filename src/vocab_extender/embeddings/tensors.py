@@ -1,108 +1,148 @@
-"""Finding every tensor that has one row or entry for each token."""
+"""Finding every tensor and size that follows the vocabulary.
 
-import re
+No list of architectures could stay complete. So the model's class is built twice without weights, once with a larger
+vocabulary, and whatever differs is what must grow. That is also just what loading the saved model will expect.
+"""
+
+import copy
+import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
-from .._compat import is_offloaded, is_sharded
+from .._compat import is_offloaded, is_sharded, unwrapped_path
 from ..config import AnyModel
 from ..errors import VocabExtenderError
+from .configs import configs_of, size_fields
+from .layers import input_height, input_layer, is_embedding, plain_layers
 
 TWO_STEPS = (
     "Extend a plainly loaded copy and save it first, with `vocab-extender extend DATA --model NAME --output DIR`, "
     "then load DIR in this way."
 )
-_TOKEN_MATRIX = re.compile(r"(embed_tokens\w*|word_embeddings|wte|shared)(\.|$)")
+PROBE = 1024  # More than any padding that a class adds to its matrices.
 
 
 @dataclass(frozen=True, slots=True)
 class TokenTensor:
-    """A matrix or bias whose `axis` runs over the vocabulary."""
+    """A tensor whose `axis` runs over the vocabulary, and must have `length` entries."""
 
+    owner: nn.Module
     tensor: torch.Tensor
     axis: int
-    feeds_output: bool
+    length: int
+
+    @property
+    def feeds_output(self) -> bool:
+        return not is_embedding(self.owner)
 
 
 @dataclass(frozen=True, slots=True)
-class Layers:
-    inputs: list[nn.Module]
-    outputs: list[nn.Module]
+class Layout:
+    """The model's token tensors, and the attributes of its modules and configs with their new values."""
+
     tensors: list[TokenTensor]
-    height: int
+    sizes: list[tuple[object, str, object]]
 
 
-def is_tied(model: AnyModel) -> bool:
-    """Whether the output layer shares its matrix with the input embeddings."""
-    # The config is no guide: Flan-T5 claims tied weights and ships separate ones.
-    head = model.get_output_embeddings()
-    return head is not None and plain_layers(head)[0].weight is plain_layers(model.get_input_embeddings())[0].weight
-
-
-def plain_layers(module: nn.Module) -> list[Any]:
-    """The layer itself, or the layers that PEFT has wrapped."""
-    return [inner for inner in module.modules() if isinstance(inner, nn.Embedding | nn.Linear)]
-
-
-def input_height(model: AnyModel) -> int:
-    """The number of input rows, which a sharded or offloaded layer knows as well."""
-    try:
-        (layer, *_) = plain_layers(model.get_input_embeddings())
-        return int(layer.num_embeddings)
-    except (AttributeError, NotImplementedError, ValueError) as error:
-        raise VocabExtenderError(
-            f"The model is a {type(model).__name__} without token embeddings that get_input_embeddings() returns. "
-            "Pass the transformers model that reads this tokenizer's ids."
-        ) from error
-
-
-def find_layers(model: AnyModel) -> Layers:
-    """The model's token tensors, or an error if they cannot be grown where they are."""
-    height = input_height(model)
-    inputs = plain_layers(model.get_input_embeddings())
-    inputs += [
-        module
-        for name, module in model.named_modules()
-        if isinstance(module, nn.Embedding) and _TOKEN_MATRIX.search(name) and module not in inputs
-    ]
-    head = model.get_output_embeddings()
-    outputs = [] if head is None else plain_layers(head)
-    if head is not None and not outputs:
+def layout_for(model: AnyModel, size: int) -> Layout:
+    """What the model must be to hold `size` ids, or an error if it cannot become that where it is."""
+    height, head = input_height(model), model.get_output_embeddings()
+    inputs, outputs = plain_layers(input_layer(model)), [] if head is None else plain_layers(head)
+    if head is not None and not outputs and getattr(head, "out_features", None) == height:
         raise VocabExtenderError(f"The model's output layer is a {type(head).__name__}, which cannot grow. {TWO_STEPS}")
     for layer in inputs + outputs:
-        _check_plain(layer)
-        if len(layer.weight) != height:
+        _check_plain(layer, layer.weight)
+    fields = size_fields(model)
+    sizes: list[tuple[object, str, object]] = [
+        (config, name, max(value, size))
+        for config in configs_of(model)
+        for name, value in vars(config).items()
+        if type(value) is int and (name, value) in fields
+    ]
+    found = list(_by_comparison(model, fields, size, sizes))
+    # A layer of the user's own is in no class that we can build. One of another height has another vocabulary.
+    for layer in inputs + outputs:
+        if any(item.tensor is layer.weight and item.owner is layer for item in found):
+            continue
+        if len(layer.weight) == height:
+            own = (tensor for tensor in (layer.weight, getattr(layer, "bias", None)) if tensor is not None)
+            found += (TokenTensor(layer, tensor, 0, max(height, size)) for tensor in own)
+            sizes.append((layer, "num_embeddings" if layer in inputs else "out_features", max(height, size)))
+        elif layer in inputs or abs(len(layer.weight) - height) <= max(16, height // 25):
             raise VocabExtenderError(
                 f"The model's token matrices differ in height ({height:,} and {len(layer.weight):,} rows), so an id "
                 "would not mean the same in both. Use a model with one vocabulary for input and output."
             )
-
-    tensors = {id(layer.weight): TokenTensor(layer.weight, 0, False) for layer in inputs}
-    tensors |= {id(layer.weight): TokenTensor(layer.weight, 0, True) for layer in outputs}
-    # BERT keeps its output bias beside the layer, and BART keeps one as a buffer of the model.
-    owners = [m for m in model.modules() if m in outputs or any(child is head for child in m.children())]
-    for owner in owners:
-        for name, tensor in [*owner.named_parameters(recurse=False), *owner.named_buffers(recurse=False)]:
-            if name.endswith("bias") and tensor.shape[-1] == height:
-                tensors[id(tensor)] = TokenTensor(tensor, tensor.dim() - 1, True)
-    # MobileBERT keeps the rest of its output matrix, transposed, in a second layer beside the first.
-    for layer in (child for owner in owners if owner is not model for child in owner.children()):
-        if isinstance(layer, nn.Linear) and layer.in_features == height != layer.out_features and layer not in outputs:
-            tensors[id(layer.weight)] = TokenTensor(layer.weight, 1, True)
-    return Layers(inputs, outputs, list(tensors.values()), height)
+    # A tied matrix counts once, as the output matrix that it also is.
+    tensors = {id(item.tensor): item for item in sorted(found, key=lambda item: item.feeds_output)}
+    return Layout(list(tensors.values()), sizes)
 
 
-def _check_plain(layer: nn.Module) -> None:
-    weight: Any = layer.weight
-    if is_sharded(weight) or weight.dim() != 2:
+def _by_comparison(
+    module: nn.Module, fields: set[tuple[str, int]], size: int, sizes: list[tuple[object, str, object]]
+) -> Iterator[TokenTensor]:
+    """The token tensors of the outermost parts that can be built again. Their attributes go into `sizes`."""
+    old = _built(module, {})
+    larger = old and _built(module, {field: field[1] + PROBE for field in fields})
+    new = larger and _built(module, {field: max(field[1], size) for field in fields})
+    if not (old and larger and new):
+        for child in module.children():
+            yield from _by_comparison(child, fields, size, sizes)
+        return
+    for path, live in module.named_modules(remove_duplicate=False):
+        if (path := unwrapped_path(path)) not in old or path not in larger or path not in new:
+            continue
+        for name, value in vars(new[path]).items():
+            if type(value) is int and value != vars(old[path]).get(name) == vars(live).get(name):
+                sizes.append((live, name, value))
+        was, probed, wanted = (_tensors_of(twin[path]) for twin in (old, larger, new))
+        for name, tensor in _tensors_of(live).items():
+            if name not in was or was[name].shape == probed[name].shape:
+                continue
+            growth = [after - before for before, after in zip(was[name].shape, probed[name].shape, strict=True)]
+            axis = growth.index(max(growth))
+            if sum(growth) >= 2 * PROBE:
+                raise VocabExtenderError(
+                    f"The model's {path}.{name} has several entries for each token, in an order that only its own "
+                    "code knows, so it cannot be given new ones. Fine-tune this model with the tokens that it has."
+                )
+            _check_plain(live, tensor)
+            if tensor.shape == was[name].shape:
+                yield TokenTensor(live, tensor, axis, wanted[name].shape[axis])
+
+
+def _built(module: nn.Module, sizes: dict[tuple[str, int], int]) -> dict[str, nn.Module]:
+    """The modules of a weightless twin with these config values, or none if the class needs more than a config."""
+    if not isinstance(module, PreTrainedModel):
+        return {}
+    try:
+        config = copy.deepcopy(module.config)
+        for part in configs_of(config):
+            vars(part).update({k: sizes[k, v] for k, v in vars(part).items() if type(v) is int and (k, v) in sizes})
+        with torch.random.fork_rng(devices=[]), torch.device("meta"), warnings.catch_warnings(action="ignore"):
+            return dict(type(module)(config).named_modules(remove_duplicate=False))
+    except Exception:
+        return {}
+
+
+def _tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
+    return dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False))
+
+
+def _check_plain(layer: nn.Module, weight: Any) -> None:
+    is_matrix = weight is getattr(layer, "weight", None)
+    if is_sharded(weight) or (is_matrix and weight.dim() != 2):
         state = "already sharded across processes"
     elif weight.is_meta or is_offloaded(layer):
         state = "offloaded or on the meta device"
-    elif weight.dtype not in (torch.float64, torch.float32, torch.float16, torch.bfloat16) or (
-        type(weight) is not nn.Parameter or type(weight.data) is not torch.Tensor
+    elif is_matrix and (
+        weight.dtype not in (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+        or (type(weight), type(weight.data)) != (nn.Parameter, torch.Tensor)
     ):
         state = "quantized"
     else:

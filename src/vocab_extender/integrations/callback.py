@@ -12,7 +12,7 @@ from .._compat import calling_trainer, fingerprint_of
 from ..config import AnyModel, Preprocess, Segmenter, Strings, TextData, explains_unknown_options, options_in
 from ..embeddings.adapter import has_adapter
 from ..embeddings.edit import warn_frozen
-from ..embeddings.tensors import plain_layers
+from ..embeddings.layers import input_layer, plain_layers
 from ..errors import VocabExtenderError, warn
 from ..planning.plan import Plan
 from ..record import KEY, VERSION
@@ -79,7 +79,6 @@ class VocabExtender(TrainerCallback):
             "audit_only": audit_only,
         }
         self._plan = plan if plan is None or isinstance(plan, Plan) else Plan.load(plan)
-        self._digest = ""
         self._checked: set[str] = set()
 
     def attach(self, trainer: Trainer) -> VocabExtender:
@@ -92,9 +91,9 @@ class VocabExtender(TrainerCallback):
             parts = self._dataset, tokenizer_of(trainer), cast("AnyModel", trainer.model), self._options, self._plan
             job = TrainerJob(*parts, trainer=trainer, **self._settings)
             extension = job.run()
-            self.extension, self._digest = extension if extension.before.num_rows else None, job.digest
+            self.extension = extension if extension.before.num_rows else None
             # The Trainer holds the link, so that a copy of it has its own and the callback keeps no model alive.
-            vars(trainer)[KEY] = [*vars(trainer).get(KEY, ()), self]
+            vars(trainer)[KEY] = vars(trainer).get(KEY, {}) | {self: (self.extension, job.digest)}
         if self not in trainer.callback_handler.callbacks:
             trainer.add_callback(self)
         return self
@@ -113,16 +112,17 @@ class VocabExtender(TrainerCallback):
                 "VocabExtender was added after the Trainer was built, so it has done nothing. Pass it in "
                 "Trainer(callbacks=[...]), or call VocabExtender().attach(trainer) in place of add_callback."
             )
+        extension, digest = vars(trainer)[KEY][self]
         if not self._audit_only:
-            state.stateful_callbacks[KEY] = {"version": VERSION, "digest": self._digest}  # type: ignore[index,call-overload]
-        if self.extension is None:
+            state.stateful_callbacks[KEY] = {"version": VERSION, "digest": digest}  # type: ignore[index,call-overload]
+        if extension is None:
             return
         model = kwargs["model"]
-        needs_embeddings = self.extension.new_tokens and not has_adapter(model)
-        if needs_embeddings and not plain_layers(model.get_input_embeddings())[0].weight.requires_grad:
+        needs_embeddings = extension.new_tokens and not has_adapter(model)
+        if needs_embeddings and not plain_layers(input_layer(model))[0].weight.requires_grad:
             warn_frozen()
         if state.global_step == 0:  # A resumed run has them in its history.
-            metrics = self.extension.metrics().items()
+            metrics = extension.metrics().items()
             trainer.log({f"vocab/{k}": v for k, v in metrics if k.endswith("_before") or not self._audit_only})
 
     def on_prediction_step(

@@ -1,6 +1,7 @@
 """What the callback adds to each step: the Trainer's eval sets, stale ids, ranks, hooks and report."""
 
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -15,13 +16,16 @@ from ..config import AnyModel, AnyTokenizer, Preprocess, TextData
 from ..corpus.corpus import Corpus
 from ..corpus.split import splits_of, train_split
 from ..embeddings.edit import ModelEdit
+from ..embeddings.matching import Vocabulary
 from ..errors import VocabExtenderError, warn
 from ..job import Change, Job
 from ..planning.plan import Plan
 from ..planning.planner import empty_plan
 from ..ranks import Ranks
-from ..record import Round, digest_of, tokens_of
-from ..report.results import REPORT_NAME, Extension
+from ..record import digest_of, tokens_of
+from ..report.private import save_beside_weights
+from ..report.results import Extension
+from ..report.summary import headline
 from ..retokenize.tokenized_set import Setting, TokenizedSet
 from ..tokenizer.edit import TokenizerEdit, save_without_python
 from ..undo import Undo, all_or_nothing
@@ -105,14 +109,14 @@ class TrainerJob(Job):
             return
         shown = extension.before if self.audit_only else extension
         try:
-            extension.save(Path(str(self.trainer.args.output_dir), f"{REPORT_NAME}.json"))
-            shown.save(Path(str(self.trainer.args.output_dir), f"{REPORT_NAME}.html"))
+            folder = Path(str(self.trainer.args.output_dir))
+            save_beside_weights(extension, folder, self.options.min_word_count, audit_only=self.audit_only)
         except VocabExtenderError as error:
             warn(f"The report was not saved, and callback.extension holds it. {error}")
-        if extension.new_tokens or extension.before.num_rows_with_loss or self.audit_only:
-            print(shown)
-        else:
-            print(f"vocab-extender: none of the {extension.before.num_rows:,} rows loses text.")
+        has_news = extension.new_tokens or extension.before.num_rows_with_loss or self.audit_only
+        text = str(shown) if has_news else f"vocab-extender: {headline(extension.before.to_dict())}."
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+        print(text.encode(encoding, "backslashreplace").decode(encoding))
 
     def _eval_sets(self) -> dict[str, tuple[str, TextData, "TextData | None"]]:
         held, raw = self.trainer.eval_dataset, self.eval_dataset
@@ -141,11 +145,12 @@ class TrainerJob(Job):
         assert self.model is not None
         self.digest = digest_of(tokens_of(rounds))
         changes: list[Change] = [partial(guard_checkpoints, trainer, self.digest), partial(save_without_python, view)]
-        if rounds and trainer.model_init is not None:
-            grown = partial(_grown_model, trainer.model_init, rounds, view.size)
+        if trainer.model_init is not None:
+            grown = partial(_grown_model, trainer.model_init, self.vocabulary(rounds))
             changes.append(lambda undo: undo.set(trainer, "model_init", grown))
-        if rounds and trainer.optimizer is not None:
-            check_optimizer(trainer.optimizer, self.model)
+        if trainer.optimizer is not None:
+            if rounds:
+                check_optimizer(trainer.optimizer, self.model)
             changes.append(
                 partial(update_optimizer, trainer.optimizer, self.model, dict(self.model.named_parameters()))
             )
@@ -168,9 +173,9 @@ def tokenizer_of(trainer: Trainer) -> AnyTokenizer:
     return tokenizer
 
 
-def _grown_model(make: Callable[..., AnyModel], rounds: Sequence[Round], size: int, trial: object = None) -> AnyModel:
+def _grown_model(make: Callable[..., AnyModel], vocabulary: Vocabulary, trial: object = None) -> AnyModel:
     """`model_init` builds a fresh model for every `train()` and every trial of a search."""
     model = make(trial) if number_of_arguments(make) else make()
     with all_or_nothing() as undo:
-        ModelEdit(model, rounds, size).commit(undo)
+        ModelEdit(model, vocabulary).commit(undo)
     return model

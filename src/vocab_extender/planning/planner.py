@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import chain
@@ -15,7 +15,7 @@ from ..corpus.corpus import Corpus
 from ..errors import VocabExtenderError, warn
 from ..ranks import Ranks
 from ..report.results import Skipped
-from ..tokenizer.family import Editor, VocabularyEdit
+from ..tokenizer.family import Added, Editor, VocabularyEdit
 from ..tokenizer.view import TokenizerView
 from .compress import add_compressing
 from .exclusions import Exclusions
@@ -36,14 +36,15 @@ def empty_plan(view: TokenizerView, counts: Counts, options: Options, skipped: S
 
 def make_plan(corpus: Corpus | None, view: TokenizerView, before: Counts, options: Options, ranks: Ranks) -> Plan:
     lost, excluded = before.total(), Exclusions(view, options.exclude)
-    skipped = [Skipped(text, "It is excluded.") for text in options.exclude]
+    as_a_word = "It is excluded as a word. Its characters can still get tokens."
+    skipped = [Skipped(text, as_a_word if len(text) > 1 else "It is excluded.") for text in options.exclude]
     if not mendable(lost, excluded) and not options.changes_clean_text:
         return empty_plan(view, before, options, [*skipped, *beyond_repair(view, lost, excluded)])
     editor = view.family.editor(view.added_ids)
     add_characters(view, editor, mendable(lost, excluded))
     skipped += add_words(view, editor, lost, options, excluded)
     repair = set(editor.new)
-    skipped += add_requested(view, editor, options.tokens, excluded)
+    skipped += add_requested(view, editor, [t for t in options.tokens if t not in options.exclude], excluded)
 
     sample = cache(lambda: sample_texts(corpus, before))  # It reads the data again, so only when needed.
     if requested := set(editor.new) - repair:
@@ -88,11 +89,30 @@ def scan_again(corpus: Corpus | None, new: TokenizerView, before: Counts, option
     return scan(corpus, new, options, ranks, None if options.changes_clean_text else before)
 
 
+def leaving_free(plan: Plan, ids: Container[int]) -> Plan:
+    """The plan with its tokens moved past `ids`. Ids can have no gaps, so special tokens hold those places."""
+    if not any(token.id in ids for token in plan.new_tokens):
+        return plan
+    texts, scores, added = list(plan.edit.tokens), list(plan.edit.scores), list(plan.edit.added)
+    first, tokens = plan.new_tokens[0].id, []
+    index = first
+    for token in plan.new_tokens:
+        while index in ids:
+            added.append(Added(f"<|reserved_{index}|>", special=True))
+            texts.insert(index - first, added[-1].text)
+            scores[index - first : index - first] = [min(scores)] if scores else []
+            index += 1
+        tokens.append(replace(token, id=index))
+        index += 1
+    edit = replace(plan.edit, tokens=tuple(texts), scores=tuple(scores), added=tuple(added))
+    return replace(plan, new_tokens=tuple(tokens), edit=edit)
+
+
 def still_to_do(plan: Plan, view: TokenizerView) -> Plan:
     """A plan that was made earlier, or an empty one if the tokenizer has it already."""
     edit = plan.edit
     has_it = (
-        all(view.backend.token_to_id(token.text) == token.id for token in plan.new_tokens)
+        all((view.backend.token_to_id(token.text) or 0) >= token.id for token in plan.new_tokens)
         and all(added.text in view.added_ids for added in edit.added)
         and (not edit.merges or set(edit.merges) <= set(map(tuple, view.family.spec["merges"])))
     )

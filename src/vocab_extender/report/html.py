@@ -13,18 +13,14 @@ from .summary import Data
 WIDTH, HEIGHT = 100, 100  # The chart's own units. The page stretches it.
 
 
-def page(result: Data) -> str:
-    return _render(whole_page=True, results={"": result})
+def page(results: Mapping[str, Data]) -> str:
+    """One result, or reports to compare, each under the names of its tokenizer and data."""
+    return _render(whole_page=True, results=results)
 
 
-def fragment(result: Data) -> str:
+def fragment(results: Mapping[str, Data]) -> str:
     """For a notebook's output cell. All its styles are scoped to it."""
-    return _render(whole_page=False, results={"": result})
-
-
-def page_of_reports(reports: Mapping[str, Data]) -> str:
-    """Reports on the same data, by the name of their tokenizer."""
-    return _render(whole_page=True, results=reports)
+    return _render(whole_page=False, results=results)
 
 
 def _render(**values: object) -> str:

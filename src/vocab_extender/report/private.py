@@ -1,7 +1,19 @@
 """What is left out of files that travel with a model, since it quotes the user's data."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
+
+from .results import Extension, write_result
+
+
+def save_beside_weights(extension: Extension, folder: Path, min_word_count: int, *, audit_only: bool = False) -> None:
+    shared = without_private_text(extension.to_dict(), min_word_count)
+    for token in shared["new_tokens"]:  # `compress=` can make a token of a word that occurs twice.
+        if 0 < token["count"] < min_word_count and len(token["surface"] or token["text"]) > 1:
+            token.update(text="…", surface="…", pieces=[])
+    write_result(folder / "vocab_report.json", shared, extension.subject)
+    write_result(folder / "vocab_report.html", shared["before"] if audit_only else shared, extension.subject)
 
 
 def without_private_text(result: Mapping[str, Any], min_word_count: int) -> dict[str, Any]:

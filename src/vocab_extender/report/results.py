@@ -1,6 +1,7 @@
 """What the public calls return."""
 
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from os import PathLike
@@ -10,7 +11,6 @@ from typing import Any
 from ..errors import VocabExtenderError
 
 FORMAT_VERSION = 1
-REPORT_NAME = "vocab_report"
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,11 +41,30 @@ class Fragmentation:
 
 
 def write_text(path: Path, content: str) -> None:
+    """Replace the file whole, so that a full disk leaves an earlier one as it was."""
+    place = path.resolve()
+    partial = place.with_name(f".{place.name}.{os.getpid()}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(content, encoding="utf-8")
+        if path.exists() and not path.is_file():  # Such as /dev/stdout.
+            path.write_text(content, encoding="utf-8")
+            return
+        place.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            partial.write_text(content, encoding="utf-8")
+            partial.replace(place)
+        finally:
+            partial.unlink(missing_ok=True)
     except OSError as error:
         raise VocabExtenderError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
+
+
+def write_result(path: Path, result: Mapping[str, Any], subject: str) -> None:
+    if path.suffix.lower() in (".html", ".htm"):
+        from .html import page
+
+        write_text(path, page({subject: result}))
+    else:
+        write_text(path, json.dumps(result, ensure_ascii=False, indent=1) + "\n")
 
 
 def plain(value: Any) -> Any:
@@ -59,9 +78,13 @@ def plain(value: Any) -> Any:
     return list(map(plain, value)) if isinstance(value, tuple) else value
 
 
+@dataclass(frozen=True, repr=False)
 class Printable:
+    subject: str = field(default="", kw_only=True, compare=False)
+    """The names of the tokenizer and the data, for the heading of a page."""
+
     def to_dict(self) -> dict[str, Any]:
-        return plain(vars(self))
+        return plain({name: value for name, value in vars(self).items() if name != "subject"})
 
     def __str__(self) -> str:
         from .terminal import plain_text
@@ -71,7 +94,7 @@ class Printable:
     def _repr_html_(self) -> str:
         from .html import fragment
 
-        return fragment(self.to_dict())
+        return fragment({self.subject: self.to_dict()})
 
 
 class _Result(Printable):
@@ -88,12 +111,7 @@ class _Result(Printable):
         Args:
             path: An HTML page if it ends in `.html`, and JSON otherwise.
         """
-        if Path(path).suffix.lower() in (".html", ".htm"):
-            from .html import page
-
-            write_text(Path(path), page(self.to_dict()))
-        else:
-            write_text(Path(path), json.dumps(self.to_dict(), ensure_ascii=False, indent=1) + "\n")
+        write_result(Path(path), self.to_dict(), self.subject)
 
 
 @dataclass(frozen=True, repr=False)
@@ -133,7 +151,7 @@ class Report(_Result):
 
 def report_from_dict(saved: Mapping[str, Any]) -> Report:
     """The reverse of `to_dict`, for a report without examples."""
-    values: dict[str, Any] = {item.name: saved[item.name] for item in fields(Report)} | {
+    values: dict[str, Any] = {item.name: saved[item.name] for item in fields(Report) if item.name in saved} | {
         "examples": (),
         "findings": tuple(Finding(**finding) for finding in saved["findings"]),
         "fragmentation": Fragmentation(**saved["fragmentation"]),

@@ -14,12 +14,14 @@ Data = Mapping[str, Any]
 # Controls, direction overrides and other invisibles. Joiners and variation selectors shape the text, so they stay.
 _HIDDEN = regex.compile(r"[[\p{Cc}\p{Cf}\p{Zl}\p{Zp}\p{Cs}]--[\u200c\u200d]]", regex.V1)
 _BLANK = regex.compile(r"[\p{Z}\p{C}\p{Default_Ignorable_Code_Point}]+")
+_BARE_MARK = regex.compile(r"(?<=^| )(?=\p{M})")
 
 
 def visible(text: str) -> str:
     """The text with everything that a terminal or browser would obey, or hide, written as an escape."""
     pattern = _BLANK if _BLANK.fullmatch(text) else _HIDDEN
-    return pattern.sub(lambda match: "".join(map(_escape, match[0])), text)
+    text = pattern.sub(lambda match: "".join(map(_escape, match[0])), text)
+    return _BARE_MARK.sub("◌", text)  # It would otherwise sit on whatever is printed before it.
 
 
 def _escape(character: str) -> str:
@@ -36,7 +38,8 @@ def percent(share: float) -> str:
 def headline(report: Data) -> str:
     lossy, rows = report["num_rows_with_loss"], report["num_rows"]
     if not lossy:
-        return f"No text is lost in {rows:,} row{'s' * (rows != 1)}"
+        partly = any(finding["code"] == "unread" for finding in report["findings"])
+        return f"{'No loss in what was read of' if partly else 'No text is lost in'} {rows:,} row{'s' * (rows != 1)}"
     return f"{lossy:,} of {rows:,} row{'s' * (rows != 1)} lose{'s' * (lossy == 1)} text ({percent(lossy / rows)})"
 
 
@@ -100,6 +103,24 @@ def saving(before: Data, after: Data) -> str:
 
 def top(counts: Mapping[str, int], limit: int) -> list[tuple[str, int]]:
     return list(islice(counts.items(), limit))
+
+
+def lost_words(report: Data, limit: int) -> list[tuple[str, int]]:
+    """The commonest, without the single characters, which have a list of their own."""
+    return list(
+        islice((item for item in report["lost_words"].items() if item[0] not in report["lost_characters"]), limit)
+    )
+
+
+def trends(before: Data, after: Data) -> dict[str, str]:
+    """For each headline figure, whether it got `better` or `worse`, or stayed the `same`."""
+    gains = {
+        "Row coverage": before["num_rows_with_loss"] - after["num_rows_with_loss"],
+        "Character coverage": after["metrics"]["character_coverage"] - before["metrics"]["character_coverage"],
+        "UNK tokens": before["num_unk_tokens"] - after["num_unk_tokens"],
+        "Tokens": before["num_tokens"] - after["num_tokens"],
+    }
+    return {label: "better" if gain > 0 else "worse" if gain else "same" for label, gain in gains.items()}
 
 
 def character_rows(report: Data, limit: int) -> list[tuple[str, int, str]]:

@@ -48,9 +48,9 @@ def _report(report: Data) -> Iterator[RenderableType]:
     if characters := summary.character_rows(report, TOP):
         yield _title(f"Lost characters ({len(report['lost_characters']):,} kinds)")
         yield _table(([visible(c), f"{count:,}", name] for c, count, name in characters), left=(0, 2))
-    if any(word not in report["lost_characters"] for word, _ in summary.top(report["lost_words"], TOP)):
-        yield _title(f"Lost words ({len(report['lost_words']):,} kinds)")
-        yield _counts(report["lost_words"])
+    if words := summary.lost_words(report, TOP):
+        yield _title("Lost words")
+        yield _counts(dict(words))
     if not report["num_rows_with_loss"] and report["fragmentation"]["costliest_words"]:
         yield _title("Words that cost the most tokens in the sample")
         yield _counts(report["fragmentation"]["costliest_words"])

@@ -26,6 +26,7 @@ class Added(NamedTuple):
     text: str
     normalized: bool = False
     single_word: bool = False
+    special: bool = False
 
 
 @dataclass(frozen=True, slots=True)

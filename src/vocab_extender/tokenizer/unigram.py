@@ -34,12 +34,14 @@ class UnigramFamily(Family):
 
     def find_loss(self, word: str) -> Loss | None:
         positions: list[int] = []
-        unk_tokens = start = 0
+        unk_tokens = 0
+        data, bytes_before, characters_before = word.encode(), 0, 0
         for token in self.vocabulary.tokenize(word):
             if token.id != self.unk_id:
                 continue
             # Offsets count bytes. The UNK token's own spelling is no loss, but is fused with one.
-            start = token.offsets[0] if word.isascii() else len(word.encode()[: token.offsets[0]].decode())
+            start = characters_before = characters_before + len(data[bytes_before : token.offsets[0]].decode())
+            bytes_before = token.offsets[0]
             found = len(positions)
             for run in token.value.split(self.unk_token):
                 positions.extend(range(start, start + len(run)))

@@ -119,7 +119,10 @@ class TokenizerView:
         if not edit:
             return self
         if self._last_preview is None or edit != self._last_preview[0]:
-            extra = [AddedToken(text, normalized=normal, single_word=whole) for text, normal, whole in edit.added]
+            extra = [
+                AddedToken(a.text, normalized=a.normalized, single_word=a.single_word, special=a.special)
+                for a in edit.added
+            ]
             self._last_preview = edit, TokenizerView(self.tokenizer, self.family.extended(self.added_ids, edit), extra)
         return self._last_preview[1]
 

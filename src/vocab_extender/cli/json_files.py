@@ -1,0 +1,113 @@
+"""JSON Lines, and JSON in the layouts that pandas, `datasets` and people write.
+
+The stock readers settle on types from the first lines, and turn strings that look like dates into dates. Only the
+strings matter here, so each cell is kept as a string or as a list of the strings within it.
+"""
+
+import json
+import pickle
+import tempfile
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from datasets import Dataset
+
+from ..corpus.cells import leaves_of
+from ..errors import VocabExtenderError
+from .reading import Reading
+
+
+def read_json(path: Path, reading: Reading, *, by_line: bool) -> Dataset:
+    examples = islice(_examples(path, reading, by_line), reading.max_rows)
+    kinds: dict[str, pa.DataType] = {}
+    with tempfile.TemporaryFile(dir=path.parent) as held:  # A key can first appear on the last line.
+        count = 0
+        while batch := [_flat(example, kinds) for example in islice(examples, 1000)]:
+            pickle.dump(batch, held)
+            count += 1
+        if not kinds:
+            raise VocabExtenderError("it is empty of text. Pass a file with at least one string.")
+        held.seek(0)
+        with pa.ipc.new_stream(f"{path}.arrow", schema := pa.schema(kinds)) as writer:
+            for batch in (pickle.load(held) for _ in range(count)):
+                columns = {name: [example.get(name) for example in batch] for name in kinds}
+                for name in (name for name, kind in kinds.items() if pa.types.is_list(kind)):
+                    columns[name] = [[cell] if isinstance(cell, str) else cell for cell in columns[name]]
+                writer.write_table(pa.table(columns, schema))
+    return Dataset.from_file(f"{path}.arrow")
+
+
+def _flat(example: object, kinds: dict[str, pa.DataType]) -> dict[str, object]:
+    if isinstance(example, list):  # pandas' `values`.
+        example = {f"column{index}": cell for index, cell in enumerate(example, 1)}
+    flat: dict[str, object] = {}
+    for name, cell in example.items() if isinstance(example, dict) else [("text", example)]:
+        if isinstance(cell, str):
+            flat[name] = cell
+            kinds.setdefault(name, pa.string())
+        elif isinstance(cell, dict | list) and (leaves := list(leaves_of(cell))):
+            flat[name], kinds[name] = leaves, pa.list_(pa.string())
+            if None in leaves:  # The report names a column of bytes as unread.
+                kinds[f"{name} (its roles and types)"] = pa.binary()
+    return flat
+
+
+def _examples(path: Path, reading: Reading, by_line: bool) -> Iterator[object]:
+    with path.open(encoding="utf-8") as file:
+        first, *more = islice(filter(str.strip, file), 2)
+        file.seek(0)
+        is_line = first.lstrip().startswith("{") and first.rstrip().endswith("}") if more else by_line
+        if not is_line or (not more and first.lstrip().startswith("[")):
+            try:
+                document = _parse(file.read())
+            except json.JSONDecodeError as error:
+                if error.msg != "Extra data":
+                    raise VocabExtenderError(f"line {error.lineno} is not valid JSON ({error.msg}). Mend it.") from None
+                file.seek(0)
+            else:
+                yield from _within(document, reading)
+                return
+        for number, line in enumerate(file, 1):
+            try:
+                if line.strip():
+                    yield _parse(line)
+            except json.JSONDecodeError as error:
+                raise VocabExtenderError(f"line {number} is not valid JSON ({error.msg}). Mend or remove it.") from None
+
+
+def _within(document: Any, reading: Reading) -> list[object]:
+    """The examples in one JSON document."""
+    if not isinstance(document, dict):
+        return document if isinstance(document, list) else [document]
+    if {"columns", "data"} <= document.keys() <= {"columns", "data", "index"}:  # pandas' `split`.
+        return [dict(zip(map(str, document["columns"]), cells, strict=True)) for cells in document["data"]]
+    if {"name", "data"} <= document.keys() <= {"name", "data", "index"} and isinstance(document["data"], list):
+        return document["data"]  # The same for a Series.
+    values, lists = list(document.values()), {k: v for k, v in document.items() if isinstance(v, list) and v}
+    tables = {key: items for key, items in lists.items() if all(isinstance(item, dict) for item in items)}
+    if len(lists) == len(values) > len(tables) and len(set(map(len, values))) == 1:  # A list for each column.
+        return [dict(zip(document, cells, strict=True)) for cells in zip(*values, strict=True)]
+    if tables and not reading.names_text(document):
+        return reading.choose_split(tables, "list")
+    if all(map(str.isdecimal, document)):  # By row number.
+        return values
+    if not all(isinstance(value, dict) for value in values):
+        return [document]
+    inner = list(dict.fromkeys(key for value in values for key in value))
+    if reading.names_text(document) or all(map(str.isdecimal, inner)):  # pandas' default: by column, then by row.
+        return [{name: column.get(key) for name, column in document.items()} for key in inner]
+    if reading.names_text(inner):
+        return values
+    raise VocabExtenderError(
+        f"its columns could be {list(document)!r:.60} or {inner!r:.60}. Name the text column with --column."
+    )
+
+
+def _refuse(constant: str) -> None:
+    raise json.JSONDecodeError(f"{constant} must be null", constant, 0)
+
+
+_parse = json.JSONDecoder(parse_constant=_refuse).decode

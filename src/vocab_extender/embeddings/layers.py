@@ -1,0 +1,45 @@
+"""A model's input and output layers, whatever wraps them."""
+
+from contextlib import suppress
+from typing import Any, cast
+
+from torch import nn
+
+from ..config import AnyModel
+from ..errors import VocabExtenderError
+
+
+def is_tied(model: AnyModel) -> bool:
+    """Whether the output layer shares its matrix with the input embeddings."""
+    # The config is no guide: Flan-T5 claims tied weights and ships separate ones.
+    head = model.get_output_embeddings()
+    return head is not None and plain_layers(head)[0].weight is plain_layers(input_layer(model))[0].weight
+
+
+def plain_layers(module: nn.Module) -> list[Any]:
+    """The layer itself, or the layers that PEFT has wrapped."""
+    return [inner for inner in module.modules() if is_embedding(inner) or isinstance(inner, nn.Linear)]
+
+
+def is_embedding(module: nn.Module) -> bool:
+    has_matrix = "weight" in dict(module.named_parameters(recurse=False))
+    return isinstance(module, nn.Embedding) or (has_matrix and type(module).__name__.endswith("Embedding"))
+
+
+def input_layer(model: AnyModel) -> nn.Module:
+    """The token embeddings. A model of text and images may name those of its images, so its parts are asked too."""
+    for part in model.modules() if isinstance(model, nn.Module) and hasattr(model, "config") else ():
+        with suppress(AttributeError, NotImplementedError, ValueError):
+            layer = cast("AnyModel", part).get_input_embeddings()
+            if any(map(is_embedding, plain_layers(layer)[:1])):
+                return layer
+    raise VocabExtenderError(
+        f"The model is a {type(model).__name__} without token embeddings that get_input_embeddings() returns. "
+        "Pass the transformers model that reads this tokenizer's ids."
+    )
+
+
+def input_height(model: AnyModel) -> int:
+    """The number of input rows, which a sharded or offloaded layer knows as well."""
+    layer = plain_layers(input_layer(model))[0]
+    return int(getattr(layer, "num_embeddings", None) or len(layer.weight))
