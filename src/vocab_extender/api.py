@@ -178,32 +178,30 @@ def extend_and_tokenize(
 ) -> AnyDataset:
     """Call `extend`, then return `dataset` tokenized, with its columns kept and no padding.
 
-        Args:
-            dataset: A `datasets` object with one string column or a pair, or with any columns if `preprocess` is given.
-            tokenizer: The tokenizer to extend and to encode with.
-            model: The model that reads its ids.
-            target: A column that is scanned too, and encoded as the labels of an encoder-decoder model.
-            max_length: Truncate to this many tokens.
-            preprocess: Your own batched function for `dataset.map`, in place of `target` and `max_length`.
-            columns: The column or columns to read. By default, the one that holds the model's text.
-            max_rows: Read only the first examples. A stream that never ends needs it.
-            sample_size: The examples on which tokens are counted, or None for all. Loss is always counted on all.
-            segmenter: "jieba", "cantonese" or a function from text to words, for scripts without spaces.
-            num_proc: The processes that scan a `Dataset`.
-            min_word_count: A lost word that is seen this often becomes one token. Lost characters always do.
-            max_words: The most such words, best savings first, or None for no limit.
-            tokens: Words to have as single tokens, lost or not.
-            exclude: Characters or words that no new token may hold.
-            compress: Learn up to this many more tokens that shorten the text.
+    Args:
+        dataset: A `datasets` object with one string column or a pair, or with any columns if `preprocess` is given.
+        tokenizer: The tokenizer to extend and to encode with.
+        model: The model that reads its ids.
+        target: A column that is scanned too, and encoded as the labels of an encoder-decoder model.
+        max_length: Truncate to this many tokens.
+        preprocess: Your own batched function for `dataset.map`, in place of `target` and `max_length`.
+        columns: The column or columns to read. By default, the one that holds the model's text.
+        max_rows: Read only the first examples. A stream that never ends needs it.
+        sample_size: The examples on which tokens are counted, or None for all. Loss is always counted on all.
+        segmenter: "jieba", "cantonese" or a function from text to words, for scripts without spaces.
+        num_proc: The processes that scan a `Dataset`.
+        min_word_count: A lost word that is seen this often becomes one token. Lost characters always do.
+        max_words: The most such words, best savings first, or None for no limit.
+        tokens: Words to have as single tokens, lost or not.
+        exclude: Characters or words that no new token may hold.
+        compress: Learn up to this many more tokens that shorten the text.
 
-        >>> from dataclasses import replace
-
-    from datasets import Dataset
-        >>> from transformers import AutoTokenizer
-        >>> tokenizer = AutoTokenizer.from_pretrained("google-t5/t5-small")
-        >>> dataset = extend_and_tokenize(Dataset.from_dict({"text": ["a{b}"]}), tokenizer)
-        >>> tokenizer.decode(dataset[0]["input_ids"])
-        'a{b}</s>'
+    >>> from datasets import Dataset
+    >>> from transformers import AutoTokenizer
+    >>> tokenizer = AutoTokenizer.from_pretrained("google-t5/t5-small")
+    >>> dataset = extend_and_tokenize(Dataset.from_dict({"text": ["a{b}"]}), tokenizer)
+    >>> tokenizer.decode(dataset[0]["input_ids"])
+    'a{b}</s>'
     """
     options = options_in(locals())
     job = TokenizingJob(dataset, tokenizer, model, options, target=target, max_length=max_length, preprocess=preprocess)
