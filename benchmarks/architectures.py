@@ -63,6 +63,8 @@ def shrunk(values, text, kept, widen):
             value = SIZE if abs(value - text) <= text // 50 else 307
         elif re.search("_token_(ids?|index)$", name) and isinstance(value, int | list) and value != 2:
             value = 1 if "pad" in name else 100 + sum(name.encode()) % 100
+        elif value is None and name == "image_token_index":
+            value = 100
         elif value is None and re.fullmatch(r"num_experts_per_tok|n_routed_experts|n_shared_experts|num_experts", name):
             value = 2
         elif type(value) is int and not re.search(kept, name):

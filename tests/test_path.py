@@ -178,7 +178,9 @@ def test_every_warning_points_at_the_users_line(tmp_path):
     assert [Path(item.filename).name for item in caught] == ["test_path.py", "helpers.py"]
 
 
-def test_ctrl_c_waits_until_the_way_back_is_done():
+def test_ctrl_c_waits_until_the_way_back_is_done(request):
+    was = signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background starts without it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, was))
     state = SimpleNamespace(value="old")
     with pytest.raises(KeyboardInterrupt), Undo() as undo:
         undo.callback(lambda: signal.raise_signal(signal.SIGINT) or setattr(state, "value", "back"))

@@ -42,10 +42,14 @@ def test_gemma_3n_grows_the_matrix_that_is_shorter_than_its_vocabulary():
     assert model.model.embed_tokens_per_layer.num_embeddings == config.vocab_size_per_layer_input == token.id + 1
 
 
-def test_a_model_whose_last_ids_are_images_or_sounds_is_refused():
+@pytest.mark.parametrize("kind", ["gemma3n", "idefics"])
+def test_a_model_whose_last_ids_are_images_or_sounds_is_refused(kind):
     tokenizer = make_tokenizer("bpe")
     model = make_model(tokenizer)
-    model.config.audio_config = transformers.Gemma3nAudioConfig(vocab_offset=len(tokenizer) - 8)
+    if kind == "idefics":
+        model.config.additional_vocab_size = 2
+    else:
+        model.config.audio_config = transformers.Gemma3nAudioConfig(vocab_offset=len(tokenizer) - 8)
     with pytest.raises(VocabExtenderError, match="no place for new tokens"):
         extend(LOSSY, tokenizer, model)
 

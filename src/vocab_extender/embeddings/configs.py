@@ -49,9 +49,17 @@ def named_ids(model: AnyModel) -> dict[int, str]:
     }
 
 
+def rows_after_vocabulary(model: AnyModel) -> int:
+    """How many rows the class keeps for itself and finds by `vocab_size`, so that they must move with it."""
+    size = max((value for _, value in size_fields(model)), default=input_height(model))
+    return 0 if max(named_ids(model), default=0) >= size else max(input_height(model) - size, 0)
+
+
 def check_id_ranges(model: AnyModel, highest_id: int) -> None:
     for config in configs_of(model):
-        if highest_id >= (start := vars(config).get("vocab_offset") or highest_id + 1):
+        values = vars(config)
+        start = values["vocab_size"] if values.get("additional_vocab_size") else values.get("vocab_offset")
+        if start and highest_id >= start:
             raise VocabExtenderError(
                 f"This model reads every id from {start:,} up as an image or a sound, so there is no place for new "
                 "tokens. Load its text-only class, such as AutoModelForCausalLM gives for a text checkpoint."

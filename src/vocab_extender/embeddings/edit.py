@@ -11,7 +11,7 @@ from ..record import KEY, model_record, tokens_of
 from ..report.results import NewToken
 from ..undo import Undo
 from .adapter import AdapterEdit, check_adapter, has_adapter
-from .configs import check_id_ranges, configs_of, named_ids, pooling_fixes
+from .configs import check_id_ranges, configs_of, named_ids, pooling_fixes, rows_after_vocabulary
 from .layers import input_height
 from .matching import Vocabulary, check_match, count_with_rows
 from .starting_rows import neutral_rows, starting_rows
@@ -41,7 +41,8 @@ class ModelEdit:
         )
         self.adapter = AdapterEdit(model, ids, tensors) if ids and has_adapter(model) else None
         first_new = self.tokens[0].id if self.tokens else 0
-        self.grown = [(item.tensor, _grown(item, pending, vocabulary.size, first_new)) for item in tensors]
+        own = rows_after_vocabulary(model) if tensors else 0
+        self.grown = [(item.tensor, _grown(item, pending, vocabulary.size, first_new, own)) for item in tensors]
         self.num_new_parameters = sum(new.numel() - old.numel() for old, new in self.grown)
         matrices = (item.tensor for item in tensors if item.tensor is getattr(item.owner, "weight", None))
         if pending and not self.adapter and not all(matrix.requires_grad for matrix in matrices):
@@ -85,7 +86,9 @@ def _check_ids_are_free(model: AnyModel, tokens: set[NewToken]) -> None:
 
 
 @torch.no_grad()
-def _grown(item: TokenTensor, pending: Sequence[Sequence[NewToken]], size: int, first_new: int) -> torch.Tensor:
+def _grown(
+    item: TokenTensor, pending: Sequence[Sequence[NewToken]], size: int, first_new: int, own: int
+) -> torch.Tensor:
     old = item.tensor.detach().movedim(item.axis, 0)
     new = old.new_zeros(item.length, *old.shape[1:])
     new[: len(old)] = old
@@ -93,8 +96,8 @@ def _grown(item: TokenTensor, pending: Sequence[Sequence[NewToken]], size: int, 
     taken = {token.id for tokens in pending for token in tokens}
     if others := [index for index in range(len(old), len(new)) if index not in taken]:
         matrix[others] = neutral_rows(matrix[: len(old)], others)
-    if (own := min(len(new) - max(size, len(old)), len(old))) > 0 and not item.feeds_output:
-        new[-own:] = old[-own:]  # A class that adds rows of its own finds them after the vocabulary.
+    if (own := min(own, len(new) - size)) > 0:
+        new[-own:] = old[-own:]
     for tokens in pending:
         matrix[[token.id for token in tokens]] = starting_rows(matrix, tokens, item.feeds_output, first_new)
     return new.movedim(0, item.axis).contiguous()

@@ -4,6 +4,7 @@ from contextlib import suppress
 from typing import Any, cast
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from ..config import AnyModel
 from ..errors import VocabExtenderError
@@ -33,6 +34,12 @@ def input_layer(model: AnyModel) -> nn.Module:
             layer = cast("AnyModel", part).get_input_embeddings()
             if any(map(is_embedding, plain_layers(layer)[:1])):
                 return layer
+    # Some classes do not say. Then it is the only embedding that is as high as the text's vocabulary.
+    if isinstance(model, PreTrainedModel):
+        size = getattr(model.config.get_text_config(), "vocab_size", None)
+        found = [part for part in model.modules() if isinstance(part, nn.Embedding) and part.num_embeddings == size]
+        if len(found) == 1:
+            return found[0]
     raise VocabExtenderError(
         f"The model is a {type(model).__name__} without token embeddings that get_input_embeddings() returns. "
         "Pass the transformers model that reads this tokenizer's ids."
