@@ -100,8 +100,11 @@ def test_rows_that_are_made_trainable_later_are_as_peft_makes_them():
     assert _compat.add_trainable_rows(ours.lm_head, "default", [4]) == _compat.trainable_rows(theirs.lm_head, "default")
     rows = [{n: p.tolist() for n, p in m.named_parameters() if _compat.TRAINED_ROWS in n} for m in (ours, theirs)]
     assert rows[0] == rows[1] != {}
-    _compat.expose_bias(ours.lm_head)
-    assert ours.lm_head.bias is None
+    _compat.complete_row_wrapper()
+    ours.lm_head.token_adapter.trainable_tokens_delta["default"].data += 1
+    with ours.disable_adapter():
+        assert torch.equal(ours.lm_head.weight, theirs.lm_head.weight)
+    assert ours.lm_head.bias is None and not torch.equal(ours.lm_head.weight, theirs.lm_head.weight)
 
 
 def test_trl_prepares_text_as_its_trainer_did(tmp_path):
@@ -110,4 +113,4 @@ def test_trl_prepares_text_as_its_trainer_did(tmp_path):
     tokenizer, args = make_tokenizer("bpe"), make_args(tmp_path, SFTConfig, bf16=False)
     trainer = SFTTrainer(make_model(tokenizer), args, None, DATA, None, tokenizer, formatting_func=lambda _: "the dog")
     assert _compat.formatting_func_of(trainer)({}) == "the dog"
-    assert _compat.prepare_like_trl(trainer, DATA, args, False)[:] == trainer.train_dataset[:]
+    assert _compat.prepare_like_trl(trainer, DATA, args, "train", False)[:] == trainer.train_dataset[:]

@@ -5,9 +5,10 @@ from __future__ import annotations
 import inspect
 import re
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from itertools import accumulate
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from .undo import Undo
@@ -18,8 +19,8 @@ if TYPE_CHECKING:
     from peft import PeftModel
     from tokenizers import Tokenizer
     from tokenizers.implementations import BaseTokenizer
-    from transformers import Trainer, TrainerCallback
-    from trl import SFTConfig, SFTTrainer
+    from transformers import Trainer, TrainerCallback, TrainingArguments
+    from trl import SFTTrainer
 
 TRAINED_ROWS = "trainable_tokens_delta"
 """What PEFT calls the parameter that holds single trainable rows."""
@@ -97,12 +98,41 @@ def replace_data(tensor: torch.Tensor, data: torch.Tensor, undo: Undo) -> None:
     undo.set(tensor, "data", data)
 
 
+def _callers() -> Iterator[FrameType]:
+    return (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+
+
 def calling_trainer(callback: TrainerCallback) -> Trainer | None:
     """A callback is given no route to its Trainer, which is further up the stack during each event."""
     from transformers import Trainer
 
-    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    owners = (frame.f_locals.get("self") for frame in _callers())
     return next((o for o in owners if isinstance(o, Trainer) and callback in o.callback_handler.callbacks), None)
+
+
+def given_reference(trainer: Trainer) -> Any:
+    """The reference model of a TRL trainer. While that is being built, only its constructor's argument holds it."""
+    scopes = [vars(trainer), *(frame.f_locals for frame in _callers() if frame.f_locals.get("self") is trainer)]
+    return next((scope["ref_model"] for scope in scopes if scope.get("ref_model") is not None), None)
+
+
+def on_reference(trainer: Trainer, edit: Callable[[Any], None], undo: Undo) -> None:
+    """Call `edit` on the reference model that TRL is about to load. No event comes before it is sharded and used."""
+    kind = type(trainer)
+
+    def remove() -> None:
+        if "ref_model" in vars(kind):
+            delattr(kind, "ref_model")
+
+    def assign(owner: Trainer, model: Any) -> None:
+        vars(owner)["ref_model"] = model
+        if owner is trainer:
+            remove()
+            if model is not None:
+                edit(model)
+
+    undo.callback(remove)
+    kind.ref_model = property(lambda owner: vars(owner).get("ref_model"), assign)  # type: ignore[attr-defined]
 
 
 def wrap_method(owner: object, name: str, wrapper: Callable[..., Any], undo: Undo) -> None:
@@ -141,16 +171,32 @@ def add_trainable_rows(layer: Any, adapter: str, ids: list[int]) -> list[int]:
     return list(inner.token_indices[adapter])
 
 
-def expose_bias(head: Any) -> None:
-    """TRL reads the output layer's `bias`, which PEFT's wrapper for trainable rows does not pass on."""
-    if hasattr(head, "token_adapter"):
-        vars(head)["bias"] = head.token_adapter.base_layer.bias
+def copy_trainable_rows(model: Any, source: str, target: str, undo: Undo) -> None:
+    """TRL copies an adapter to make its reference, and misses the trained rows."""
+    for name, parameter in model.named_parameters():
+        if name.endswith(f"{TRAINED_ROWS}.{target}"):
+            trained = model.get_parameter(name.removesuffix(target) + source)
+            undo.set(parameter, "data", trained.data[: len(parameter)].clone())
+
+
+def complete_row_wrapper() -> None:
+    """TRL reads the head's tensors itself. PEFT's wrapper has no `bias`, and a `weight` that cannot be switched off."""
+    from peft.utils.other import TrainableTokensWrapper
+
+    def weight(wrapper: Any) -> torch.Tensor:
+        inner = wrapper.token_adapter
+        names = [] if inner.disable_adapters else inner.active_adapters
+        return inner.get_merged_weights([name for name in names if name in inner.trainable_tokens_delta])
+
+    TrainableTokensWrapper.weight = property(weight)  # type: ignore[attr-defined]
+    TrainableTokensWrapper.bias = property(lambda w: w.token_adapter.base_layer.bias)  # type: ignore[attr-defined]
 
 
 def formatting_func_of(trainer: SFTTrainer) -> Callable[[dict], str] | None:
     return trainer._formatting_func
 
 
-def prepare_like_trl(trainer: Any, text: Dataset, args: SFTConfig, packed: bool) -> Dataset:
-    """Nothing public applies the same templates, masks and packing."""
-    return trainer._prepare_dataset(text, trainer.processing_class, args, packed, None, "vocab")
+def prepare_like_trl(trainer: Any, text: Dataset, args: TrainingArguments, name: str, packed: bool | None) -> Dataset:
+    """Nothing public applies the same templates, masks and packing. Only `SFTTrainer` has the last."""
+    more = () if packed is None else (packed, None)
+    return trainer._prepare_dataset(text, trainer.processing_class, args, *more, name)

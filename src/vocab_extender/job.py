@@ -1,8 +1,11 @@
 """The one path behind every way in: validate, audit, plan, prepare, commit, publish."""
 
+import logging
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
+from weakref import WeakKeyDictionary
 
 from .auditing.build_report import report_of, subject_of
 from .auditing.counts import Counts
@@ -10,12 +13,12 @@ from .auditing.scan import scan
 from .config import PLAN_OPTIONS, AnyModel, AnyTokenizer, Options, TextData
 from .corpus.columns import columns_to_learn_from
 from .corpus.corpus import Corpus
-from .corpus.split import Split, train_split
+from .corpus.split import Split, splits_of, train_split
 from .errors import VocabExtenderError
 from .planning.plan import Plan
 from .planning.planner import leaving_free, make_plan, scan_again, still_to_do
 from .ranks import Ranks
-from .record import Round, read_model_record, tokens_of
+from .record import Round, read_model_record, read_rounds, tokens_of
 from .report.results import Extension, Report
 from .tokenizer.edit import TokenizerEdit
 from .tokenizer.view import TokenizerView
@@ -27,6 +30,22 @@ if TYPE_CHECKING:
 FIRST_EXAMPLES = 1000
 
 Change = Callable[[Undo], None]
+
+logger = logging.getLogger("vocab_extender")
+logger.setLevel(logger.level or logging.INFO)
+
+
+class Earlier(NamedTuple):
+    """A finished job, and the other splits of its dataset."""
+
+    extension: Extension
+    options: Options
+    rounds: tuple[Round, ...]
+    other_splits: list[TextData]
+
+
+EARLIER: WeakKeyDictionary[object, Earlier] = WeakKeyDictionary()
+"""Each living tokenizer's last job that read text, for a callback that follows it."""
 
 
 @dataclass
@@ -41,9 +60,14 @@ class Job:
     model: "AnyModel | None"
     options: Options
     given_plan: Plan | None = None
+    logs: bool = True
 
     def __post_init__(self) -> None:
         self.view, self.ranks = TokenizerView(self.tokenizer), Ranks()
+        if self.model is not None:
+            from .embeddings.layers import text_model  # It imports torch, which only a model needs.
+
+            self.model = text_model(self.model)
 
     def propose(self) -> Plan:
         corpus = self.validate()
@@ -80,7 +104,7 @@ class Job:
             )
         if self.model is None:
             return self.open_corpus()
-        from .embeddings.edit import check_can_grow  # These import torch, which only a model needs.
+        from .embeddings.edit import check_can_grow
         from .embeddings.matching import check_match
 
         vocabulary = self.vocabulary(self.view.rounds)
@@ -133,7 +157,7 @@ class Job:
             return extension, [tokenizer.commit]
         from .embeddings.edit import ModelEdit
 
-        model = ModelEdit(self.model, self.vocabulary(tokenizer.rounds))
+        self.model_edit = model = ModelEdit(self.model, self.vocabulary(tokenizer.rounds))
         return replace(extension, num_new_parameters=model.num_new_parameters), [tokenizer.commit, model.commit]
 
     def commit(self, changes: list[Change], undo: Undo) -> None:
@@ -143,12 +167,22 @@ class Job:
 
     def publish(self, extension: Extension) -> None:
         """Say what was done. What cannot be written here is a warning, since the work itself is whole."""
+        if self.logs and os.environ.get("RANK", "0") == "0" and (extension.new_tokens or extension.before.num_rows):
+            if not logger.hasHandlers():
+                logger.addHandler(logging.StreamHandler())
+            logger.info("%s", extension)
+        wrapper = self.view.wrapper
+        if wrapper is not None and extension.before.num_rows and (extension.new_tokens or wrapper not in EARLIER):
+            others = [split for name, split in (splits_of(self.dataset) or {}).items() if name != "train"]
+            EARLIER[wrapper] = Earlier(extension, self.options, read_rounds(wrapper.init_kwargs), others)
 
     def vocabulary(self, rounds: Sequence[Round]) -> "Vocabulary":
         from .embeddings.matching import Vocabulary
 
         end_id = getattr(self.view.wrapper, "eos_token_id", None)
-        return Vocabulary(rounds, self.view.size, frozenset(self.view.added_ids.values()), end_id)
+        added, loaded = self.view.added_ids, repr(self.view.wrapper.init_kwargs)
+        late = frozenset(index for text, index in added.items() if text not in loaded)
+        return Vocabulary(rounds, self.view.size, frozenset(added.values()), end_id, late)
 
     def _surely_grows(self, model: AnyModel, corpus: Corpus | None) -> bool:
         """Judged by the first examples, so that a model that cannot grow is refused without a long scan."""

@@ -15,6 +15,7 @@ from transformers import (
     Seq2SeqTrainingArguments,
     T5Config,
     T5ForConditionalGeneration,
+    Trainer,
 )
 
 from vocab_extender import VocabExtender, VocabExtenderError
@@ -135,15 +136,25 @@ def test_add_callback_points_to_attach_which_works(tokenizer, tmp_path):
     assert trainer.train_dataset["input_ids"] == tokenizer(LOSSY + CLEAN).input_ids
 
 
-def test_predicting_on_ids_from_before_the_extension_warns(tmp_path, recwarn):
+def test_two_callbacks_are_refused_before_any_change(tokenizer, tmp_path):
+    model, before = make_model(tokenizer), snapshot(tokenizer)
+    callbacks, train = [VocabExtender(), VocabExtender(tokens="zorb")], tokenized(tokenizer)
+    with pytest.raises(VocabExtenderError, match="two VocabExtender"):
+        Trainer(model, make_args(tmp_path), train_dataset=train, processing_class=tokenizer, callbacks=callbacks)
+    assert snapshot(tokenizer) == before
+
+
+@pytest.mark.filterwarnings("ignore:The model's embeddings are frozen")
+@pytest.mark.parametrize("early", [True, False])
+def test_frozen_embeddings_stop_the_run(tmp_path, early):
     tokenizer = make_tokenizer("bpe")
-    stale, unseen = tokenized(tokenizer), tokenized(tokenizer, Dataset.from_dict({"text": ["a ø"]}))
-    trainer = make_trainer(tmp_path, tokenizer, make_model(tokenizer), stale, VocabExtender(), eval_dataset=unseen)
-    trainer.evaluate()
-    trainer.evaluate(tokenized(tokenizer))
-    assert not [item for item in recwarn if "tokenized before" in str(item.message)]
-    with pytest.warns(UserWarning, match="tokenized before"):
-        trainer.predict(stale)
+    model = make_model(tokenizer)
+    model.get_input_embeddings().requires_grad_(not early)
+    with pytest.raises(VocabExtenderError, match="cannot train"):
+        trainer = make_trainer(tmp_path, tokenizer, model, tokenized(tokenizer), VocabExtender())
+        model.get_input_embeddings().requires_grad_(False)
+        trainer.train()
+    assert ("ž" in tokenizer.get_vocab()) != early
 
 
 def test_a_trainer_without_a_tokenizer_is_refused(tokenizer, tmp_path):

@@ -87,9 +87,9 @@ def test_a_users_optimizer_trains_the_new_rows_even_after_it_has_stepped(tmp_pat
     assert not torch.equal(model.lm_head.weight[-1], start)
 
 
-def test_an_optimizer_without_the_embeddings_gets_a_warning(tmp_path):
+def test_an_optimizer_without_the_embeddings_is_refused(tmp_path):
     model = make_model(make_tokenizer("bpe"))
-    with pytest.warns(UserWarning, match="optimizer does not hold"):
+    with pytest.raises(VocabExtenderError, match="optimizer does not hold"):
         build(tmp_path, model=model, optimizers=(torch.optim.SGD(model.model.layers.parameters()), None))
 
 

@@ -167,7 +167,7 @@ def extend(
         check_replaceable(save_plan, inputs)
     with new_folder(None if dry_run else output, overwrite, inputs) as folder, tempfile.TemporaryDirectory() as scratch:
         parts = load_tokenizer(name), load_model(model) if model else None
-        job = Job(_load(context, scratch) if data else None, *parts, options, given)
+        job = Job(_load(context, scratch) if data else None, *parts, options, given, logs=False)
         extension = replace(job.run(), subject=_subject(name, data))
         if folder is not None:
             try:

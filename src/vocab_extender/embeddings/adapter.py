@@ -6,12 +6,14 @@ from operator import call
 from typing import Any
 
 from torch import nn
+from transformers import AutoTokenizer
 
 from .. import _compat
 from ..config import AnyModel
 from ..errors import VocabExtenderError, warn
 from ..undo import Undo
 from .layers import input_height, input_layer, is_tied, plain_layers
+from .matching import Vocabulary
 from .tensors import TokenTensor, layout_for
 
 
@@ -50,10 +52,38 @@ def check_adapter(model: AnyModel, *, growing: bool) -> None:
         )
 
 
+def adapter_edit(model: Any, vocabulary: Vocabulary, ids: set[int], growing: list[TokenTensor]) -> "AdapterEdit | None":
+    """What makes the rows of `ids` train, together with those of the tokens that the user added by hand."""
+    _compat.complete_row_wrapper()
+    if not ids:  # With nothing of ours to hold, an adapter that cannot hold rows is no fault.
+        try:
+            check_adapter(model, growing=True)
+        except VocabExtenderError:
+            return None
+    rows, tokens = _base_sizes(model)
+    by_hand = (
+        vocabulary.late_ids if rows is None else {i for i in vocabulary.added_ids if i >= min(rows, tokens or rows)}
+    )
+    ids = ids | {index for index in by_hand if index < input_height(model)}
+    base_has_the_rest = rows is None or ids.issuperset(range(rows, input_height(model)))
+    return AdapterEdit(model, sorted(ids), growing, base_has_the_rest) if ids else None
+
+
+def _base_sizes(model: Any) -> tuple[int | None, int | None]:
+    """The rows and the tokens of the base model that the adapter names, as far as it can be found."""
+    rows, name = None, next(iter(model.peft_config.values())).base_model_name_or_path
+    with suppress(Exception):  # The Hub, the file system and each parser have errors of their own.
+        rows = type(model.config).from_pretrained(name).get_text_config().vocab_size if name else None
+        tokens = len(AutoTokenizer.from_pretrained(name)) if name else 0
+        if rows and tokens > rows // 2:  # For a folder without one, transformers makes up an empty tokenizer.
+            return rows, tokens
+    return rows, None
+
+
 class AdapterEdit:
     """Makes the rows of `ids` train, and be saved, with the active adapter."""
 
-    def __init__(self, model: Any, ids: list[int], growing: list[TokenTensor]) -> None:
+    def __init__(self, model: Any, ids: list[int], growing: list[TokenTensor], base_has_the_rest: bool) -> None:
         check_adapter(model, growing=bool(growing))
         self.model, self.ids = model, ids
         self.layers = [] if _targets_embeddings(model) else _layers(model)
@@ -71,7 +101,7 @@ class AdapterEdit:
             self.layers = self.layers[:1]  # PEFT carries a tied head along.
         if self.layers:
             self.layers += _further_embeddings(model, growing)
-        self.saves_only_rows = self.layers and "save_pretrained" not in vars(model) and self._base_has_other_rows()
+        self.saves_only_rows = self.layers and "save_pretrained" not in vars(model) and base_has_the_rest
 
     def commit(self, undo: Undo) -> None:
         model, name = self.model, self.model.active_adapter
@@ -92,17 +122,8 @@ class AdapterEdit:
                     undo.set(parameter, "data", parameter.data.float())
         if indices:
             model.active_peft_config.trainable_token_indices = indices
-        _compat.expose_bias(model.get_output_embeddings())
         if self.saves_only_rows:  # Seeing a changed vocab_size, PEFT would save both matrices whole.
             _compat.wrap_method(model, "save_pretrained", partial(call, save_embedding_layers=False), undo)
-
-    def _base_has_other_rows(self) -> bool:
-        """Whether the base model that the adapter names has every row but ours. The user may have added some, too."""
-        try:
-            config = type(self.model.config).from_pretrained(self.model.active_peft_config.base_model_name_or_path)
-        except (OSError, TypeError, ValueError):  # PEFT assumes as much when it cannot find the base.
-            return True
-        return set(range(config.get_text_config().vocab_size, input_height(self.model))) <= set(self.ids)
 
 
 def _layers(model: AnyModel) -> list[nn.Module]:

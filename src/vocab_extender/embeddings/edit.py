@@ -10,10 +10,12 @@ from ..errors import VocabExtenderError, warn
 from ..record import KEY, model_record, tokens_of
 from ..report.results import NewToken
 from ..undo import Undo
-from .adapter import AdapterEdit, check_adapter, has_adapter
+from .adapter import adapter_edit, check_adapter, has_adapter
 from .configs import check_id_ranges, configs_of, named_ids, pooling_fixes, rows_after_vocabulary
+from .frozen import FROZEN, AdapterWatch
 from .layers import input_height
 from .matching import Vocabulary, check_match, count_with_rows
+from .rows import Rows, tensors_by_role
 from .starting_rows import neutral_rows, starting_rows
 from .tensors import Layout, TokenTensor, layout_for
 
@@ -21,9 +23,9 @@ from .tensors import Layout, TokenTensor, layout_for
 class ModelEdit:
     """Grown copies of a model's token tensors. Making one changes nothing."""
 
-    def __init__(self, model: AnyModel, vocabulary: Vocabulary) -> None:
+    def __init__(self, model: AnyModel, vocabulary: Vocabulary, *, trains: bool = True) -> None:
         check_match(model, vocabulary, final=True)
-        self.model, self.tokens = model, tokens_of(vocabulary.rounds)
+        self.model, self.tokens, self.trains = model, tokens_of(vocabulary.rounds), trains
         missing = set(self.tokens[count_with_rows(model, vocabulary) :])
         pending = [part for entry in vocabulary.rounds if (part := [t for t in entry.tokens if t in missing])]
         self.layout = Layout([], [])
@@ -36,17 +38,25 @@ class ModelEdit:
             except VocabExtenderError as error:  # As published, such ids are unused, so the model may do without.
                 warn(f"The tokenizer's last {lacks:,} ids have no rows, and the model will fail on them. {error}")
         tensors = self.layout.tensors
-        ids = sorted(
-            {token.id for token in self.tokens} | set(range(input_height(model), vocabulary.size) if tensors else ())
-        )
-        self.adapter = AdapterEdit(model, ids, tensors) if ids and has_adapter(model) else None
+        self.new_ids = sorted(token.id for token in missing)
+        ids = {token.id for token in self.tokens} | set(range(input_height(model), vocabulary.size) if tensors else ())
+        self.adapter = adapter_edit(model, vocabulary, ids, tensors) if trains and has_adapter(model) else None
         first_new = self.tokens[0].id if self.tokens else 0
         own = rows_after_vocabulary(model) if tensors else 0
         self.grown = [(item.tensor, _grown(item, pending, vocabulary.size, first_new, own)) for item in tensors]
         self.num_new_parameters = sum(new.numel() - old.numel() for old, new in self.grown)
         matrices = (item.tensor for item in tensors if item.tensor is getattr(item.owner, "weight", None))
-        if pending and not self.adapter and not all(matrix.requires_grad for matrix in matrices):
-            warn_frozen()
+        if pending and trains and not self.adapter and not all(matrix.requires_grad for matrix in matrices):
+            warn(FROZEN)
+
+    def start_from(self, rows: Rows) -> None:
+        """Take these rows for the tokens that have none yet, unless they are of another width."""
+        wanted = set(self.new_ids)
+        places = [place for place, index in enumerate(rows.ids) if index in wanted]
+        for role, tensors in tensors_by_role(self.model).items():
+            for data in (data for old, data in self.grown if any(old is tensor for tensor in tensors)):
+                if role in rows.values and rows.values[role].shape[1:] == data.shape[1:]:
+                    data[[rows.ids[place] for place in places]] = rows.values[role][places].to(data)
 
     def commit(self, undo: Undo) -> None:
         undo.remember(*self.model.modules(), *configs_of(self.model))
@@ -58,6 +68,8 @@ class ModelEdit:
             setattr(self.model.config, KEY, model_record(self.tokens))
         if self.adapter:
             self.adapter.commit(undo)
+        elif self.new_ids and self.trains:
+            AdapterWatch(self.model)
 
 
 def check_can_grow(model: AnyModel, vocabulary: Vocabulary, size: int) -> Layout:
@@ -67,13 +79,6 @@ def check_can_grow(model: AnyModel, vocabulary: Vocabulary, size: int) -> Layout
     check_id_ranges(model, size - 1)
     layout = layout_for(model, size)
     return Layout(layout.tensors, layout.sizes + pooling_fixes(model, vocabulary.end_id))
-
-
-def warn_frozen() -> None:
-    warn(
-        "The model's embeddings are frozen, so the rows of the new tokens cannot train. Call "
-        "model.get_input_embeddings().requires_grad_(True), and the same for an untied output layer."
-    )
 
 
 def _check_ids_are_free(model: AnyModel, tokens: set[NewToken]) -> None:

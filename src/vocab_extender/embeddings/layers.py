@@ -10,6 +10,15 @@ from ..config import AnyModel
 from ..errors import VocabExtenderError
 
 
+def text_model(model: Any) -> AnyModel:
+    """The model itself, or the one transformers model inside a wrapper such as a `SentenceTransformer`."""
+    model = getattr(model, "model_body", model)  # SetFit's.
+    if hasattr(model, "get_input_embeddings") or not isinstance(model, nn.Module):
+        return model
+    inner = {found for child in model.children() if hasattr(found := text_model(child), "get_input_embeddings")}
+    return inner.pop() if len(inner) == 1 else cast("AnyModel", model)
+
+
 def is_tied(model: AnyModel) -> bool:
     """Whether the output layer shares its matrix with the input embeddings."""
     # The config is no guide: Flan-T5 claims tied weights and ships separate ones.

@@ -22,6 +22,8 @@ class Vocabulary:
     old_size: int
     added_ids: frozenset[int] = frozenset()
     end_id: int | None = None
+    late_ids: frozenset[int] = frozenset()
+    """The added tokens that the tokenizer was not loaded with."""
 
     @property
     def size(self) -> int:

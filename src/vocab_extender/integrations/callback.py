@@ -5,21 +5,18 @@ from __future__ import annotations
 from os import PathLike
 from typing import Any, cast
 
-from datasets import Dataset
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from .._compat import calling_trainer, fingerprint_of
+from .._compat import calling_trainer
 from ..config import AnyModel, Preprocess, Segmenter, Strings, TextData, explains_unknown_options, options_in
-from ..embeddings.adapter import has_adapter
-from ..embeddings.edit import warn_frozen
-from ..embeddings.layers import input_layer, plain_layers
-from ..errors import VocabExtenderError, warn
+from ..embeddings.frozen import FROZEN, is_frozen
+from ..embeddings.layers import text_model
+from ..errors import VocabExtenderError
 from ..planning.plan import Plan
 from ..record import KEY, VERSION
 from ..report.results import Extension
-from ..retokenize.stored_ids import StoredIds
-from ..tokenizer.view import TokenizerView
-from .trainer_job import TrainerJob, tokenizer_of
+from .trainer_job import TrainerJob
+from .trainer_sets import tokenizer_of
 
 
 class VocabExtender(TrainerCallback):
@@ -79,7 +76,6 @@ class VocabExtender(TrainerCallback):
             "audit_only": audit_only,
         }
         self._plan = plan if plan is None or isinstance(plan, Plan) else Plan.load(plan)
-        self._checked: set[str] = set()
 
     def attach(self, trainer: Trainer) -> VocabExtender:
         """Do the job on a Trainer that is already built, and join its callbacks.
@@ -87,13 +83,18 @@ class VocabExtender(TrainerCallback):
         Args:
             trainer: One that has not begun to train.
         """
+        if any(isinstance(other, VocabExtender) and other is not self for other in trainer.callback_handler.callbacks):
+            raise VocabExtenderError(
+                "This Trainer has two VocabExtender callbacks, and its checkpoints can follow only one. Give all the "
+                "options to one."
+            )
         if not self._is_attached(trainer):
             parts = self._dataset, tokenizer_of(trainer), cast("AnyModel", trainer.model), self._options, self._plan
             job = TrainerJob(*parts, trainer=trainer, **self._settings)
             extension = job.run()
-            self.extension = extension if extension.before.num_rows else None
+            self.extension = extension if extension.before.num_rows or extension.evals else None
             # The Trainer holds the link, so that a copy of it has its own and the callback keeps no model alive.
-            vars(trainer)[KEY] = vars(trainer).get(KEY, {}) | {self: (self.extension, job.digest)}
+            vars(trainer)[KEY] = {self: (self.extension, job.digest)}
         if self not in trainer.callback_handler.callbacks:
             trainer.add_callback(self)
         return self
@@ -115,46 +116,22 @@ class VocabExtender(TrainerCallback):
         extension, digest = vars(trainer)[KEY][self]
         if not self._audit_only:
             state.stateful_callbacks[KEY] = {"version": VERSION, "digest": digest}  # type: ignore[index,call-overload]
-        if extension is None:
-            return
-        model = kwargs["model"]
-        needs_embeddings = extension.new_tokens and not has_adapter(model)
-        if needs_embeddings and not plain_layers(input_layer(model))[0].weight.requires_grad:
-            warn_frozen()
+        if extension and extension.new_tokens and not self._audit_only and is_frozen(text_model(kwargs["model"])):
+            raise VocabExtenderError(FROZEN)
         if state.global_step == 0:  # A resumed run has them in its history.
-            metrics = extension.metrics().items()
-            trainer.log({f"vocab/{k}": v for k, v in metrics if k.endswith("_before") or not self._audit_only})
+            self._log(trainer)
 
-    def on_prediction_step(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        """`evaluate(dataset)` and `predict(dataset)` can bring ids that were made before the extension."""
-        dataset = getattr(kwargs.get("eval_dataloader"), "dataset", None)
-        if not (self.extension and self.extension.new_tokens and isinstance(dataset, Dataset)):
-            return
-        if fingerprint_of(dataset) in self._checked or (trainer := calling_trainer(self)) is None:
-            return
-        self._checked.add(fingerprint_of(dataset))
-        stored = StoredIds(dataset, TokenizerView(tokenizer_of(trainer)))
-        if "input_ids" not in stored.id_columns or any(_same_ids(stored, own) for own in _eval_sets(trainer)):
-            return
-        first_new = self.extension.new_tokens[0].id
-        compresses = (self._plan.options if self._plan else self._options).compress
-        if (stored.has_unk.any() or compresses) and stored.survey("input_ids").highest < first_new:
-            warn(
-                "This dataset holds none of the new ids, so it was probably tokenized before the vocabulary was "
-                "extended. Tokenize it again with trainer.processing_class."
-            )
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        trainer = calling_trainer(self)
+        if trainer is not None and trainer.train_dataset is None and self._is_attached(trainer):
+            self._log(trainer)
+
+    def _log(self, trainer: Trainer) -> None:
+        if extension := vars(trainer)[KEY][self][0]:
+            metrics = {
+                k: v for k, v in extension.metrics().items() if extension.before.num_rows or k.startswith("eval")
+            }
+            trainer.log({f"vocab/{k}": v for k, v in metrics.items() if k.endswith("_before") or not self._audit_only})
 
     def _is_attached(self, trainer: Trainer) -> bool:
         return self in vars(trainer).get(KEY, ())
-
-
-def _eval_sets(trainer: Trainer) -> list[object]:
-    return list(trainer.eval_dataset.values()) if isinstance(trainer.eval_dataset, dict) else [trainer.eval_dataset]
-
-
-def _same_ids(stored: StoredIds, other: object) -> bool:
-    if not isinstance(other, Dataset) or len(other) != len(stored.dataset):
-        return False
-    return other.with_format(None)[:100].get("input_ids") == stored.dataset[:100]["input_ids"]

@@ -6,14 +6,14 @@ from torch import nn
 from .._compat import TRAINED_ROWS
 from ..config import AnyModel
 from ..embeddings.layers import input_layer, plain_layers
-from ..errors import warn
+from ..errors import VocabExtenderError
 from ..undo import Undo
 
 
 def check_optimizer(optimizer: torch.optim.Optimizer, model: AnyModel) -> None:
     weight = plain_layers(input_layer(model))[0].weight
     if weight.requires_grad and not any(held is weight for group in optimizer.param_groups for held in group["params"]):
-        warn(
+        raise VocabExtenderError(
             "Your optimizer does not hold the embeddings, so the rows of the new tokens cannot train. Add "
             "model.get_input_embeddings().parameters() to it."
         )

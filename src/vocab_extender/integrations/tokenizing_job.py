@@ -1,6 +1,5 @@
 """The job of `extend_and_tokenize`, which also tokenizes the dataset while it prepares."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -21,9 +20,6 @@ from ..tokenizer.edit import TokenizerEdit
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
-
-logger = logging.getLogger("vocab_extender")
-logger.setLevel(logger.level or logging.INFO)
 
 
 @dataclass(kw_only=True)
@@ -49,11 +45,6 @@ class TokenizingJob(Job):
         with tokenizer.on_trial():
             self.tokenized = self._tokenized(self.dataset, extension.fingerprint)
         return extension, changes
-
-    def publish(self, extension: Extension) -> None:
-        if not logger.hasHandlers():
-            logger.addHandler(logging.StreamHandler())
-        logger.info("%s", extension)
 
     def _tokenized(self, dataset: AnyDataset, vocabulary: str) -> AnyDataset:
         """`dataset.map(preprocess)`, never served from a cache that another vocabulary filled."""

@@ -1,40 +1,44 @@
 """What the callback adds to each step: the Trainer's eval sets, stale ids, ranks, hooks and report."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from datasets import Dataset
 from transformers import Trainer
 from transformers.trainer_utils import number_of_arguments
 
+from .._compat import fingerprint_of
 from ..auditing.counts import Counts
 from ..auditing.scan import scan
-from ..config import AnyModel, AnyTokenizer, Preprocess, TextData
+from ..config import Options, Preprocess, TextData
+from ..corpus.columns import columns_to_audit
 from ..corpus.corpus import Corpus
-from ..corpus.split import splits_of, train_split
+from ..corpus.split import Split
 from ..embeddings.edit import ModelEdit
+from ..embeddings.frozen import FROZEN, is_frozen
+from ..embeddings.layers import text_model
 from ..embeddings.matching import Vocabulary
 from ..errors import VocabExtenderError, warn
-from ..job import Change, Job
+from ..job import EARLIER, Change, Job
 from ..planning.plan import Plan
-from ..planning.planner import empty_plan
+from ..planning.planner import empty_plan, still_to_do
 from ..ranks import Ranks
 from ..record import digest_of, tokens_of
 from ..report.private import save_beside_weights
 from ..report.results import Extension
 from ..report.summary import headline
-from ..retokenize.tokenized_set import Setting, TokenizedSet
+from ..retokenize.tokenized_set import Setting
 from ..tokenizer.edit import TokenizerEdit, save_without_python
+from ..tokenizer.view import TokenizerView
 from ..undo import Undo, all_or_nothing
 from .checkpoints import guard_checkpoints
 from .optimizer import check_optimizer, update_optimizer
-from .trl import SftSet
-
-SET_KINDS: dict[str, Callable[..., TokenizedSet]] = {"SFTTrainer": SftSet}
-"""The trainers that tokenize by themselves, by class name, since their libraries may not be installed."""
+from .reference import reference_changes
+from .trainer_sets import LaterSets, own_sets, replace_sets
 
 
 @dataclass(kw_only=True)
@@ -50,39 +54,43 @@ class TrainerJob(Job):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.ranks = Ranks(self.trainer.accelerator.process_index, self.trainer.accelerator.num_processes)
+        self.trains = self.trainer.train_dataset is not None
+        earlier = EARLIER.get(self.view.wrapper)
+        self.earlier = earlier if earlier and len(earlier.rounds) == len(self.view.rounds) else None
+        self.explains_loss = partial(_lose_text, self.earlier.other_splits if self.earlier else [], self.tokenizer)
         if self.audit_only:
             self.model = self.given_plan = None
+        elif self.earlier and self.given_plan is None:
+            own, theirs = self.options, self.earlier.options
+            self.options = replace(own, exclude=own.exclude or theirs.exclude, max_rows=own.max_rows or theirs.max_rows)
+        if not self.trains:  # Test text must not shape the vocabulary.
+            self.options = replace(self.options, compress=0)
 
     def open_corpus(self) -> Corpus | None:
-        trainer = self.trainer
-        if trainer.model_wrapped is not trainer.model:
+        if self.trainer.model_wrapped is not self.trainer.model:
             raise VocabExtenderError("This Trainer has already wrapped its model. Attach before the first train().")
-        if trainer.train_dataset is None:
-            raise VocabExtenderError(
-                "The Trainer has no train_dataset to learn from. Pass one, or leave the callback out."
-            )
-        if splits_of(trainer.train_dataset) is not None:
-            raise VocabExtenderError("train_dataset is a dict of splits. Pass one of them, such as dataset['train'].")
-        kinds = (partial(SET_KINDS[c.__name__], trainer) for c in type(trainer).__mro__ if c.__name__ in SET_KINDS)
-        kind = next(kinds, TokenizedSet)
-        setting = Setting(self.view, self.options, self.preprocess, self.audit_only)
-        train = "train_dataset", trainer.train_dataset, None if self.dataset is None else train_split(self.dataset)
-        self.sets = {key: kind(*entry, setting) for key, entry in {"train": train, **self._eval_sets()}.items()}
+        changes = self.options.changes_clean_text or bool(self.given_plan and self.given_plan.edit)
+        follows = self.earlier is not None and not changes
+        setting = Setting(self.view, self.options, self.preprocess, self.audit_only, follows, self.explains_loss)
+        self.sets = own_sets(self.trainer, self.dataset, self.eval_dataset, setting)
         self.ranks.require_same(
             [self.view.fingerprint, *(item.identity() for item in self.sets.values())],
             "The processes hold different tokenizers or data. Give each the same whole dataset, not a shard.",
         )
-        first = self.sets["train"]
-        if first.corpus is None:
-            changes = self.options.changes_clean_text or (self.given_plan and self.given_plan.edit)
-            if not self.audit_only and (first.holds_unk or changes):
-                raise first.no_text()
+        if (train := self.sets.get("train")) is None:
+            return None
+        if train.corpus is None and self.earlier and not changes:
+            if not self.audit_only and not train.check_age() and train.holds_unk:
+                train.check_unk(self.earlier.extension.after)
+        elif train.corpus is None:
+            if not self.audit_only and (train.holds_unk or changes):
+                raise train.no_text()
             warn("train_dataset holds no text, so it was not audited. Pass VocabExtender(dataset=...).")
-        return first.corpus
+        return train.corpus
 
     def audit(self, corpus: Corpus | None) -> Counts:
         self.counts = {key: scan(item.corpus, self.view, self.options, self.ranks) for key, item in self.sets.items()}
-        return self.counts["train"]
+        return self.counts["train"] if self.trains else super().audit(None)
 
     def plan(self, corpus: Corpus | None, counts: Counts) -> Plan:
         return empty_plan(self.view, counts, self.options) if self.audit_only else super().plan(corpus, counts)
@@ -95,65 +103,72 @@ class TrainerJob(Job):
             for key, item in self.sets.items()
             if item.corpus and key != "train"
         }
+        self.picks_up = self.earlier is not None and not plan.edit and not (self.audit_only and plan.before.num_rows)
+        if self.earlier and self.picks_up:
+            extension = self.earlier.extension
         if not self.audit_only:
+            changes += self._hooks(extension, tokenizer)
             for key, item in self.sets.items():
                 item.prove(plan, self.counts[key], evals[key][0] if key in evals else plan.before)
             self.ranks.gather(None)
             with tokenizer.on_trial():
-                fresh = {key: item.rebuilt(plan, extension.fingerprint) for key, item in self.sets.items()}
-            changes += [partial(self._set_datasets, fresh), *self._hooks(tokenizer)]
+                fresh = {key: item.rebuilt(plan, tokenizer.new.fingerprint) for key, item in self.sets.items()}
+            changes += self._set_changes(fresh, tokenizer)
         return replace(extension, evals=evals), changes
 
     def publish(self, extension: Extension) -> None:
-        if not extension.before.num_rows or not self.trainer.is_world_process_zero():
+        if not (extension.before.num_rows or extension.evals) or not self.trainer.is_world_process_zero():
             return
-        shown = extension.before if self.audit_only else extension
+        folder = Path(str(self.trainer.args.output_dir))
+        options = self.earlier.options if self.earlier and self.picks_up else self.options
         try:
-            folder = Path(str(self.trainer.args.output_dir))
-            save_beside_weights(extension, folder, self.options.min_word_count, audit_only=self.audit_only)
+            if self.trains or not (folder / "vocab_report.json").exists():  # That of the training says more.
+                save_beside_weights(
+                    extension, folder, options.min_word_count, audit_only=self.audit_only and self.trains
+                )
         except VocabExtenderError as error:
             warn(f"The report was not saved, and callback.extension holds it. {error}")
-        has_news = extension.new_tokens or extension.before.num_rows_with_loss or self.audit_only
-        text = str(shown) if has_news else f"vocab-extender: {headline(extension.before.to_dict())}."
+        if self.picks_up:
+            text = f"vocab-extender: the Trainer goes on with the {len(extension.new_tokens):,} new tokens of extend."
+        elif self.audit_only and self.trains:
+            text = str(extension.before)
+        elif extension.new_tokens or extension.before.num_rows_with_loss or not self.trains:
+            text = str(extension)
+        else:
+            text = f"vocab-extender: {headline(extension.before.to_dict())}."
         encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
         print(text.encode(encoding, "backslashreplace").decode(encoding))
 
-    def _eval_sets(self) -> dict[str, tuple[str, TextData, "TextData | None"]]:
-        held, raw = self.trainer.eval_dataset, self.eval_dataset
-        if raw is not None and (held is None or isinstance(held, Mapping) != isinstance(raw, Mapping)):
-            raise VocabExtenderError(
-                "VocabExtender(eval_dataset=...) is the text behind the Trainer's eval_dataset, so it must have the "
-                "same form: one dataset, or a dict with the same names."
-            )
-        if isinstance(held, Mapping):
-            texts = raw if isinstance(raw, Mapping) else {}
-            sets = {f"eval_{name}": (f"eval_dataset[{name!r}]", item, texts.get(name)) for name, item in held.items()}
-        else:
-            sets = {} if held is None else {"eval": ("eval_dataset", held, raw)}
-        return {key: entry for key, entry in sets.items() if not hasattr(entry[1], "__len__") or len(entry[1])}
+    def _set_changes(self, fresh: dict[str, TextData], tokenizer: TokenizerEdit) -> list[Change]:
+        rebuilt = {key: item for key, item in fresh.items() if item is not self.sets[key].dataset}
+        known = {
+            fingerprint_of(dataset): item
+            for key, item in fresh.items()
+            for dataset in (self.sets[key].dataset, item)
+            if isinstance(dataset, Dataset)
+        }
+        later = LaterSets(self.trainer, self.preprocess, bool if tokenizer else self.explains_loss, known)
+        return [partial(replace_sets, self.trainer, rebuilt), *[later.watch] * bool(tokenizer.rounds)]
 
-    def _set_datasets(self, fresh: dict[str, TextData], undo: Undo) -> None:
-        undo.set(self.trainer, "train_dataset", fresh["train"])
-        if any(fresh[key] is not item.dataset for key, item in self.sets.items() if key != "train"):
-            held: Any = self.trainer.eval_dataset
-            evals = fresh["eval"] if "eval" in fresh else type(held)({n: fresh.get(f"eval_{n}", held[n]) for n in held})
-            undo.set(self.trainer, "eval_dataset", evals)
-
-    def _hooks(self, tokenizer: TokenizerEdit) -> list[Change]:
-        """The changes that keep the Trainer's checkpoints, later models and optimizer in step."""
-        trainer, view, rounds = self.trainer, self.view, tokenizer.rounds
+    def _hooks(self, extension: Extension, tokenizer: TokenizerEdit) -> list[Change]:
+        """The changes that keep the Trainer's checkpoints, other models and optimizer in step."""
+        trainer, view, vocabulary = self.trainer, self.view, self.vocabulary(tokenizer.rounds)
         assert self.model is not None
-        self.digest = digest_of(tokens_of(rounds))
+        must_train = self.trains and bool(extension.new_tokens or self.model_edit.new_ids)
+        if must_train and is_frozen(self.model):
+            raise VocabExtenderError(FROZEN)
+        self.digest = digest_of(tokens_of(tokenizer.rounds))
         changes: list[Change] = [partial(guard_checkpoints, trainer, self.digest), partial(save_without_python, view)]
+        changes += reference_changes(trainer, self.model_edit, vocabulary)
+        changes.append(partial(_extend_own_tokenizer, trainer.model, vocabulary, self.applied_plan))
         if trainer.model_init is not None:
-            grown = partial(_grown_model, trainer.model_init, self.vocabulary(rounds))
+            grown = partial(_grown_model, trainer.model_init, vocabulary, self.applied_plan)
             changes.append(lambda undo: undo.set(trainer, "model_init", grown))
         if trainer.optimizer is not None:
-            if rounds:
+            if must_train:
                 check_optimizer(trainer.optimizer, self.model)
-            changes.append(
-                partial(update_optimizer, trainer.optimizer, self.model, dict(self.model.named_parameters()))
-            )
+            old = dict(self.model.named_parameters())
+            changes.append(partial(update_optimizer, trainer.optimizer, self.model, old))
         if tokenizer and getattr(trainer.data_collator, "tokenizer", None) not in (None, view.wrapper, view.tokenizer):
             warn(
                 "The data collator has a tokenizer object of its own, which lacks the new tokens. Give it the one that "
@@ -162,20 +177,26 @@ class TrainerJob(Job):
         return changes
 
 
-def tokenizer_of(trainer: Trainer) -> AnyTokenizer:
-    tokenizer: Any = trainer.processing_class
-    tokenizer = getattr(trainer.data_collator, "tokenizer", None) if tokenizer is None else tokenizer
-    if not hasattr(tokenizer, "save_pretrained"):
-        raise VocabExtenderError(
-            "The Trainer has no transformers tokenizer to extend. Pass Trainer(processing_class=tokenizer), and wrap "
-            "a bare one with PreTrainedTokenizerFast(tokenizer_object=tokenizer)."
-        )
-    return tokenizer
+def _lose_text(splits: list[TextData], tokenizer: Any) -> bool:
+    view, options = TokenizerView(tokenizer), Options(max_rows=1_000_000, sample_size=1)
+    filled = (Split(data, options.max_rows) for data in splits if not isinstance(data, Dataset) or len(data))
+    corpora = (Corpus(split, columns_to_audit(split, None)) for split in filled)
+    return (bool(splits) and view.family.unk_token is None) or any(
+        scan(c, view, options, Ranks()).num_lossy for c in corpora
+    )
 
 
-def _grown_model(make: Callable[..., AnyModel], vocabulary: Vocabulary, trial: object = None) -> AnyModel:
+def _grown_model(make: Callable[..., Any], vocabulary: Vocabulary, plan: Plan, trial: object = None) -> Any:
     """`model_init` builds a fresh model for every `train()` and every trial of a search."""
     model = make(trial) if number_of_arguments(make) else make()
     with all_or_nothing() as undo:
-        ModelEdit(model, vocabulary).commit(undo)
+        _extend_own_tokenizer(model, vocabulary, plan, undo)
+        ModelEdit(text_model(model), vocabulary).commit(undo)
     return model
+
+
+def _extend_own_tokenizer(model: Any, vocabulary: Vocabulary, plan: Plan, undo: Undo) -> None:
+    """A `SentenceTransformer` holds one, which need not be the Trainer's."""
+    if text_model(model) is not model and hasattr(model, "tokenizer"):
+        view = TokenizerView(model.tokenizer)
+        TokenizerEdit(view, view.extended(still_to_do(plan, view).edit), tuple(vocabulary.rounds)).commit(undo)

@@ -1,8 +1,8 @@
-"""TRL's `SFTTrainer` tokenizes before any callback runs, so its own preparation is what rebuilds its ids."""
+"""TRL's trainers tokenize before any callback runs, so their own preparation is what rebuilds their ids."""
 
 import copy
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, cast
+from typing import Any
 
 import numpy as np
 from datasets import Dataset, IterableDataset
@@ -14,53 +14,71 @@ from ..retokenize.retokenizer import PROOF_EXAMPLES, Retokenizer
 from ..retokenize.stored_ids import StoredIds
 from ..retokenize.tokenized_set import Setting, TokenizedSet
 
-if TYPE_CHECKING:
-    from trl import SFTConfig, SFTTrainer
+_ENCODED = (
+    *("input_ids", "labels", "completion_mask", "assistant_masks", "seq_lengths"),
+    *("prompt_ids", "chosen_ids", "rejected_ids", "completion_ids", "KL_completion_ids"),
+)
 
-_ENCODED = ("input_ids", "labels", "completion_mask", "assistant_masks", "seq_lengths")
 
+class TrlSet(TokenizedSet):
+    """A set of `DPOTrainer`, `KTOTrainer` or `GRPOTrainer`. The last holds no ids."""
 
-class SftSet(TokenizedSet):
-    def __init__(
-        self, trainer: "SFTTrainer", name: str, dataset: TextData, raw: "TextData | None", setting: Setting
-    ) -> None:
-        self.trainer, self.args = trainer, cast("SFTConfig", trainer.args)
-        if (formatting := formatting_func_of(trainer)) and isinstance(raw, Dataset | IterableDataset):
-            raw = raw.map(lambda example: {"text": formatting(example)})
+    def __init__(self, trainer: Any, name: str, dataset: TextData, raw: "TextData | None", setting: Setting) -> None:
+        self.trainer = trainer
         super().__init__(name, dataset, raw, setting)
 
     def choose_columns(self, split: Split) -> list[str]:
-        own = [] if self.setting.options.columns else self._columns_read(split.text_columns)
+        own = [] if self.setting.options.columns else self.columns_read(split.text_columns)
         return own or super().choose_columns(split)
 
     def find_retokenizer(self, stored: StoredIds, text: Dataset, lossy: np.ndarray) -> Retokenizer:
-        args = self.args
-        if self.setting.preprocess is None and not self.lazy and (columns := self._columns_read(text.column_names)):
-            packing = args.packing if self.is_train or args.eval_packing is None else args.eval_packing
-            packed = "seq_lengths" in stored.types or packing
-            found = SftRetokenizer(stored, text, columns, _ENCODED, self.trainer, packed, self.raw is not None)
-            if found.reproduces(lossy):
+        if self.setting.preprocess is None and not self.lazy and (columns := self.columns_read(text.column_names)):
+            raw = "train" if self.is_train else "eval"
+            how = self.trainer, self.packed(stored), None if self.raw is None else raw
+            if (found := TrlRetokenizer(stored, text, columns, _ENCODED, *how)).reproduces(lossy):
                 return found
         return super().find_retokenizer(stored, text, lossy)
 
-    def first_id_it_lacks(self) -> None:
-        """The Trainer made these ids itself, with the tokenizer as it is."""
+    def columns_read(self, names: list[str]) -> list[str]:
+        return [name for name in ("prompt", "chosen", "rejected", "completion") if name in names]
 
-    def _columns_read(self, names: list[str]) -> list[str]:
-        choices = ["prompt", "completion"], ["messages"], ["conversations"], [self.args.dataset_text_field]
+    def packed(self, stored: StoredIds) -> bool | None:
+        return None
+
+
+class RewardSet(TrlSet):
+    def columns_read(self, names: list[str]) -> list[str]:
+        return [name for name in super().columns_read(names) if name != "prompt" or self.raw is not None]
+
+
+class SftSet(TrlSet):
+    def __init__(self, trainer: Any, name: str, dataset: TextData, raw: "TextData | None", setting: Setting) -> None:
+        if (formatting := formatting_func_of(trainer)) and isinstance(raw, Dataset | IterableDataset):
+            raw = raw.map(lambda example: {"text": formatting(example)})
+        super().__init__(trainer, name, dataset, raw, setting)
+
+    def columns_read(self, names: list[str]) -> list[str]:
+        choices = ["prompt", "completion"], ["messages"], ["conversations"], [self.trainer.args.dataset_text_field]
         return next((choice for choice in choices if set(choice) <= set(names)), [])
+
+    def packed(self, stored: StoredIds) -> bool:
+        args = self.trainer.args
+        packing = args.packing if self.is_train or args.eval_packing is None else args.eval_packing
+        return "seq_lengths" in stored.types or packing
 
 
 @dataclass(frozen=True)
-class SftRetokenizer(Retokenizer):
-    trainer: "SFTTrainer"
-    packed: bool
-    from_raw: bool
+class TrlRetokenizer(Retokenizer):
+    """`raw` names the split, if the text is as the user gave it. The Trainer's own examples are shuffled already."""
+
+    trainer: Any
+    packed: bool | None
+    raw: str | None
 
     def reproduces(self, lossy: np.ndarray) -> bool:
         """Whether preparing the text with the tokenizer as it is gives what the Trainer holds."""
         dataset = self.stored.dataset
-        if self.from_raw:
+        if self.raw:
             ours = self._prepare(self.text)
             if len(ours) != len(dataset):
                 return False
@@ -70,14 +88,20 @@ class SftRetokenizer(Retokenizer):
             examples = sorted({*range(min(PROOF_EXAMPLES, len(dataset))), *lossy[:PROOF_EXAMPLES].tolist()})
             ours = self._prepare(self.text.select(examples, keep_in_memory=True))
         theirs = dataset[examples]
-        return all(ours[:].get(name) == theirs[name] for name in _ENCODED if name in theirs)
+        own = (name for name in _ENCODED if name in theirs and name != "KL_completion_ids")  # That is a neighbour's.
+        return all(ours[:].get(name) == theirs[name] for name in own)
 
     def rebuild(self, changed: np.ndarray, vocabulary: str) -> Dataset:
         # Truncation can drop examples and packing joins them, so all of them are prepared again.
         return self._prepare(self.text)
 
     def _prepare(self, text: Dataset) -> Dataset:
-        args = copy.copy(cast("SFTConfig", self.trainer.args))
-        args.shuffle_dataset &= self.from_raw  # The Trainer's own examples are shuffled already.
+        args = copy.copy(self.trainer.args)
+        args.shuffle_dataset = bool(self.raw) and getattr(args, "shuffle_dataset", False)
         text = text.with_format(None).remove_columns([name for name in _ENCODED if name in text.column_names])
-        return prepare_like_trl(self.trainer, text, args, self.packed)
+        # `RewardTrainer` has put the prompt in front of both answers already.
+        hidden = (
+            {"prompt": "_prompt"} if "prompt" in text.column_names and self.columns == ["chosen", "rejected"] else {}
+        )
+        prepared = prepare_like_trl(self.trainer, text.rename_columns(hidden), args, self.raw or "vocab", self.packed)
+        return prepared.rename_columns({new: old for old, new in hidden.items()})

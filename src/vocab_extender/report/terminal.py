@@ -70,6 +70,9 @@ def _extension(extension: Data) -> Iterator[RenderableType]:
     if changes:
         yield _table(lines, ["", *map(visible, changes)])
     yield from _note(extension["before"])
+    if extension["before"]["num_rows"]:
+        names = extension["before"]["columns"]
+        yield Text(f"  Read from the column{'s' * (len(names) > 1)} {', '.join(map(visible, names))}.", "dim")
     if summary.is_plan(extension) and (tokens := summary.token_lines(extension, TOP_IN_PLAN)):
         cut = len(tokens) < len(extension["new_tokens"])
         yield _title(f"The {len(tokens)} commonest. The saved plan and plan.new_tokens have all." if cut else "Tokens")

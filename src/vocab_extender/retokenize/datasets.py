@@ -11,6 +11,12 @@ from ..config import TextData
 from ..corpus.split import iterate
 from ..errors import VocabExtenderError
 
+EXTEND_FIRST = (
+    "Add this before your first dataset.map, once the tokenizer and the model are loaded:\n"
+    "    from vocab_extender import extend\n"
+    "    extend(raw_dataset, tokenizer, model)"
+)
+
 
 def is_stream(dataset: TextData) -> bool:
     import torch

@@ -17,11 +17,11 @@ from ..config import Preprocess
 from ..corpus.split import Split
 from ..errors import VocabExtenderError, warn
 from ..tokenizer.edit import keeping_settings
+from .datasets import EXTEND_FIRST
 from .guesses import Examples, TokenizerCall, input_guesses, label_guesses
 from .retokenizer import PROOF_EXAMPLES, FunctionRetokenizer, as_lists
-from .stored_ids import IGNORED, StoredIds, holds_numbers
+from .stored_ids import IGNORED, MOST_CLASSES, StoredIds, holds_numbers
 
-MOST_CLASSES = 20
 _COUNTS_TOKENS = re.compile(r"_(len|length|start|end|tokens)$")
 
 
@@ -31,7 +31,8 @@ class Unrepeatable(VocabExtenderError):
             "preprocess= must be the batched function that made these columns from this text, with this tokenizer "
             "as it is now. If the ids came from an older cache, map again with a new new_fingerprint=."
             if tried_preprocess
-            else "Pass the function that you gave to dataset.map as VocabExtender(preprocess=...)."
+            else "Pass the function that you gave to dataset.map as VocabExtender(preprocess=...). "
+            f"Or else: {EXTEND_FIRST}"
         )
         super().__init__(f"{name} was tokenized in a way that could not be repeated: {problem}. {fix}")
 

@@ -14,6 +14,7 @@ from ..tokenizer.view import TokenizerView
 
 IGNORED = -100
 """The label that the loss skips."""
+MOST_CLASSES = 20
 _TOKEN_IDS = re.compile(r"(.*input|prompt|completion|chosen|rejected|token|target)_ids|ids")
 
 
@@ -58,10 +59,12 @@ class StoredIds:
 
     @cached_property
     def has_unk(self) -> np.ndarray:
-        """A mask of the examples whose ids hold UNK. Labels count where they go higher than class numbers do."""
+        """A mask of the examples whose ids hold UNK. Labels count where they cannot be class numbers."""
         names = list(self.id_columns)
-        if "labels" in self.integer_lists and self.survey("labels").highest > 1000:
-            names.append("labels")
+        if "labels" in self.integer_lists:
+            labels = self.survey("labels")
+            own_length = not labels.uniform and (labels.widths != self.survey(names[0]).widths).any()
+            names += ["labels"] if labels.highest > 1000 or (own_length and labels.highest >= MOST_CLASSES) else []
         return np.any([self.survey(name).has_unk for name in names], axis=0)
 
     @cached_property

@@ -1,7 +1,9 @@
 """A dataset that may hold ids: the text behind it, and its ids once the vocabulary has grown."""
 
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 import torch
@@ -17,16 +19,14 @@ from ..planning.plan import Plan
 from ..report.results import Report
 from ..tokenizer.edit import keeping_settings, rewound
 from ..tokenizer.view import TokenizerView
-from .datasets import formatted_like, is_stream, table_of
+from .age import gets_new_ids, may_hide_loss, spells_new_tokens
+from .datasets import EXTEND_FIRST, formatted_like, is_stream, table_of
 from .proof import fed_columns, find_retokenizer
 from .retokenizer import FunctionRetokenizer, Retokenizer
 from .stored_ids import StoredIds
 
 HEAD_EXAMPLES = 1000
 NONE = np.zeros(0, int)
-EXTEND_FIRST = (
-    "Extend before you tokenize:\n    from vocab_extender import extend\n    extend(raw_dataset, tokenizer, model)"
-)
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,10 @@ class Setting:
     options: Options
     preprocess: Preprocess | None
     audit_only: bool
+    follows_extend: bool = False
+    """Whether the tokens were chosen before, so that a set without text is no obstacle."""
+    explains_loss: Callable[[], bool] = bool
+    """Whether the other splits of that job's dataset are known to lose text still."""
 
 
 class TokenizedSet:
@@ -61,7 +65,8 @@ class TokenizedSet:
         self._retokenizer: Retokenizer | None = None
         self._changed = np.zeros(0, bool)
         has_text = raw is not None or self._split.text_columns
-        self.corpus = Corpus(self._split, self.choose_columns(self._split)) if has_text else None
+        columns = self.choose_columns(self._split) if has_text else []
+        self.corpus = Corpus(self._split, columns) if columns else None
 
     @property
     def holds_unk(self) -> bool:
@@ -91,6 +96,8 @@ class TokenizedSet:
             ):  # It matters only if there is something to add, and `prove` says so then.
                 if columns := list(self._find(NONE).columns):
                     return columns
+            if self.setting.follows_extend and self.raw is None and not self.lazy:
+                return []  # Such as the ids of questions, which a script keeps beside the windows of their contexts.
         elif isinstance(self.dataset, Dataset) and self.dataset.format["type"] == "custom":
             transform = self.dataset.format["format_kwargs"]["transform"]
             with keeping_settings(self.setting.view.backend), torch.random.fork_rng(devices=[]):
@@ -109,26 +116,15 @@ class TokenizedSet:
         if self.stored is None:
             return
         options = self.setting.options
-        if self.corpus is None:
-            if plan.edit and not self.lazy and (self.holds_unk or options.changes_clean_text):
-                raise self.no_text()
+        if self.corpus is None and plan.edit and not self.lazy and (self.holds_unk or options.changes_clean_text):
+            raise self.no_text()
+        if self.check_age() or self.corpus is None:
             return
         size = len(self.stored.dataset)
-        if (older := self._find_before_extension(NONE)) is not None:
-            self._retokenizer, self._changed = older, np.ones(size, bool)
-            return
-        if self.is_train and self.first_id_it_lacks() is not None:
-            try:
-                self._find_as_it_is(NONE)
-            except VocabExtenderError:
-                warn(
-                    f"{self.name} holds none of the ids of the tokenizer's last extension. If it was tokenized before "
-                    "that, tokenize it again."
-                )
         if not plan.edit:
             if self.holds_unk and not self._explains_unk(report):
                 self._find(NONE)  # The UNKs are from other text, unless this works.
-                self._warn_of_unk()
+                self.check_unk(report)
             return
         lossy = np.zeros(size, bool)
         if isinstance(self._split.dataset, Dataset):
@@ -146,23 +142,54 @@ class TokenizedSet:
                 if not self.lazy:
                     raise
 
+    def check_age(self) -> bool:
+        """Refuse ids from before an earlier extension, unless they can be rebuilt. Returns whether they will be."""
+        stored, view = self.stored, self.setting.view
+        if stored is None or (first := self.first_id_it_lacks()) is None:
+            return False
+        if self._split.text_columns and not self.lazy and (older := self._find_before_extension(NONE)) is not None:
+            self._retokenizer, self._changed = older, np.ones(len(stored.dataset), bool)
+            return True
+        if self.corpus is not None:
+            with suppress(VocabExtenderError):
+                self._find_as_it_is(NONE)
+                return False
+            if self.raw is not None and not gets_new_ids(view, self._texts(), first):
+                return False
+        hides_loss = may_hide_loss(stored, view, first) and (self.is_train or not self.setting.explains_loss())
+        if hides_loss or spells_new_tokens(stored, view, first):
+            raise VocabExtenderError(
+                f"{self.name} holds none of the new ids, so it seems to have been tokenized before the extension, and "
+                "it cannot be rebuilt. Tokenize it after the extension, with load_from_cache_file=False, or keep its "
+                "text columns and pass the function that you gave to dataset.map as VocabExtender(preprocess=...)."
+            )
+        return False
+
+    def renewed(self, vocabulary: str) -> TextData:
+        """The dataset with the examples encoded again that `prove` or `check_age` found stale."""
+        if self._retokenizer is None:
+            return self.dataset
+        return self._like_the_original(self._retokenizer.rebuild(self._changed, vocabulary), self._retokenizer)
+
     def rebuilt(self, plan: Plan, vocabulary: str) -> TextData:
         """The dataset with fresh ids. The tokenizer must be extended by now."""
         if self.stored is not None and self.lazy and plan.edit:
             return self._rebuilt_lazily(plan)
-        if self._retokenizer is None:
-            return self.dataset
+        if self._retokenizer is None or not self.is_train:
+            return self.renewed(vocabulary)
         result = self._retokenizer.rebuild(self._changed, vocabulary)
-        if self.is_train:
-            self._check_new_ids(result, plan)
+        self._check_new_ids(result, plan)
+        return self._like_the_original(result, self._retokenizer)
+
+    def _like_the_original(self, result: Dataset, retokenizer: Retokenizer) -> TextData:
         if not isinstance(self.dataset, Dataset):
-            renewed = result.select_columns(self._retokenizer.outputs)
+            renewed = result.select_columns(retokenizer.outputs)
             return [{**example, **new} for example, new in zip(iterate(self.dataset), renewed, strict=True)]
         return formatted_like(self.dataset, result)
 
     def first_id_it_lacks(self) -> int | None:
         """Where the earlier extensions begin that left no trace in the stored ids, which may predate them."""
-        if self.stored is None or self.lazy:
+        if self.stored is None or (self.lazy and len(self.stored.dataset) == HEAD_EXAMPLES and not self.holds_unk):
             return None
         firsts = (entry.tokens[0].id for entry in self.setting.view.rounds if entry.tokens)
         return next((first for first in firsts if first > self.stored.highest), None)
@@ -172,7 +199,7 @@ class TokenizedSet:
 
     def _find_before_extension(self, lossy: np.ndarray) -> Retokenizer | None:
         """A second Trainer, as in a seed loop or a notebook cell that is run again, gets the first one's stale ids."""
-        if (first := self.first_id_it_lacks()) is not None:
+        if not self.lazy and (first := self.first_id_it_lacks()) is not None:
             with rewound(self.setting.view.backend, first), suppress(VocabExtenderError):
                 return self._find_as_it_is(lossy)
         return None
@@ -208,7 +235,14 @@ class TokenizedSet:
             and self.raw is None
         ):
             return self.dataset.map(self._retokenizer.encode, batched=True)
-        if self.is_train and ((self.holds_unk and not plan.after.num_rows_with_loss) or self.setting.options.compress):
+        view, first = TokenizerView(self.setting.view.tokenizer), plan.new_tokens[0].id if plan.new_tokens else 1 << 31
+        unexplained = self.holds_unk and not plan.after.num_rows_with_loss
+        texts = islice(self._texts(), len(now))
+        if (
+            (self.is_train and unexplained)
+            or spells_new_tokens(self.stored, view, first)
+            or (self.holds_unk and gets_new_ids(view, texts, first))
+        ):
             raise VocabExtenderError(
                 f"{self.name} is a {type(self.dataset).__name__} whose ids were made beforehand, and cannot be "
                 f"rebuilt. Use a datasets.Dataset. Or else: {EXTEND_FIRST}"
@@ -220,11 +254,18 @@ class TokenizedSet:
             )
         return self.dataset
 
+    def _texts(self) -> Iterator[str]:
+        for batch in self.corpus.batches() if self.corpus else ():
+            for cells in batch.columns.values():
+                yield from cells.texts.to_pylist()
+
     def _explains_unk(self, report: Report) -> bool:
         spelt = any(finding.code == "unk_marker" for finding in report.findings)
         return bool(report.num_rows_with_loss or spelt or self.setting.options.max_rows)
 
-    def _warn_of_unk(self) -> None:
+    def check_unk(self, report: Report) -> None:
+        if self._explains_unk(report):
+            return
         warn(
             f"{self.name} holds UNK ids that do not come from the audited text, but from a template or another "
             "column. Name that text in tokens=, or the column in columns=."
@@ -234,8 +275,8 @@ class TokenizedSet:
         examples = np.flatnonzero(self._changed) if len(result) == len(self._changed) else np.arange(len(result))
         renewed = StoredIds(result.select(examples, keep_in_memory=True), self.setting.view)
         if not any(token.count for token in plan.new_tokens) or renewed.highest >= plan.new_tokens[0].id:
-            if renewed.has_unk.any() and not self._explains_unk(plan.after):
-                self._warn_of_unk()
+            if renewed.has_unk.any():
+                self.check_unk(plan.after)
             return
         problem = f"No new token appears in {self.name} after encoding it again"
         preprocess = self.setting.preprocess

@@ -1,0 +1,117 @@
+"""A Trainer's datasets: those that it holds, and those that `evaluate` and `predict` are given later."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from datasets import Dataset
+from transformers import Trainer
+
+from .._compat import fingerprint_of, wrap_method
+from ..config import AnyTokenizer, Options, Preprocess, TextData
+from ..corpus.split import splits_of, train_split
+from ..errors import VocabExtenderError
+from ..retokenize.tokenized_set import Setting, TokenizedSet
+from ..tokenizer.view import TokenizerView
+from ..undo import Undo
+from .sentence_transformers import SentenceSet
+from .trl import RewardSet, SftSet, TrlSet
+
+SET_KINDS: dict[str, Callable[..., TokenizedSet]] = {
+    "SFTTrainer": SftSet,
+    "RewardTrainer": RewardSet,
+    **dict.fromkeys(("DPOTrainer", "KTOTrainer", "GRPOTrainer", "RLOOTrainer"), TrlSet),
+    **dict.fromkeys(("SentenceTransformerTrainer", "CrossEncoderTrainer", "SparseEncoderTrainer"), SentenceSet),
+}
+"""The trainers that tokenize by themselves, by class name, since their libraries may not be installed."""
+
+
+def kind_of(trainer: Trainer) -> Callable[..., TokenizedSet]:
+    kinds = (partial(SET_KINDS[c.__name__], trainer) for c in type(trainer).__mro__ if c.__name__ in SET_KINDS)
+    return next(kinds, TokenizedSet)
+
+
+def tokenizer_of(trainer: Trainer) -> AnyTokenizer:
+    tokenizer: Any = trainer.processing_class
+    tokenizer = getattr(trainer.data_collator, "tokenizer", None) if tokenizer is None else tokenizer
+    if not hasattr(tokenizer, "save_pretrained"):
+        raise VocabExtenderError(
+            "The Trainer has no transformers tokenizer to extend. Pass Trainer(processing_class=tokenizer), and wrap "
+            "a bare one with PreTrainedTokenizerFast(tokenizer_object=tokenizer)."
+        )
+    return tokenizer
+
+
+def own_sets(trainer: Trainer, raw: Any, raw_eval: Any, setting: Setting) -> dict[str, TokenizedSet]:
+    """The sets under `train`, `eval` or `eval_<name>`. `raw` and `raw_eval` are the text behind them, if any."""
+    kind, held = kind_of(trainer), trainer.eval_dataset
+    if splits_of(trainer.train_dataset) is not None and getattr(kind, "func", None) is not SentenceSet:
+        raise VocabExtenderError("train_dataset is a dict of splits. Pass one of them, such as dataset['train'].")
+    if raw_eval is not None and (held is None or isinstance(held, Mapping) != isinstance(raw_eval, Mapping)):
+        raise VocabExtenderError(
+            "VocabExtender(eval_dataset=...) is the text behind the Trainer's eval_dataset, so it must have the "
+            "same form: one dataset, or a dict with the same names."
+        )
+    evals: dict[str, tuple[str, Any, Any]] = {"eval": ("eval_dataset", held, raw_eval)}
+    if isinstance(held, Mapping):
+        evals = {f"eval_{n}": (f"eval_dataset[{n!r}]", item, (raw_eval or {}).get(n)) for n, item in held.items()}
+    sets = {key: entry for key, entry in evals.items() if _has_examples(entry[1])}
+    if trainer.train_dataset is not None:
+        sets = {"train": ("train_dataset", trainer.train_dataset, None if raw is None else train_split(raw))} | sets
+    return {key: kind(*entry, setting) for key, entry in sets.items()}
+
+
+def replace_sets(trainer: Trainer, fresh: Mapping[str, TextData], undo: Undo) -> None:
+    """`fresh` holds those of `own_sets` that were rebuilt."""
+    if "train" in fresh:
+        undo.set(trainer, "train_dataset", fresh["train"])
+    if fresh.keys() - {"train"}:
+        held: Any = trainer.eval_dataset
+        evals = fresh["eval"] if "eval" in fresh else type(held)({n: fresh.get(f"eval_{n}", held[n]) for n in held})
+        undo.set(trainer, "eval_dataset", evals)
+
+
+@dataclass
+class LaterSets:
+    """Renews or refuses stale ids on their way into `evaluate` and `predict`."""
+
+    trainer: Trainer
+    preprocess: Preprocess | None
+    explains_loss: Callable[[], bool]
+    known: dict[str, TextData]
+    """The fresh form of each `Dataset` that has been looked at, by its fingerprint."""
+
+    def watch(self, undo: Undo) -> None:
+        for method, keyword in ("evaluate", "eval_dataset"), ("predict", "test_dataset"):
+            wrap_method(self.trainer, method, partial(self._call, keyword), undo)
+
+    def _call(self, keyword: str, method: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+        if args:
+            args = (self._fresh(keyword, args[0]), *args[1:])
+        elif keyword in kwargs:
+            kwargs[keyword] = self._fresh(keyword, kwargs[keyword])
+        return method(*args, **kwargs)
+
+    def _fresh(self, name: str, dataset: Any) -> Any:
+        if isinstance(dataset, Mapping):
+            return type(dataset)({key: self._fresh(name, item) for key, item in dataset.items()})  # type: ignore[call-arg]
+        if not _has_examples(dataset):
+            return dataset
+        key = fingerprint_of(dataset) if isinstance(dataset, Dataset) else None
+        if key in self.known:
+            return self.known[key]
+        view = TokenizerView(tokenizer_of(self.trainer))
+        setting = Setting(view, Options(max_rows=1000), self.preprocess, True, True, self.explains_loss)
+        found = kind_of(self.trainer)(name, dataset, None, setting)
+        fresh = found.renewed(view.fingerprint) if found.check_age() else dataset
+        if key is not None:
+            self.known |= dict.fromkeys((key, fingerprint_of(fresh)), fresh)
+        return fresh
+
+
+def _has_examples(dataset: Any) -> bool:
+    """A string names one of the Trainer's own sets, or stands in for none."""
+    return (
+        dataset is not None and not isinstance(dataset, str) and (not hasattr(dataset, "__len__") or len(dataset) > 0)
+    )

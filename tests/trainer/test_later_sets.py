@@ -1,0 +1,72 @@
+"""Sets that are given to `evaluate` and `predict`, and Trainers that have nothing else."""
+
+import numpy as np
+import pytest
+from datasets import Dataset
+from helpers import CLEAN, LOSSY, VARIANTS, make_model, make_tokenizer, make_trainer, snapshot
+
+from vocab_extender import VocabExtender, VocabExtenderError, extend
+
+RAW = Dataset.from_dict({"text": (LOSSY + CLEAN) * 2})
+
+
+def encode(tokenizer, raw=RAW, prefix="", **settings):
+    return raw.map(lambda batch: tokenizer([prefix + text for text in batch["text"]]), batched=True, **settings)
+
+
+@pytest.mark.parametrize("variant", [variant for variant in VARIANTS if variant != "fallback"])
+@pytest.mark.parametrize("options", [{}, {"compress": 3}])
+@pytest.mark.filterwarnings("ignore:compress=")
+def test_a_stale_set_with_text_scores_as_a_fresh_one(variant, options, tmp_path):
+    tokenizer, test = make_tokenizer(variant), Dataset.from_dict({"text": [*LOSSY[::-1], "ø the dog"]})
+    stale = encode(tokenizer, test)
+    trainer = make_trainer(tmp_path, tokenizer, make_model(tokenizer), encode(tokenizer), VocabExtender(**options))
+    fresh = encode(tokenizer, test)
+    assert stale[:] != fresh[:]
+    np.testing.assert_array_equal(trainer.predict(stale).predictions, trainer.predict(fresh).predictions)
+    assert trainer.evaluate(eval_dataset={"a": stale.to_list()})["eval_a_loss"] == trainer.evaluate(fresh)["eval_loss"]
+
+
+@pytest.mark.parametrize(
+    ("variant", "texts", "options"),
+    [("bpe", LOSSY, {}), ("dropping", LOSSY, {}), ("fallback", ["the zorb"], {"tokens": "zorb"})],
+)
+def test_a_stale_set_without_text_is_refused_and_a_fresh_one_is_scored(variant, texts, options, tmp_path):
+    tokenizer, test = make_tokenizer(variant), Dataset.from_dict({"text": texts})
+    stale = encode(tokenizer, test, remove_columns="text")
+    trainer = make_trainer(tmp_path, tokenizer, make_model(tokenizer), encode(tokenizer), VocabExtender(**options))
+    with pytest.raises(VocabExtenderError, match="tokenized before the extension"):
+        trainer.predict(stale)
+    assert len(trainer.predict(encode(tokenizer, test, remove_columns="text")).predictions) == len(texts)
+
+
+def test_sets_that_have_no_use_for_the_new_tokens_are_scored(tmp_path):
+    tokenizer = make_tokenizer("bpe")
+    clean = encode(tokenizer, Dataset.from_dict({"text": CLEAN}), remove_columns="text")
+    unseen = encode(tokenizer, Dataset.from_dict({"text": ["a ø"]}))
+    trainer = make_trainer(tmp_path, tokenizer, make_model(tokenizer), encode(tokenizer), VocabExtender())
+    assert [len(trainer.predict(dataset).predictions) for dataset in (clean, unseen)] == [4, 1]
+
+
+def test_a_later_set_is_rebuilt_with_the_users_function(tmp_path):
+    tokenizer = make_tokenizer("bpe")
+    train, stale = (encode(tokenizer, raw, "the ") for raw in (RAW, RAW.select([0, 1])))
+    callback = VocabExtender(preprocess=lambda batch: tokenizer(["the " + text for text in batch["text"]]))
+    trainer = make_trainer(tmp_path, tokenizer, make_model(tokenizer), train, callback)
+    fresh = encode(tokenizer, RAW.select([0, 1]), "the ")
+    assert trainer.evaluate(stale)["eval_loss"] == trainer.evaluate(fresh)["eval_loss"]
+
+
+def test_a_trainer_without_a_train_set_is_audited_and_learns_nothing(tokenizer, tmp_path):
+    before, callback = snapshot(tokenizer), VocabExtender(compress=5)
+    trainer = make_trainer(tmp_path, tokenizer, make_model(tokenizer), None, callback, eval_dataset=encode(tokenizer))
+    assert np.isfinite(trainer.evaluate()["eval_loss"]) and snapshot(tokenizer) == before
+    assert trainer.state.log_history[-1]["vocab/eval_row_coverage_before"] == 0.5
+    assert (tmp_path / "vocab_report.html").exists()
+
+
+def test_a_trainer_with_no_sets_renews_what_it_predicts_on(tokenizer, tmp_path):
+    model, stale = make_model(tokenizer), encode(tokenizer)
+    extend(RAW, tokenizer, model)
+    trainer = make_trainer(tmp_path, tokenizer, model, None, VocabExtender())
+    np.testing.assert_array_equal(trainer.predict(stale).predictions, trainer.predict(encode(tokenizer)).predictions)

@@ -1,0 +1,84 @@
+"""sentence-transformers and SetFit."""
+
+import sys
+
+import numpy as np
+import pytest
+import transformers
+from datasets import Dataset
+from helpers import CLEAN, LOSSY, make_args, make_tokenizer
+
+from vocab_extender import VocabExtender, extend
+from vocab_extender.cli.app import main
+
+st = pytest.importorskip("sentence_transformers")
+pytestmark = pytest.mark.slow
+PAIRS = Dataset.from_dict({"a": CLEAN, "b": LOSSY, "label": [0.0, 1.0] * 2})
+KINDS = ["SentenceTransformer", "CrossEncoder"]
+
+
+def load(kind, folder):
+    if not folder.exists():
+        tokenizer = make_tokenizer("wordpiece")
+        sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+        config = transformers.BertConfig(vocab_size=len(tokenizer), num_labels=1, initializer_range=0.5, **sizes)
+        model = (transformers.BertModel if kind == KINDS[0] else transformers.BertForSequenceClassification)(config)
+        for part in model, tokenizer:
+            part.save_pretrained(folder / "plain")
+        getattr(st, kind)(str(folder / "plain")).save_pretrained(str(folder))
+    return getattr(st, kind)(str(folder), device="cpu")
+
+
+def outputs(model):
+    """For two texts that are both UNK to the stock tokenizer."""
+    return model.encode(["ñ", "🦊"]) if hasattr(model, "encode") else model.predict([("a", "ñ"), ("a", "🦊")])
+
+
+def assert_tells_them_apart_after_loading(model, kind, folder):
+    model.save_pretrained(str(folder))
+    assert not np.allclose(*outputs(model))
+    np.testing.assert_allclose(outputs(load(kind, folder)), outputs(model), atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_extend_takes_the_whole_model(kind, tmp_path):
+    model = load(kind, tmp_path / "base")
+    assert np.allclose(*outputs(model))
+    extend(LOSSY, model.tokenizer, model)
+    assert_tells_them_apart_after_loading(model, kind, tmp_path / "out")
+
+
+@pytest.mark.parametrize(("kind", "way"), [(KINDS[1], "plain"), *((KINDS[0], w) for w in ("plain", "dict", "init"))])
+def test_the_callback_trains_the_new_rows(kind, way, tmp_path):
+    model = load(kind, tmp_path / "base")
+    source = {"model_init": lambda: load(kind, tmp_path / "base")} if way == "init" else {"model": model}
+    data = {"x": PAIRS.select([0, 1]), "y": PAIRS.select([2, 3]).rename_column("b", "c")} if way == "dict" else PAIRS
+    args = make_args(tmp_path / "run", getattr(st, f"{kind}TrainingArguments"))
+    trainer = getattr(st, f"{kind}Trainer")(**source, args=args, train_dataset=data, callbacks=[VocabExtender()])
+    index = trainer.model.tokenizer.get_vocab()["ñ"]
+    start = trainer.model.transformers_model.get_input_embeddings().weight[index].clone()
+    trainer.train()
+    assert (trainer.model.transformers_model.get_input_embeddings().weight[index] != start).any()
+    assert_tells_them_apart_after_loading(trainer.model, kind, tmp_path / "out")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_command_writes_a_folder_that_loads_as_the_same_kind(kind, tmp_path, monkeypatch):
+    old = load(kind, tmp_path / "base")
+    (tmp_path / "data.txt").write_text("\n".join(LOSSY), "utf-8")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["vocab-extender", "extend", "data.txt", "--model", "base", "--output", "out"])
+    with pytest.raises(SystemExit, match="0"):
+        main()
+    new = load(kind, tmp_path / "out")
+    assert list(map(type, new.modules())) == list(map(type, old.modules())) and not np.allclose(*outputs(new))
+
+
+def test_setfit_learns_from_text_that_was_lost(tmp_path):
+    setfit = pytest.importorskip("setfit")
+    load(KINDS[0], tmp_path / "base")
+    model = setfit.SetFitModel.from_pretrained(str(tmp_path / "base"))
+    extend(["ñ", "🦊"], model.model_body.tokenizer, model)
+    model.fit(["ñ", "🦊"] * 4, [0, 1] * 4, num_epochs=1)
+    assert model.predict(["ñ", "🦊"]).tolist() == [0, 1]
