@@ -108,9 +108,11 @@ def test_rows_that_are_made_trainable_later_are_as_peft_makes_them():
 
 
 def test_trl_prepares_text_as_its_trainer_did(tmp_path):
-    from trl import SFTConfig, SFTTrainer
+    trl = pytest.importorskip("trl")
 
-    tokenizer, args = make_tokenizer("bpe"), make_args(tmp_path, SFTConfig, bf16=False)
-    trainer = SFTTrainer(make_model(tokenizer), args, None, DATA, None, tokenizer, formatting_func=lambda _: "the dog")
+    tokenizer, args = make_tokenizer("bpe"), make_args(tmp_path, trl.SFTConfig, bf16=False)
+    trainer = trl.SFTTrainer(
+        make_model(tokenizer), args, None, DATA, None, tokenizer, formatting_func=lambda _: "the dog"
+    )
     assert _compat.formatting_func_of(trainer)({}) == "the dog"
     assert _compat.prepare_like_trl(trainer, DATA, args, "train", False)[:] == trainer.train_dataset[:]

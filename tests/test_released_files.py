@@ -7,7 +7,7 @@ import pytest
 import torch
 from datasets import Dataset
 from helpers import CLEAN, LOSSY, make_model, make_tokenizer, make_trainer, round_trip, snapshot
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from vocab_extender import VocabExtender, VocabExtenderError, extend
 
@@ -15,7 +15,7 @@ FILES = Path(__file__).parent / "released/format-1"
 
 
 def test_a_tokenizers_record_still_gives_a_model_its_rows_and_stops_a_second_run(family):
-    saved, model = AutoTokenizer.from_pretrained(FILES / family), make_model(make_tokenizer(family))
+    saved, model = PreTrainedTokenizerFast.from_pretrained(FILES / family), make_model(make_tokenizer(family))
     record = json.loads((FILES / family / "tokenizer_config.json").read_bytes())["vocab_extender"]
     before, old = snapshot(saved), model.get_input_embeddings().weight.detach().clone()
     assert not extend((LOSSY + CLEAN) * 3, saved, model, tokens=["zorb", "lazy dog"], compress=3).new_tokens
@@ -33,7 +33,7 @@ def test_a_models_record_still_protects_its_trained_rows():
     trained = model.lm_head.weight.clone()
     with pytest.raises(VocabExtenderError, match="would mean other tokens"):
         extend(["ø"], make_tokenizer("bpe"), model)
-    extend(["ø"], AutoTokenizer.from_pretrained(FILES / "checkpoint-2"), model)
+    extend(["ø"], PreTrainedTokenizerFast.from_pretrained(FILES / "checkpoint-2"), model)
     assert torch.equal(model.lm_head.weight[:-1], trained)
 
 

@@ -1,4 +1,4 @@
-# The memory-saving load leaves most ranks without weights, so launch with extend_then_launch.sh.
+# With fsdp_cpu_ram_efficient_loading, most ranks have no weights to extend. Launch with extend_then_launch.sh for that.
 compute_environment: LOCAL_MACHINE
 distributed_type: FSDP
 num_processes: 2
@@ -6,6 +6,6 @@ mixed_precision: bf16
 fsdp_config:
   fsdp_version: 2
   fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
-  fsdp_cpu_ram_efficient_loading: true
+  fsdp_cpu_ram_efficient_loading: false
   fsdp_reshard_after_forward: true
   fsdp_state_dict_type: FULL_STATE_DICT

@@ -69,6 +69,15 @@ def is_sharded(weight: torch.Tensor) -> bool:
     return hasattr(weight, "ds_id") or hasattr(weight, "placements")
 
 
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """Other processors emulate it, slowly."""
+    import torch
+
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
 def is_offloaded(layer: torch.nn.Module) -> bool:
     return getattr(getattr(layer, "_hf_hook", None), "offload", False)
 
@@ -190,6 +199,18 @@ def complete_row_wrapper() -> None:
 
     TrainableTokensWrapper.weight = property(weight)  # type: ignore[attr-defined]
     TrainableTokensWrapper.bias = property(lambda w: w.token_adapter.base_layer.bias)  # type: ignore[attr-defined]
+
+
+def show_ties_to_fsdp(trainer: Trainer, undo: Undo) -> None:
+    """accelerate shards tied layers together if their `weight` is one object. Under an adapter it is so only while off."""
+    wrap_method(trainer.accelerator, "prepare", partial(_with_rows_off, trainer), undo)
+
+
+def _with_rows_off(trainer: Any, prepare: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+    with Undo() as undo:
+        for layer in (module for module in trainer.model.modules() if hasattr(module, "token_adapter")):
+            undo.set(layer.token_adapter, "_disable_adapters", True)
+        return prepare(*args, **kwargs)
 
 
 def formatting_func_of(trainer: SFTTrainer) -> Callable[[dict], str] | None:

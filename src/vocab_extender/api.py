@@ -13,6 +13,7 @@ from .config import (
     AnyDataset,
     AnyModel,
     AnyTokenizer,
+    Init,
     Preprocess,
     Segmenter,
     Strings,
@@ -87,6 +88,8 @@ def propose(
     tokens: Strings = (),
     exclude: Strings = (),
     compress: int = 0,
+    special_tokens: Strings = (),
+    keep_marks: bool = False,
 ) -> Plan:
     """Choose the tokens that `extend` would add, as a plan to review, save and apply. Nothing changes.
 
@@ -103,6 +106,8 @@ def propose(
         tokens: Words to have as single tokens, lost or not.
         exclude: Characters or words that no new token may hold.
         compress: Learn up to this many more tokens that shorten the text.
+        special_tokens: Markers such as "<tool_call>" or a language code, which are never split or normalized.
+        keep_marks: Keep the text's accents and vowel signs, and keep them inside their words.
 
     >>> from transformers import AutoTokenizer
     >>> tokenizer = AutoTokenizer.from_pretrained("google-t5/t5-small")
@@ -128,6 +133,10 @@ def extend(
     tokens: Strings = (),
     exclude: Strings = (),
     compress: int = 0,
+    special_tokens: Strings = (),
+    keep_marks: bool = False,
+    init: Init | None = None,
+    pad_to_multiple_of: int | None = None,
 ) -> Extension:
     """Give the text that `tokenizer` destroys tokens, and give `model` rows for them, both in place.
 
@@ -145,6 +154,10 @@ def extend(
         tokens: Words to have as single tokens, lost or not.
         exclude: Characters or words that no new token may hold.
         compress: Learn up to this many more tokens that shorten the text.
+        special_tokens: Markers such as "<tool_call>" or a language code, which are never split or normalized.
+        keep_marks: Keep the text's accents and vowel signs, and keep them inside their words.
+        init: How new rows start: "mean" of their pieces, or "fitted" to the text. By default, a quick fit if it helps.
+        pad_to_multiple_of: Give the model's matrices a multiple of this many rows.
 
     >>> from transformers import AutoTokenizer
     >>> tokenizer = AutoTokenizer.from_pretrained("google-t5/t5-small")
@@ -175,6 +188,10 @@ def extend_and_tokenize(
     tokens: Strings = (),
     exclude: Strings = (),
     compress: int = 0,
+    special_tokens: Strings = (),
+    keep_marks: bool = False,
+    init: Init | None = None,
+    pad_to_multiple_of: int | None = None,
 ) -> AnyDataset:
     """Call `extend`, then return `dataset` tokenized, with its columns kept and no padding.
 
@@ -195,6 +212,10 @@ def extend_and_tokenize(
         tokens: Words to have as single tokens, lost or not.
         exclude: Characters or words that no new token may hold.
         compress: Learn up to this many more tokens that shorten the text.
+        special_tokens: Markers such as "<tool_call>" or a language code, which are never split or normalized.
+        keep_marks: Keep the text's accents and vowel signs, and keep them inside their words.
+        init: How new rows start: "mean" of their pieces, or "fitted" to the text. By default, a quick fit if it helps.
+        pad_to_multiple_of: Give the model's matrices a multiple of this many rows.
 
     >>> from datasets import Dataset
     >>> from transformers import AutoTokenizer

@@ -22,7 +22,17 @@ _CONTROL_NAMES = {"\t": "TAB", "\n": "LINE FEED", "\r": "CARRIAGE RETURN", "\x1b
 UNSPACED = regex.compile("[" + "".join(rf"\p{{Script={name}}}" for name in _UNSPACED_SCRIPTS.split()) + "]")
 """A character of a script that is written without spaces between words."""
 
+_IDEOGRAPHIC = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}]")
+_SPACED_WORD = regex.compile(rf"[\S--{UNSPACED.pattern}]+", regex.V1)
+_LETTER_OR_DIGIT = regex.compile(r"[\p{L}\p{N}]")
+
 REPLACEMENT = "\ufffd"
+
+
+def quarter_words(text: str) -> int:
+    """Words between spaces, times four. Without spaces, two Han or kana characters make a word, or four of other scripts."""
+    spaced = sum(_LETTER_OR_DIGIT.search(word) is not None for word in _SPACED_WORD.findall(text))
+    return 4 * spaced + (0 if text.isascii() else len(UNSPACED.findall(text)) + len(_IDEOGRAPHIC.findall(text)))
 
 
 @cache

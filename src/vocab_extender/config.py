@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from difflib import get_close_matches
 from functools import wraps
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeAlias, TypeVar
 
 from .errors import VocabExtenderError
 
@@ -23,13 +23,15 @@ TextData: TypeAlias = "AnyDataset | torch.utils.data.Dataset | Iterable[str | Ma
 AnyTokenizer: TypeAlias = "PreTrainedTokenizerBase | ProcessorMixin | Tokenizer | BaseTokenizer"
 AnyModel: TypeAlias = "PreTrainedModel | PeftModel"
 Strings = str | Iterable[str]
+Init = Literal["mean", "fitted"]
 Segmenter = Callable[[str], Iterable[str]]
 Preprocess = Callable[[Any], Mapping[str, Any]]
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-PLAN_OPTIONS = ("min_word_count", "max_words", "tokens", "exclude", "compress")
-"""The options that choose tokens. The others only say how to read the text."""
+PLAN_OPTIONS = ("min_word_count", "max_words", "tokens", "exclude", "compress", "special_tokens", "keep_marks")
+"""The options that choose tokens."""
+READING_OPTIONS = ("columns", "max_rows", "sample_size", "segmenter", "num_proc")
 
 
 @dataclass(frozen=True)
@@ -44,27 +46,41 @@ class Options:
     tokens: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     compress: int = 0
+    special_tokens: tuple[str, ...] = ()
+    keep_marks: bool = False
+    init: str | None = None
+    pad_to_multiple_of: int | None = None
 
     @property
     def changes_clean_text(self) -> bool:
-        return bool(self.tokens or self.compress)
+        return bool(self.tokens or self.compress or self.special_tokens or self.keep_marks)
 
 
 def options_in(arguments: Mapping[str, Any]) -> Options:
     """Pick the options out of a call's arguments, and check them."""
     values = {field.name: arguments[field.name] for field in fields(Options) if field.name in arguments}
-    values |= {name: _strings(name, values[name]) for name in ("tokens", "exclude") if name in values}
+    values |= {name: _strings(name, values[name]) for name in ("tokens", "exclude", "special_tokens") if name in values}
     if values.get("columns") is not None:
         values["columns"] = _strings("columns", values["columns"])
         if not values["columns"]:
             raise VocabExtenderError("columns is empty. Name at least one column, or leave it out.")
     options = Options(**values)
-    for name, least in ("max_rows", 1), ("sample_size", 1), ("num_proc", 1), ("max_words", 0):
+    for name, least in (
+        ("max_rows", 1),
+        ("sample_size", 1),
+        ("num_proc", 1),
+        ("pad_to_multiple_of", 1),
+        ("max_words", 0),
+    ):
         check_count(name, getattr(options, name), least, optional=True)
     check_count("min_word_count", options.min_word_count, 1)
     if "" in options.exclude:
         raise VocabExtenderError("exclude holds an empty string. Name a character or a word.")
     check_count("compress", options.compress, 0)
+    if options.init not in (None, "mean", "fitted"):
+        raise VocabExtenderError(f"init={options.init!r} is not known. Pass 'mean' or 'fitted', or leave it out.")
+    if not isinstance(options.keep_marks, bool):
+        raise VocabExtenderError(f"keep_marks must be True or False, not {options.keep_marks!r}.")
     if options.segmenter not in (None, "jieba", "cantonese") and not callable(options.segmenter):
         raise VocabExtenderError(
             f"segmenter={options.segmenter!r} is not known. Pass 'jieba', 'cantonese' or a function from text to words."

@@ -15,6 +15,7 @@ from .corpus.columns import columns_to_learn_from
 from .corpus.corpus import Corpus
 from .corpus.split import Split, splits_of, train_split
 from .errors import VocabExtenderError
+from .planning.learning_sample import sample_texts
 from .planning.plan import Plan
 from .planning.planner import leaving_free, make_plan, scan_again, still_to_do
 from .ranks import Ranks
@@ -25,7 +26,9 @@ from .tokenizer.view import TokenizerView
 from .undo import Undo, all_or_nothing
 
 if TYPE_CHECKING:
+    from .embeddings.edit import ModelEdit
     from .embeddings.matching import Vocabulary
+    from .embeddings.rows import Rows
 
 FIRST_EXAMPLES = 1000
 
@@ -72,6 +75,7 @@ class Job:
     def propose(self) -> Plan:
         corpus = self.validate()
         counts = self.audit(corpus)
+        self.texts = corpus and (lambda: sample_texts(corpus, counts)[0])
         subject = subject_of(self.view, corpus and corpus.split.dataset)
         return replace(self.plan(corpus, counts), subject=subject)
 
@@ -103,12 +107,18 @@ class Job:
                 "on tokenizer.backend_tokenizer."
             )
         if self.model is None:
+            if self.options.init == "fitted":
+                raise VocabExtenderError("init='fitted' fits a model's rows, and there is no model. Pass one.")
             return self.open_corpus()
         from .embeddings.edit import check_can_grow
         from .embeddings.matching import check_match
 
         vocabulary = self.vocabulary(self.view.rounds)
         check_match(self.model, vocabulary, final=False)
+        if self.options.init == "fitted":
+            from .fitting.tasks import Task
+
+            Task.of(self.model, self.view.wrapper)
         corpus = self.open_corpus()
         try:
             check_can_grow(self.model, vocabulary, vocabulary.size + 1)
@@ -151,14 +161,24 @@ class Job:
         """Do all the work that can fail, on the side. Returns the result, and the changes that make it true."""
         before, after = (replace(report, subject=plan.subject) for report in (plan.before, plan.after))
         extension = Extension(
-            plan.new_tokens, plan.skipped, before, after, tokenizer.new.fingerprint, subject=plan.subject
+            plan.new_tokens,
+            plan.skipped,
+            before,
+            after,
+            tokenizer.new.fingerprint,
+            compression_curve=plan.compression_curve,
+            subject=plan.subject,
         )
         if self.model is None:
             return extension, [tokenizer.commit]
         from .embeddings.edit import ModelEdit
 
         self.model_edit = model = ModelEdit(self.model, self.vocabulary(tokenizer.rounds))
-        return replace(extension, num_new_parameters=model.num_new_parameters), [tokenizer.commit, model.commit]
+        self.rows, start = self._fitted(model, tokenizer.new) if model.new_ids else (None, "")
+        if self.rows is not None:
+            model.start_from(self.rows)
+        extension = replace(extension, num_new_parameters=model.num_new_parameters, start=start)
+        return extension, [tokenizer.commit, model.commit]
 
     def commit(self, changes: list[Change], undo: Undo) -> None:
         for change in changes:
@@ -183,6 +203,12 @@ class Job:
         added, loaded = self.view.added_ids, repr(self.view.wrapper.init_kwargs)
         late = frozenset(index for text, index in added.items() if text not in loaded)
         return Vocabulary(rounds, self.view.size, frozenset(added.values()), end_id, late)
+
+    def _fitted(self, edit: "ModelEdit", view: TokenizerView) -> "tuple[Rows | None, str]":
+        """One rank fits for all, since two GPUs need not round alike."""
+        from .fitting.start import fitted_rows
+
+        return self.ranks.gather(None if self.ranks.rank else fitted_rows(edit, view, self.texts, self.options.init))[0]  # type: ignore[return-value]
 
     def _surely_grows(self, model: AnyModel, corpus: Corpus | None) -> bool:
         """Judged by the first examples, so that a model that cannot grow is refused without a long scan."""

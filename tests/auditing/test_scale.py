@@ -1,6 +1,7 @@
 """Batches, processes, streams, samples and limits."""
 
 import itertools
+from importlib.metadata import version
 
 import pytest
 from datasets import Dataset, Features, IterableDataset, Value, load_dataset, load_from_disk
@@ -116,8 +117,8 @@ def test_a_lone_surrogate_is_refused_by_its_row():
     texts = ["a"] * 50 + ["b\ud83d"]
     features = Features({"text": Value("string")})
     stream = IterableDataset.from_generator(lambda: ({"text": text} for text in texts), features)
-    for data in texts, stream:
-        with pytest.raises(VocabExtenderError, match=r"Row 50 .* U\+D83D"):
+    for data, row in (texts, "Row 50"), (stream, "A row" if version("datasets") < "4" else "Row 50"):
+        with pytest.raises(VocabExtenderError, match=rf"{row} .* U\+D83D"):
             audit(data, make_tokenizer("bpe"))
 
 

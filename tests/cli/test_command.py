@@ -103,11 +103,13 @@ def test_extend_writes_a_stock_folder_with_the_models_class_and_type(run):
     assert run("extend data.txt --model tok --output out --token zorb")[0] == 0
     tokenizer, model = (
         AutoTokenizer.from_pretrained("out"),
-        LlamaForSequenceClassification.from_pretrained("out"),
+        LlamaForSequenceClassification.from_pretrained("out", dtype="auto"),
     )
     assert [round_trip(tokenizer, text) for text in TEXTS] == TEXTS and tokenizer.tokenize("zorb") == ["▁zorb"]
     assert (model.dtype, model.config.vocab_size) == (torch.bfloat16, len(tokenizer))
-    assert torch.equal(model.score.weight, LlamaForSequenceClassification.from_pretrained("tok").score.weight)
+    assert torch.equal(
+        model.score.weight, LlamaForSequenceClassification.from_pretrained("tok", dtype="auto").score.weight
+    )
 
     assert run("extend data.txt --tokenizer tok --output out")[0] == 2
     assert run("extend missing.txt --tokenizer tok --output out --overwrite")[0] == 2

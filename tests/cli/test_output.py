@@ -35,6 +35,7 @@ def test_overwrite_replaces_our_files_and_leaves_the_rest(run):
     code, _, errors = run("extend tok/data.txt --tokenizer tok --output tok --overwrite")
     changed = {Path(name).name for name, content in files("tok").items() if before.get(name) != content}
     assert code == 0 and "lacks rows" in errors and before.keys() <= files("tok").keys()
+    changed -= {"special_tokens_map.json"}  # transformers 4 writes that too.
     assert changed == {"tokenizer.json", "tokenizer_config.json", "vocab_report.json", "vocab_report.html"}
     assert run("extend data.txt --model tok --output tok --overwrite --save-plan tok/plan.json")[0] == 0
     assert AutoModelForCausalLM.from_pretrained("tok").config.vocab_size == len(AutoTokenizer.from_pretrained("tok"))

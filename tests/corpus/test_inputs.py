@@ -5,7 +5,7 @@ import pytest
 from datasets import Dataset, DatasetDict, Features, IterableDatasetDict, Value
 from helpers import LOSSY, make_model, make_tokenizer, snapshot
 from tokenizers import SentencePieceBPETokenizer, Tokenizer, models
-from transformers import ByT5Tokenizer, CLIPImageProcessorPil, CLIPProcessor
+from transformers import ByT5Tokenizer, Wav2Vec2FeatureExtractor, Wav2Vec2Processor
 
 from vocab_extender import VocabExtenderError, audit, extend
 
@@ -145,7 +145,7 @@ def test_an_unusable_tokenizer_is_refused(other, says):
 
 
 def test_a_processors_tokenizer_is_extended(tokenizer):
-    extend(["ž"], CLIPProcessor(CLIPImageProcessorPil(), tokenizer))
+    extend(["ž"], Wav2Vec2Processor(Wav2Vec2FeatureExtractor(), tokenizer))
     assert tokenizer.tokenize("ž") == ["▁", "ž"]
 
 

@@ -18,7 +18,6 @@ from helpers import (
 from peft import AutoPeftModelForCausalLM, IA3Config, LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
-from trl import SFTConfig, SFTTrainer
 
 from vocab_extender import VocabExtender, VocabExtenderError, extend
 
@@ -181,9 +180,10 @@ SETS = {
 
 def sft(folder, tokenizer, model, data, callback=None, peft_config=None, formatting_func=None, **args):
     tokenizer.chat_template = "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
-    args = make_args(folder, SFTConfig, bf16=False, gradient_checkpointing=False, **args)
+    trl = pytest.importorskip("trl")
+    args = make_args(folder, trl.SFTConfig, bf16=False, gradient_checkpointing=False, **args)
     callbacks = [callback] if callback else None
-    return SFTTrainer(
+    return trl.SFTTrainer(
         model,
         args,
         None,
@@ -226,8 +226,9 @@ def test_lora_through_sft_on_smollm2_reloads_to_the_same_logits(tmp_path):
     tokenizer, model = load(SMOL), AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
     chat = [{"role": "user", "content": "去邊度"}, {"role": "assistant", "content": "我哋去演唱會"}]
     callback = VocabExtender(tokens="演唱會", compress=3)
-    args = make_args(tmp_path, SFTConfig, bf16=False, max_steps=2, per_device_train_batch_size=1)
-    trainer = SFTTrainer(
+    trl = pytest.importorskip("trl")
+    args = make_args(tmp_path, trl.SFTConfig, bf16=False, max_steps=2, per_device_train_batch_size=1)
+    trainer = trl.SFTTrainer(
         model,
         args,
         None,

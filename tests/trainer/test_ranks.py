@@ -47,3 +47,12 @@ def test_ranks_with_different_data_are_refused(run):
 
 def test_an_extended_model_shards_and_a_sharded_one_is_refused(run):
     assert all(seen["sharded_row_moved"] and "already sharded" in seen["sharded"] for seen in run[2])
+
+
+def test_fsdp2_trains_the_new_rows_and_resumes_from_a_sharded_checkpoint(tmp_path):
+    launch(Path(__file__).with_name("fsdp_script.py"), tmp_path)
+    first, second = (json.loads((tmp_path / f"rank{rank}.json").read_bytes()) for rank in (0, 1))
+    assert first == second and len(first) == 4
+    for name, (whole, resumed) in first.items():
+        assert whole == resumed and whole["sharded"] and whole["start"] not in whole["end"]
+        assert len(list((tmp_path / name / "checkpoint-2/pytorch_model_fsdp_0").glob("*.distcp"))) == 2

@@ -15,9 +15,10 @@ from .findings import Explainer
 from .fragmentation import WordCosts, measure
 from .lossy_examples import LossyText, examples_of, inspect, repair_curve
 from .plain_path import PlainPath
+from .sample import FEW_EXAMPLES
 from .token_counts import count_tokens
 
-WORD_EXAMPLES, WORD_CHARACTERS = 300, 2000  # What the figures on fragmentation are measured on.
+WORD_CHARACTERS = 2000  # Of each of the few examples that the figures on fragmentation are measured on.
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class _Part:
     num_tokens: int
     estimated: bool
     costs: WordCosts
+    few: list[str]
 
 
 def subject_of(view: TokenizerView, dataset: object) -> str:
@@ -108,7 +110,9 @@ class _Reporter:
             lost_words_truncated=counts.words_truncated,
             causes=by_count(counts.causes),
             examples=examples_of([item for texts, _ in groups for item in texts], self.plain),
-            findings=self.explainer.explain(counts, fragmentation, unread),
+            findings=self.explainer.explain(
+                counts, fragmentation, unread, [text for part in parts for text in part.few]
+            ),
             fragmentation=fragmentation,
             repair_curve=repair_curve(groups, list(lost)),
         )
@@ -126,14 +130,14 @@ def _readable_words(counts: ColumnCounts) -> dict[str, int]:
 
 def _part(totals: Counts, column: str, view: TokenizerView) -> _Part:
     sample, counts = totals.sample, totals.columns[column]
+    few = [item.text[:WORD_CHARACTERS] for item in sorted(sample.first(FEW_EXAMPLES)) if item.column == column]
     if sample.size is None:
         costs = sample.word_costs.get(column, WordCosts())
-        return _Part(counts, costs.tokens, False, costs)
+        return _Part(counts, costs.tokens, False, costs, few)
     texts = [item.text for item in sample.excerpts if item.column == column]
     estimated = sum(map(len, texts)) != counts.characters
     texts = texts or [item.text for item in sample.excerpts]  # A sparse column borrows the others' rate.
     num_tokens = round(
         count_tokens(view, texts, exact=not estimated) * counts.characters / max(sum(map(len, texts)), 1)
     )
-    few = [item.text[:WORD_CHARACTERS] for item in sample.first(WORD_EXAMPLES) if item.column == column]
-    return _Part(counts, max(num_tokens, counts.unk_tokens), estimated, measure(view, few))
+    return _Part(counts, max(num_tokens, counts.unk_tokens), estimated, measure(view, few), few)

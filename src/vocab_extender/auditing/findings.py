@@ -14,6 +14,7 @@ from ..characters import REPLACEMENT, describe, script_of
 from ..report.results import Finding, Fragmentation
 from ..tokenizer.view import TokenizerView
 from .counts import MAX_LOST_WORDS, ColumnCounts, by_count
+from .fragmentation import expected_saving
 
 DEFAULT_ALPHABET = 1000  # The `limit_alphabet` of the `tokenizers` wrappers' `train`.
 
@@ -34,13 +35,15 @@ class Explainer:
     def __init__(self, view: TokenizerView) -> None:
         self.view = view
 
-    def explain(self, counts: ColumnCounts, fragmentation: Fragmentation, unread: set[str]) -> tuple[Finding, ...]:
+    def explain(
+        self, counts: ColumnCounts, fragmentation: Fragmentation, unread: set[str], few: list[str]
+    ) -> tuple[Finding, ...]:
         found = [*self._losses(counts), *self._scripts(counts), *self._erased(counts), *self._damage(counts)]
         if not counts.causes and (fragmentation.byte_split_rate > 0.05 or fragmentation.tokens_per_word > 2):
             message = (
                 f"The text is whole, but cut finely: {fragmentation.tokens_per_word:.1f} tokens a word, "
                 f"and {fragmentation.byte_split_rate:.0%} of characters split into bytes. Extending with "
-                "compress=2000 learns tokens that shorten it."
+                f"compress=2000 should save about {expected_saving(self.view, few):.0%} of the tokens, or more."
             )
             found.append(("fragmented", message))
         if unread:

@@ -8,6 +8,7 @@ from itertools import accumulate, chain, groupby
 
 import numpy as np
 
+from ..characters import quarter_words
 from ..report.results import Fragmentation
 from ..tokenizer.view import TokenizerView
 
@@ -21,13 +22,13 @@ WINDOW, CONTEXT = 100_000, 2_000  # In characters. Tokenizing takes about a hund
 @dataclass
 class WordCosts:
     tokens: int = 0
-    words: int = 0
+    quarter_words: int = 0
     characters: int = 0
     split_characters: int = 0
     costs: Counter[str] = field(default_factory=Counter)
 
     def merge(self, other: "WordCosts", sign: int = 1) -> None:
-        for name in "tokens", "words", "characters", "split_characters":
+        for name in "tokens", "quarter_words", "characters", "split_characters":
             setattr(self, name, getattr(self, name) + sign * getattr(other, name))
         if sign > 0:
             self.costs.update(other.costs)
@@ -38,7 +39,7 @@ class WordCosts:
 
     def summary(self) -> Fragmentation:
         return Fragmentation(
-            tokens_per_word=self.tokens / max(self.words, 1),
+            tokens_per_word=self.tokens / max(self.quarter_words / 4, 1),
             byte_split_rate=self.split_characters / max(self.characters, 1),
             costliest_words=dict(heapq.nsmallest(SHOWN_WORDS, self.costs.items(), lambda i: (-i[1], i[0]))),
         )
@@ -61,6 +62,25 @@ def measure(view: TokenizerView, texts: Sequence[str]) -> WordCosts:
             goal = start + WINDOW - CONTEXT - left
             left += int(starts[(starts <= goal) & (starts > goal - CONTEXT)].max(initial=0)) or goal
     return total
+
+
+def expected_saving(view: TokenizerView, texts: Sequence[str]) -> float:
+    """About the least share of tokens that `compress=` saves. A pair's first use counts as no gain, as in unseen text."""
+    encodings = list(view.encode(view.encoder, texts))
+    ids = np.fromiter(chain.from_iterable(encoding.ids for encoding in encodings), np.int64)
+    words = np.fromiter(chain.from_iterable(encoding.word_ids for encoding in encodings), np.int64)
+    words += np.repeat(np.arange(len(encodings)), list(map(len, encodings))) << 32
+    total, saved = len(ids), 0
+    for _ in range(12):
+        pairs = np.where(words[:-1] == words[1:], ids[:-1] << 32 | ids[1:], -1 - np.arange(max(len(ids) - 1, 0)))
+        kinds, counts = np.unique(pairs, return_inverse=True, return_counts=True)[1:]
+        # Each pair that is commoner than its neighbours is merged at once.
+        ranks = np.pad(counts[kinds] * len(counts) + kinds, 1)
+        best = np.flatnonzero((counts[kinds] > 1) & (ranks[1:-1] > ranks[:-2]) & (ranks[1:-1] >= ranks[2:]))
+        saved += len(best) - len(np.unique(kinds[best]))
+        ids[best] = ids.max(initial=0) + 1 + kinds[best]
+        ids, words = np.delete(ids, best + 1), np.delete(words, best + 1)
+    return saved / max(total, 1)
 
 
 def _costs(view: TokenizerView, texts: Sequence[str]) -> tuple[WordCosts, np.ndarray]:
@@ -92,4 +112,4 @@ def _costs(view: TokenizerView, texts: Sequence[str]) -> tuple[WordCosts, np.nda
     if view.byte_level or view.family.byte_fallback:
         shared = np.unique(starts[1:][starts[1:] < ends[:-1]])
         split = sum(not joined[index].isascii() for index in shared.tolist())
-    return WordCosts(len(word_of), len(firsts), len(joined), split, costs), starts
+    return WordCosts(len(word_of), quarter_words(" ".join(texts)), len(joined), split, costs), starts

@@ -51,8 +51,7 @@ class Scanner:
     def add(self, batch: Batch) -> None:
         totals, sample = self.totals, self.totals.sample
         keys = example_keys(batch.start, batch.start + batch.num_examples)
-        if sample.size is not None:
-            sample.picked.offer(keys)
+        sample.picked.offer(keys)
         lossy_examples = np.zeros(batch.num_examples, bool)
         lossy_cells = {}
         for name, cells in batch.columns.items():
@@ -150,7 +149,6 @@ class Scanner:
         sample = self.totals.sample
         if sample.size is None:
             sample.word_costs.setdefault(name, WordCosts()).merge(measure(self.view, cells.texts.to_pylist()))
-            return
         picked = np.flatnonzero(keys <= sample.picked.limit)
         examples = cells.examples[picked]
         before = np.cumsum(lengths[picked]) - lengths[picked]

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from ..config import PLAN_OPTIONS, Options, TextData, options_in
+from ..config import READING_OPTIONS, Options, TextData, options_in
 from ..errors import VocabExtenderError
 
 UNDER_THE_GATE, BAD_INPUT = 1, 2
@@ -86,7 +86,7 @@ def audit(
 
     if output is not None:
         check_replaceable(output, _paths(data))
-    reading = {name: value for name, value in vars(options).items() if name not in PLAN_OPTIONS}
+    reading = {name: getattr(options, name) for name in READING_OPTIONS}
     with tempfile.TemporaryDirectory() as scratch:
         dataset = _load(context, scratch)
         tokenizers = {name: load_tokenizer(name) for name in tokenizer}
@@ -130,6 +130,12 @@ def extend(
     ] = None,
     plan: Annotated[Path | None, Option(help="Apply this saved plan, in place of choosing tokens.")] = None,
     compress: Annotated[int, Option(help="Learn this many tokens that shorten the text.")] = 0,
+    special_tokens: Annotated[
+        list[str] | None, Option("--special-token", help="A marker that is never split. Repeat for more.")
+    ] = None,
+    keep_marks: Annotated[bool, Option("--keep-marks", help="Keep accents and vowel signs in their words.")] = False,
+    init: Annotated[str | None, Option(help="How new rows start.", metavar="mean|fitted")] = None,
+    pad_to_multiple_of: Annotated[int | None, Option(help="Give the matrices a multiple of this many rows.")] = None,
     columns: Columns = None,
     split: Split = None,
     streaming: Streaming = False,
@@ -148,7 +154,7 @@ def extend(
         raise VocabExtenderError("Name what to extend, with --model or --tokenizer.")
     if output is None and save_plan is None and not dry_run:
         raise VocabExtenderError("Name the folder to write with --output, or pass --dry-run or --save-plan.")
-    if not (data or plan or tokens or tokens_file):
+    if not (data or plan or tokens or tokens_file or special_tokens):
         raise VocabExtenderError("There is nothing to add. Name DATA to learn from, --token, --tokens-file or --plan.")
     from ..job import Job
     from ..planning.plan import Plan

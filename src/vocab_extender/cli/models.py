@@ -33,7 +33,7 @@ def load_tokenizer(name: str) -> transformers.PreTrainedTokenizerBase:
 
 
 def load_model(name: str) -> "transformers.PreTrainedModel":
-    """The model with the class, head and type that it was saved with, on the GPU if there is one."""
+    """The model with the class, head and type that it was saved with, on the GPU if it fits there with room to run."""
     import torch
 
     try:
@@ -42,9 +42,7 @@ def load_model(name: str) -> "transformers.PreTrainedModel":
     except Exception as error:
         raise _cannot_load("model", name, error) from error
     if torch.cuda.is_available():
-        # Only these are computed on, and the rest of a large model might not fit.
-        for layer in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
-            layer.cuda()
+        model.to("cuda" if 2 * model.get_memory_footprint() < torch.cuda.mem_get_info()[0] else "cpu")
     return model
 
 

@@ -59,7 +59,7 @@ def python_batches(examples: Iterable[object], columns: Sequence[str] | None) ->
     found: dict[str, tuple[list[bytes], list[int]]] = defaultdict(lambda: ([], []))
     unread: set[str] = set()
     start = size = count = 0
-    for example in examples:
+    for example in _checked(examples):
         before = size
         for name, value in as_example(example, start + count).items():
             if columns is not None and name not in columns:
@@ -90,6 +90,13 @@ def python_batches(examples: Iterable[object], columns: Sequence[str] | None) ->
         yield _batch(start, count, found, unread)
 
 
+def _checked(examples: Iterable[object]) -> Iterator[object]:
+    try:
+        yield from examples
+    except UnicodeEncodeError as error:  # Some releases of `datasets` pass a stream through Arrow.
+        raise _surrogate("A row", error) from None
+
+
 def as_example(example: object, number: int) -> Mapping[str, Any]:
     if example is None or isinstance(example, str):
         return {TEXT: example}
@@ -113,10 +120,14 @@ def _utf8(text: str, example: int) -> bytes:
     try:
         return text.encode()
     except UnicodeEncodeError as error:
-        raise VocabExtenderError(
-            f"Row {example} holds the lone surrogate U+{ord(text[error.start]):04X}, which is not valid text. Read "
-            "the source again with its right encoding, or clean it with text.encode(errors='replace').decode()."
-        ) from None
+        raise _surrogate(f"Row {example}", error) from None
+
+
+def _surrogate(row: str, error: UnicodeEncodeError) -> VocabExtenderError:
+    return VocabExtenderError(
+        f"{row} holds the lone surrogate U+{ord(error.object[error.start]):04X}, which is not valid text. Read the "
+        "source again with its right encoding, or clean it with text.encode(errors='replace').decode()."
+    )
 
 
 def _check_size(example: int, size: int) -> None:

@@ -26,6 +26,7 @@ class ModelEdit:
     def __init__(self, model: AnyModel, vocabulary: Vocabulary, *, trains: bool = True) -> None:
         check_match(model, vocabulary, final=True)
         self.model, self.tokens, self.trains = model, tokens_of(vocabulary.rounds), trains
+        self.rounds = vocabulary.rounds
         missing = set(self.tokens[count_with_rows(model, vocabulary) :])
         pending = [part for entry in vocabulary.rounds if (part := [t for t in entry.tokens if t in missing])]
         self.layout = Layout([], [])
@@ -58,12 +59,15 @@ class ModelEdit:
                 if role in rows.values and rows.values[role].shape[1:] == data.shape[1:]:
                     data[[rows.ids[place] for place in places]] = rows.values[role][places].to(data)
 
-    def commit(self, undo: Undo) -> None:
+    def grow(self, undo: Undo) -> None:
         undo.remember(*self.model.modules(), *configs_of(self.model))
         for tensor, data in self.grown:
             replace_data(tensor, data, undo)
         for owner, name, value in self.layout.sizes:
             setattr(owner, name, value)
+
+    def commit(self, undo: Undo) -> None:
+        self.grow(undo)
         if self.tokens:
             setattr(self.model.config, KEY, model_record(self.tokens))
         if self.adapter:

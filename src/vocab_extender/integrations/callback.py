@@ -3,20 +3,39 @@
 from __future__ import annotations
 
 from os import PathLike
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from .._compat import calling_trainer
-from ..config import AnyModel, Preprocess, Segmenter, Strings, TextData, explains_unknown_options, options_in
+from ..config import (
+    AnyModel,
+    Init,
+    Preprocess,
+    Segmenter,
+    Strings,
+    TextData,
+    check_count,
+    explains_unknown_options,
+    options_in,
+)
 from ..embeddings.frozen import FROZEN, is_frozen
 from ..embeddings.layers import text_model
 from ..errors import VocabExtenderError
 from ..planning.plan import Plan
 from ..record import KEY, VERSION
 from ..report.results import Extension
+from .rows_only import HeldStep, check_rows_only
 from .trainer_job import TrainerJob
 from .trainer_sets import tokenizer_of
+
+
+class _Link(NamedTuple):
+    """What one Trainer's job left behind. `digest` and `ids` are of all the tokenizer's new tokens."""
+
+    extension: Extension | None
+    digest: str
+    ids: list[int]
 
 
 class VocabExtender(TrainerCallback):
@@ -40,6 +59,11 @@ class VocabExtender(TrainerCallback):
         tokens: Words to have as single tokens, lost or not.
         exclude: Characters or words that no new token may hold.
         compress: Learn up to this many more tokens that shorten the text.
+        special_tokens: Markers such as "<tool_call>" or a language code, which are never split or normalized.
+        keep_marks: Keep the text's accents and vowel signs, and keep them inside their words.
+        init: How new rows start: "mean" of their pieces, or "fitted" to the text. By default, a quick fit if it helps.
+        pad_to_multiple_of: Give the model's matrices a multiple of this many rows.
+        rows_only_steps: In this many first steps, only the new rows train.
 
     Attributes:
         extension: What was found and added, once the Trainer is built. None if there was no text to read.
@@ -64,8 +88,16 @@ class VocabExtender(TrainerCallback):
         tokens: Strings = (),
         exclude: Strings = (),
         compress: int = 0,
+        special_tokens: Strings = (),
+        keep_marks: bool = False,
+        init: Init | None = None,
+        pad_to_multiple_of: int | None = None,
+        rows_only_steps: int = 0,
     ) -> None:
         self._options = options_in(locals())
+        check_count("rows_only_steps", rows_only_steps, 0)
+        self._rows_only_steps = 0 if audit_only else rows_only_steps
+        self._held: HeldStep | None = None
         if preprocess is not None and not callable(preprocess):
             raise VocabExtenderError("preprocess must be the batched function that you give to dataset.map.")
         self.extension: Extension | None = None
@@ -88,13 +120,15 @@ class VocabExtender(TrainerCallback):
                 "This Trainer has two VocabExtender callbacks, and its checkpoints can follow only one. Give all the "
                 "options to one."
             )
+        if self._rows_only_steps:
+            check_rows_only(trainer)
         if not self._is_attached(trainer):
             parts = self._dataset, tokenizer_of(trainer), cast("AnyModel", trainer.model), self._options, self._plan
             job = TrainerJob(*parts, trainer=trainer, **self._settings)
             extension = job.run()
             self.extension = extension if extension.before.num_rows or extension.evals else None
             # The Trainer holds the link, so that a copy of it has its own and the callback keeps no model alive.
-            vars(trainer)[KEY] = {self: (self.extension, job.digest)}
+            vars(trainer)[KEY] = {self: _Link(self.extension, job.digest, job.ids)}
         if self not in trainer.callback_handler.callbacks:
             trainer.add_callback(self)
         return self
@@ -113,7 +147,7 @@ class VocabExtender(TrainerCallback):
                 "VocabExtender was added after the Trainer was built, so it has done nothing. Pass it in "
                 "Trainer(callbacks=[...]), or call VocabExtender().attach(trainer) in place of add_callback."
             )
-        extension, digest = vars(trainer)[KEY][self]
+        extension, digest, _ = vars(trainer)[KEY][self]
         if not self._audit_only:
             state.stateful_callbacks[KEY] = {"version": VERSION, "digest": digest}  # type: ignore[index,call-overload]
         if extension and extension.new_tokens and not self._audit_only and is_frozen(text_model(kwargs["model"])):
@@ -121,13 +155,27 @@ class VocabExtender(TrainerCallback):
         if state.global_step == 0:  # A resumed run has them in its history.
             self._log(trainer)
 
+    def on_pre_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        trainer = calling_trainer(self) if state.global_step < self._rows_only_steps else None
+        if trainer is not None and (ids := vars(trainer)[KEY][self].ids):
+            self._held = HeldStep(kwargs["model"], kwargs["optimizer"], ids)
+
+    def on_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if self._held is not None:
+            self._held.release()
+            self._held = None
+
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         trainer = calling_trainer(self)
         if trainer is not None and trainer.train_dataset is None and self._is_attached(trainer):
             self._log(trainer)
 
     def _log(self, trainer: Trainer) -> None:
-        if extension := vars(trainer)[KEY][self][0]:
+        if extension := vars(trainer)[KEY][self].extension:
             metrics = {
                 k: v for k, v in extension.metrics().items() if extension.before.num_rows or k.startswith("eval")
             }

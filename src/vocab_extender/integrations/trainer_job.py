@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from datasets import Dataset
 from transformers import Trainer
 from transformers.trainer_utils import number_of_arguments
 
-from .._compat import fingerprint_of
+from .._compat import fingerprint_of, show_ties_to_fsdp
 from ..auditing.counts import Counts
 from ..auditing.scan import scan
 from ..config import Options, Preprocess, TextData
@@ -22,12 +22,13 @@ from ..embeddings.edit import ModelEdit
 from ..embeddings.frozen import FROZEN, is_frozen
 from ..embeddings.layers import text_model
 from ..embeddings.matching import Vocabulary
+from ..embeddings.rows import Rows
 from ..errors import VocabExtenderError, warn
 from ..job import EARLIER, Change, Job
 from ..planning.plan import Plan
 from ..planning.planner import empty_plan, still_to_do
 from ..ranks import Ranks
-from ..record import digest_of, tokens_of
+from ..record import digest_of
 from ..report.private import save_beside_weights
 from ..report.results import Extension
 from ..report.summary import headline
@@ -49,22 +50,24 @@ class TrainerJob(Job):
     eval_dataset: "TextData | None"
     preprocess: Preprocess | None
     audit_only: bool
-    digest: str = ""  # Of all the tokenizer's new tokens, for the checkpoints.
+    digest: str = ""
+    ids: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.ranks = Ranks(self.trainer.accelerator.process_index, self.trainer.accelerator.num_processes)
         self.trains = self.trainer.train_dataset is not None
-        earlier = EARLIER.get(self.view.wrapper)
+        earlier = EARLIER.get(self.view.wrapper) if self.given_plan is None else None
         self.earlier = earlier if earlier and len(earlier.rounds) == len(self.view.rounds) else None
         self.explains_loss = partial(_lose_text, self.earlier.other_splits if self.earlier else [], self.tokenizer)
         if self.audit_only:
             self.model = self.given_plan = None
-        elif self.earlier and self.given_plan is None:
+            self.options = replace(self.options, init=None)
+        elif self.earlier:
             own, theirs = self.options, self.earlier.options
             self.options = replace(own, exclude=own.exclude or theirs.exclude, max_rows=own.max_rows or theirs.max_rows)
         if not self.trains:  # Test text must not shape the vocabulary.
-            self.options = replace(self.options, compress=0)
+            self.options = replace(self.options, compress=0, init=None)
 
     def open_corpus(self) -> Corpus | None:
         if self.trainer.model_wrapped is not self.trainer.model:
@@ -157,13 +160,15 @@ class TrainerJob(Job):
         must_train = self.trains and bool(extension.new_tokens or self.model_edit.new_ids)
         if must_train and is_frozen(self.model):
             raise VocabExtenderError(FROZEN)
-        self.digest = digest_of(tokens_of(tokenizer.rounds))
+        self.digest, self.ids = digest_of(self.model_edit.tokens), [token.id for token in self.model_edit.tokens]
         changes: list[Change] = [partial(guard_checkpoints, trainer, self.digest), partial(save_without_python, view)]
         changes += reference_changes(trainer, self.model_edit, vocabulary)
         changes.append(partial(_extend_own_tokenizer, trainer.model, vocabulary, self.applied_plan))
         if trainer.model_init is not None:
-            grown = partial(_grown_model, trainer.model_init, vocabulary, self.applied_plan)
+            grown = partial(_grown_model, trainer.model_init, vocabulary, self.applied_plan, self.rows)
             changes.append(lambda undo: undo.set(trainer, "model_init", grown))
+        if trainer.is_fsdp_enabled and self.model_edit.adapter:
+            changes.append(partial(show_ties_to_fsdp, trainer))
         if trainer.optimizer is not None:
             if must_train:
                 check_optimizer(trainer.optimizer, self.model)
@@ -186,12 +191,17 @@ def _lose_text(splits: list[TextData], tokenizer: Any) -> bool:
     )
 
 
-def _grown_model(make: Callable[..., Any], vocabulary: Vocabulary, plan: Plan, trial: object = None) -> Any:
+def _grown_model(
+    make: Callable[..., Any], vocabulary: Vocabulary, plan: Plan, rows: Rows | None, trial: object = None
+) -> Any:
     """`model_init` builds a fresh model for every `train()` and every trial of a search."""
     model = make(trial) if number_of_arguments(make) else make()
     with all_or_nothing() as undo:
         _extend_own_tokenizer(model, vocabulary, plan, undo)
-        ModelEdit(text_model(model), vocabulary).commit(undo)
+        edit = ModelEdit(text_model(model), vocabulary)
+        if rows is not None:
+            edit.start_from(rows)
+        edit.commit(undo)
     return model
 
 

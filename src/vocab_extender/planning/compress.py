@@ -19,6 +19,8 @@ from .learning_sample import count_words, encode_byte_level, encode_words
 from .merges import MIN_COUNT, learn_merges
 
 LONGEST = 32  # In old tokens.
+CHARACTERS_EACH, LEAST_CHARACTERS = 150, 500_000  # More text than this hardly changes what a budget saves.
+CURVE_POINTS = 40
 _BYTE_TOKEN = regex.compile(r"<0x..>")
 _SENTENCE_MARKS = regex.compile(r"[,.;:!?，。；：！？、]+")
 
@@ -28,20 +30,29 @@ Merge = tuple[tuple[str, ...], tuple[str, ...], int]
 
 def add_compressing(
     old: TokenizerView, editor: Editor, texts: Sequence[str], budget: int, share: float, excluded: Exclusions
-) -> None:
-    """Add up to `budget` tokens. `texts` are a `share` of the corpus."""
-    view = old.extended(editor.edit())
-    if not (words := count_words(view, texts)):
-        return
-    if isinstance(editor, BpeEditor):  # It takes the merges themselves, and the others take only their results.
-        _add_merges(view, editor, words, budget, share, excluded)
-    else:
-        _add_pieces(view, editor, words, budget, share, excluded)
+) -> tuple[tuple[int, float], ...]:
+    """Add up to `budget` tokens, and return the share of tokens that each smaller budget saves.
+
+    `texts` are a `share` of the corpus.
+    """
+    some = texts[:: max(sum(map(len, texts)) // max(CHARACTERS_EACH * budget, LEAST_CHARACTERS), 1)]
+    share *= max(sum(map(len, some)), 1) / max(sum(map(len, texts)), 1)
+    if not (words := count_words(old, some)):
+        return ()
+    # BPE takes the merges themselves, and the others take only their results.
+    start, add = len(editor.new), _add_merges if isinstance(editor, BpeEditor) else _add_pieces
+    tokens = add(old, editor, words, budget, share, excluded)  # type: ignore[arg-type]
+    gains = [draft.count * share * (len(draft.parts) - 1) for draft in list(editor.new.values())[start:]]
+    saved = np.cumsum(sorted(gains, reverse=True)) / tokens
+    steps = np.linspace(0, len(gains), CURVE_POINTS + 1).astype(int).tolist()
+    return tuple((step, round(float(saved[step - 1]), 4)) for step in dict.fromkeys(steps) if step)
 
 
 def _add_merges(
-    view: TokenizerView, editor: BpeEditor, words: dict[str, int], budget: int, share: float, excluded: Exclusions
-) -> None:
+    old: TokenizerView, editor: BpeEditor, words: dict[str, int], budget: int, share: float, excluded: Exclusions
+) -> int:
+    """Returns how many tokens the words took before."""
+    view = old.extended(editor.edit())
     family, vocab = view.family, editor.vocab()
     # Byte tokens cannot be joined. So a character that falls back to them is a token to come, or is left alone.
     characters: Counter[str] = Counter()
@@ -68,16 +79,21 @@ def _add_merges(
             _, character = waiting.pop()
             editor.add(character, round(characters[character] / share), view.fallback_tokens(character))
         if not count or len(editor.new) == limit:
-            return
+            break
         editor.add_merge(editor.join(left), editor.join(right), round(count / share))
+    return int(encoded[1] @ list(words.values())) + sum(
+        n * (len(view.fallback_tokens(c)) - 1) for c, n in characters.items()
+    )
 
 
 def _add_pieces(
     view: TokenizerView, editor: Editor, words: dict[str, int], budget: int, share: float, excluded: Exclusions
-) -> None:
+) -> int:
     """WordPiece and Unigram need no steps on the way to a piece. So choose from more, and keep what is used."""
     uses: Counter[tuple[str, ...]] = Counter()
-    merges = _merges(view, editor.vocab(), words, excluded, *encode_words(view.family.vocabulary, words))
+    before = _encode_with(editor, words, None)
+    used = set(np.unique(before[0]).tolist())
+    merges = _merges(view, editor.vocab(), words, excluded, *before)
     for left, right, count in islice(merges, 3 * budget):
         uses[left] -= count
         uses[right] -= count
@@ -87,7 +103,7 @@ def _add_pieces(
     for parts in sorted(useful, key=lambda parts: -uses[parts] * (len(parts) - 1))[: 2 * budget]:
         editor.add_word(parts, 0, eager=False)
     for keep in budget * 5 // 4, budget, budget:
-        ids, lengths = encode_words(editor.family.extended(view.added_ids, editor.edit()), words)
+        ids, lengths = _encode_with(editor, words, used)
         counts = np.bincount(ids, np.repeat(list(words.values()), lengths), editor.first_id + len(editor.new))
         learned = list(zip(editor.new, counts[editor.first_id :].tolist(), strict=True))[start:]
         learned.sort(key=lambda item: -item[1] * (len(editor.new[item[0]].parts) - 1))
@@ -95,6 +111,14 @@ def _add_pieces(
             editor.new[token].count = round(count / share)
             if rank >= keep or not count:
                 del editor.new[token]
+    return int(before[1] @ list(words.values()))
+
+
+def _encode_with(editor: Editor, words: dict[str, int], kept: set[int] | None) -> tuple[np.ndarray, np.ndarray]:
+    """The words in the editor's tokens. A large vocabulary is slow to build, so of its old ids only `kept` need be in it."""
+    vocabulary, ids = editor.trial_vocabulary(set("".join(words)), kept)
+    found, lengths = encode_words(vocabulary, words)
+    return (found if ids is None else np.array(ids, np.int32)[found]), lengths
 
 
 def _merges(

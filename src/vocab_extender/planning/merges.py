@@ -68,7 +68,9 @@ def _pairs_at(
     """The count, pair and ascending places of each pair that starts at these places, commonest first."""
     if not len(places):
         return
-    pairs = ids.take(places) * np.int64(MOST_IDS)  # In place from here on, since the first call is large.
+    pairs = np.multiply(
+        ids.take(places), MOST_IDS, dtype=np.int64
+    )  # In place from here on, since the first call is large.
     pairs += ids.take(after.take(places))
     pairs <<= PLACE_BITS
     pairs |= places

@@ -9,7 +9,17 @@ from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 
-from ..config import PLAN_OPTIONS, AnyModel, AnyTokenizer, Options, explains_unknown_options, options_in
+from ..config import (
+    PLAN_OPTIONS,
+    AnyModel,
+    AnyTokenizer,
+    Init,
+    Options,
+    Strings,
+    TextData,
+    explains_unknown_options,
+    options_in,
+)
 from ..errors import VocabExtenderError
 from ..record import check_version
 from ..report.private import without_private_text
@@ -27,7 +37,8 @@ class Plan(Printable):
         new_tokens: The tokens, in the order of their ids.
         skipped: What gets no token, and why.
         before: The audit of the text with the tokenizer as it is.
-        after: The audit of the text with the new tokens. The other attributes are private.
+        after: The audit of the text with the new tokens.
+        compression_curve: Pairs of a budget and the share of tokens that it saves. The other attributes are private.
     """
 
     new_tokens: tuple[NewToken, ...]
@@ -39,18 +50,35 @@ class Plan(Printable):
     old_digest: str
     edit: VocabularyEdit
     compressed: Mapping[str, int]
+    compression_curve: tuple[tuple[int, float], ...] = ()
 
     @explains_unknown_options
-    def apply(self, tokenizer: AnyTokenizer, model: AnyModel | None = None) -> Extension:
+    def apply(
+        self,
+        tokenizer: AnyTokenizer,
+        model: AnyModel | None = None,
+        *,
+        dataset: TextData | None = None,
+        columns: Strings | None = None,
+        max_rows: int | None = None,
+        init: Init | None = None,
+        pad_to_multiple_of: int | None = None,
+    ) -> Extension:
         """Add the tokens to `tokenizer`, and their rows to `model`, both in place.
 
         Args:
             tokenizer: The one that the plan was made for. If it has the tokens already, it is left alone.
             model: The model that reads the tokenizer's ids. It gets the rows that it lacks.
+            dataset: The text to fit the new rows to. The result's audits are then of this text.
+            columns: The column or columns to read. By default, the one that holds the model's text.
+            max_rows: Read only the first examples. A stream that never ends needs it.
+            init: "mean" of the pieces, or "fitted" to the text. By default, a quick fit if it helps.
+            pad_to_multiple_of: Give the model's matrices a multiple of this many rows.
         """
+        options = options_in(locals())
         from ..job import Job  # The job makes plans, so it cannot be imported above.
 
-        return Job(None, tokenizer, model, Options(), self).run()
+        return Job(dataset, tokenizer, model, options, self).run()
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the plan as JSON, without the examples and rare words that its audits quote.
@@ -89,6 +117,7 @@ class Plan(Printable):
             "skipped": tuple(Skipped(**item) for item in content["skipped"]),
             "before": report_from_dict(content["before"]),
             "after": report_from_dict(content["after"]),
+            "compression_curve": tuple(map(tuple, content.get("compression_curve", ()))),
             "options": options_in(content["options"]),
             "edit": VocabularyEdit(tuple(edit["tokens"]), tuple(edit["scores"]), merges, added),
         }

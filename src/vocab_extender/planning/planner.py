@@ -1,8 +1,10 @@
 """Choosing the new tokens, and checking them on a preview of the tokenizer."""
 
+import gc
 import hashlib
 from collections import Counter
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from itertools import chain
@@ -26,6 +28,18 @@ from .requested import add_requested, add_stranded
 from .stand_ins import new_tokens
 
 
+@contextmanager
+def without_collecting() -> Iterator[None]:
+    """A vocabulary is a million small objects without cycles, which the garbage collector would walk again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 def empty_plan(view: TokenizerView, counts: Counts, options: Options, skipped: Sequence[Skipped] = ()) -> Plan:
     report = report_of(counts, view)
     chosen_with = Options(**{name: getattr(options, name) for name in PLAN_OPTIONS})
@@ -34,6 +48,7 @@ def empty_plan(view: TokenizerView, counts: Counts, options: Options, skipped: S
     )
 
 
+@without_collecting()
 def make_plan(corpus: Corpus | None, view: TokenizerView, before: Counts, options: Options, ranks: Ranks) -> Plan:
     lost, excluded = before.total(), Exclusions(view, options.exclude)
     as_a_word = "It is excluded as a word. Its characters can still get tokens."
@@ -49,13 +64,14 @@ def make_plan(corpus: Corpus | None, view: TokenizerView, before: Counts, option
     sample = cache(lambda: sample_texts(corpus, before))  # It reads the data again, so only when needed.
     if requested := set(editor.new) - repair:
         _count_uses(view.extended(editor.edit()), editor, requested, *sample())
-    compressed = {}
+    compressed: dict[str, int] = {}
+    curve: tuple[tuple[int, float], ...] = ()
     if options.compress:
         texts, share = sample()
         digest = hashlib.sha256("\0".join(sorted(texts)).encode()).hexdigest()[:16]
         if (budget := options.compress - max((r.compressed.get(digest, 0) for r in view.rounds), default=0)) > 0:
             size = len(editor.new)
-            add_compressing(view, editor, texts, budget, share, excluded)
+            curve = add_compressing(view, editor, texts, budget, share, excluded)
             compressed[digest] = options.compress
             if (learned := len(editor.new) - size) < budget:
                 reason = f"The text yields only {learned:,} tokens that would shorten it, so no more were added."
@@ -81,7 +97,9 @@ def make_plan(corpus: Corpus | None, view: TokenizerView, before: Counts, option
         )
     plan = empty_plan(view, before, options, [*skipped, *beyond_repair(new, after.total(), excluded)])
     tokens = tuple(replace(t, surface=new.surface(t.text)) for t in new_tokens(view, editor, lambda: sample()[0]))
-    return replace(plan, new_tokens=tokens, after=report_of(after, new), edit=edit, compressed=compressed)
+    return replace(
+        plan, new_tokens=tokens, after=report_of(after, new), edit=edit, compressed=compressed, compression_curve=curve
+    )
 
 
 def scan_again(corpus: Corpus | None, new: TokenizerView, before: Counts, options: Options, ranks: Ranks) -> Counts:
@@ -131,6 +149,7 @@ def still_to_do(plan: Plan, view: TokenizerView) -> Plan:
     return replace(
         plan,
         new_tokens=(),
+        compression_curve=(),
         before=plan.after,
         edit=VocabularyEdit(),
         options=replace(plan.options, tokens=(), compress=0),

@@ -32,8 +32,11 @@ class Usage:
             present = [candidate for candidate in candidates if candidate in self._rank]
             self._pools[candidates] = present, self._profiles[[self._rank[candidate] for candidate in present]]
         present, profiles = self._pools[candidates]
-        order = np.argsort(-(profiles @ self._profiles[self._rank[character]]), kind="stable")
-        return [present[index] for index in order[: min(count, len(present) // 2)]]
+        if not (count := min(count, len(present) // 2)):
+            return []
+        distances = -np.einsum("ij,j->i", profiles, self._profiles[self._rank[character]])
+        near = np.flatnonzero(distances <= np.partition(distances, count - 1)[count - 1])
+        return [present[index] for index in near[np.argsort(distances[near], kind="stable")[:count]]]
 
 
 def _pairs(characters: np.ndarray, neighbours: np.ndarray, size: int) -> np.ndarray:

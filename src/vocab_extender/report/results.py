@@ -197,6 +197,8 @@ class Extension(_Result):
     fingerprint: str
     num_new_parameters: int = 0
     evals: Mapping[str, tuple[Report, Report]] = field(default_factory=dict)
+    start: str = ""
+    compression_curve: tuple[tuple[int, float], ...] = ()
 
     def metrics(self) -> dict[str, float]:
         """The figures that the callback logs, without their `vocab/` prefix."""

@@ -10,6 +10,7 @@ import regex
 from ..characters import describe, script_of
 
 Data = Mapping[str, Any]
+RARE = 20
 
 # Controls, direction overrides and other invisibles. Joiners and variation selectors shape the text, so they stay.
 _HIDDEN = regex.compile(r"[[\p{Cc}\p{Cf}\p{Zl}\p{Zp}\p{Cs}]--[\u200c\u200d]]", regex.V1)
@@ -65,6 +66,22 @@ def extension_headline(extension: Data) -> str:
         return f"{count:,} token{'s' * (count != 1)} would be added"
     parameters = extension["num_new_parameters"]
     return f"{count:,} new token{'s' * (count != 1)}" + (f", {parameters:,} new parameters" if parameters else "")
+
+
+def budget_advice(extension: Data) -> str:
+    if not (curve := extension.get("compression_curve")):
+        return ""
+    counts = [token["count"] for token in extension["new_tokens"] if token["basis"] == "spelling" and token["count"]]
+    rare, (budget, saved) = sum(count < RARE for count in counts), curve[-1]
+    enough = [point for point in curve if point[0] <= len(counts) - rare]
+    # Past the point where a tenth of the gain is left, tokens add parameters and little else.
+    best, gain = next((point for point in enough if point[1] >= 0.9 * saved), enough[-1] if enough else (0, 0))
+    advice = (
+        f"Suggested for this corpus: compress={best}, which saves {gain:.0%}."
+        if best
+        else "This corpus is too small for compress=."
+    )
+    return f"{budget:,} tokens save {saved:.0%}, and {rare:,} of them are seen under {RARE} times, too rarely to be learned. {advice}"
 
 
 def figures(report: Data) -> dict[str, str]:

@@ -125,7 +125,7 @@ class Editor(ABC):
 
     def __init__(self, family: Family, added: Mapping[str, int]) -> None:
         self.family = family
-        self.old = family.ids(added)
+        self.added_ids, self.old = added, family.ids(added)
         self.first_id = max(self.old.values(), default=-1) + 1
         self.new: dict[str, Draft] = {}
         self.added: list[Added] = []
@@ -138,6 +138,10 @@ class Editor(ABC):
 
     def vocab(self) -> dict[str, int]:
         return self.old | {token: self.first_id + index for index, token in enumerate(self.new)}
+
+    def trial_vocabulary(self, characters: set[str], kept: set[int] | None) -> tuple[Model, list[int] | None]:
+        """One that encodes text of these characters as the edit would. If it has ids of its own, also the real ones."""
+        return type(self.family)(self.family.extended(self.added_ids, self.edit())).vocabulary, None
 
     def add(self, token: str, count: int, parts: Sequence[str] = ()) -> None:
         if token not in self:

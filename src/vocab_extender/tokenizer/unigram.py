@@ -92,10 +92,24 @@ class UnigramEditor(Editor):
         super().__init__(family, added)
         self.floor = family.floor
         self.scores: dict[str, float] = dict(family.spec["vocab"])
-        self.alphabet = set("".join(piece for piece in self.scores if piece not in added))
+        self.alphabet = set("".join(self.scores.keys() - added.keys()))
 
     def edit(self) -> VocabularyEdit:
         return replace(super().edit(), scores=tuple(self.scores[token] for token in self.new))
+
+    def trial_vocabulary(self, characters: set[str], kept: set[int] | None) -> tuple[Unigram, list[int]]:
+        if kept is None or self.family.byte_fallback:
+            old = [token for token in self.old if characters.issuperset(token) or token.startswith("<0x")]
+        else:
+            old = [token for token, index in self.old.items() if index in kept or token in characters]
+        old = [token for token in old if token in self.scores and token != self.family.unk_token]
+        pieces = [(self.family.unk_token, self.floor), *((token, self.scores[token]) for token in (*old, *self.new))]
+        ids = [
+            self.family.unk_id or 0,
+            *map(self.old.__getitem__, old),
+            *range(self.first_id, self.first_id + len(self.new)),
+        ]
+        return Unigram(pieces, 0, self.family.byte_fallback), ids
 
     def add(self, token: str, count: int, parts: Sequence[str] = ()) -> None:
         if token not in self:

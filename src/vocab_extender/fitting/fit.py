@@ -1,0 +1,148 @@
+"""First how likely each new token is, in closed form. Then some steps on the rows alone."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import nn
+from transformers.utils.logging import tqdm
+
+from ..embeddings.rows import Rows
+from .frozen_model import FrozenModel
+from .tasks import Batch, Task
+from .text import Text
+
+_E = lambda k, v: float(os.environ.get(k, v))
+BATCH_TOKENS = int(_E("BT", 256))
+CALIBRATION_TOKENS = 1536
+OWN_TEXTS, OWN_LENGTH = 64, 20
+OWN_MARGIN = 8.0  # How much lower, in nats, the new tokens are to score in the model's own text.
+RIDGE = 10.0  # Times the median variance of the hidden states.
+RATE = _E("RATE", 0.17)  # About how far one step moves a score.
+INPUT_RATE = 0.05  # Of an entry's usual size.
+SHARED_RATE = _E("SR", 0.5)
+SHORTLIST = 2048
+
+
+@dataclass
+class Fit:
+    """`inputs` and `outputs` are the new rows as they start. If they are one tensor, the head is tied."""
+
+    model: FrozenModel
+    task: Task
+    text: Text
+    inputs: torch.Tensor
+    outputs: torch.Tensor
+
+    def run(self, tokens: int, retokenize: Callable[[list[int]], list[int]]) -> Rows:
+        """Train on about `tokens` tokens. `retokenize` gives the new encoding of old ids."""
+        self.tied = self.inputs is self.outputs
+        self.bias = self.model.bias[self.model.new_ids].float()
+        steps, batches = max(tokens // BATCH_TOKENS, 1), self._batches()
+        few = list(islice(batches, CALIBRATION_TOKENS * (1 if self.task.kind == "causal" else 4) // BATCH_TOKENS))
+        rounds = min(steps // 100 + 1, 8) if self.task.kind == "causal" else 0
+        with torch.no_grad():
+            self.model.measure_scale(few[0].inputs)
+            self.own = torch.cat([self.outputs[:0], *(self._own_states(retokenize) for _ in range(rounds))])
+            self.own_totals = self.model.old_scores(self.own)[0] if len(self.own) else self.own[:, 0]
+            for _ in range(1 + self.tied):  # A tied row is an input too, so moving it moves the states.
+                self._calibrate(few)
+        self._train(tqdm(islice(batches, steps), total=steps, desc="Fitting rows", unit=" steps"), steps)
+        return Rows(self.model.new_ids.tolist(), {"input": self.inputs.cpu(), "output": self.outputs.cpu()})
+
+    def _batches(self) -> Iterator[Batch]:
+        generator = np.random.default_rng(0)
+        return (self.task.batch(self.text, *batch, generator) for batch in self.text.batches(BATCH_TOKENS, 0))
+
+    def _states(self, batch: Batch) -> torch.Tensor:
+        return self.model.states(batch.inputs)[
+            torch.from_numpy(
+                batch.asked[:, : batch.inputs.get("decoder_input_ids", batch.inputs["input_ids"]).shape[1]]
+            )
+        ]
+
+    def _own_states(self, retokenize: Callable[[list[int]], list[int]]) -> torch.Tensor:
+        """The states in text that the model writes itself, as far as the new tokens leave that text as it is."""
+        ids = self.model.sample(self.task.marker, OWN_TEXTS, OWN_LENGTH)
+        ends = [
+            np.isin([*retokenize(row[1:]), self.text.new_ids[0]], self.text.new_ids).argmax() for row in ids.tolist()
+        ]
+        places = torch.arange(ids.shape[1])
+        kept = places < torch.tensor(ends)[:, None]
+        # Read without its beginning, the same text gives other states, at no cost in sampling.
+        half = OWN_LENGTH // 2
+        later = self.model.states({"input_ids": torch.cat([ids[:, :1], ids[:, half + 1 :]], dim=1)})[:, 1:]
+        return torch.cat([self.model.states({"input_ids": ids})[kept], later[kept[:, half + 1 :]]])
+
+    def _calibrate(self, batches: list[Batch]) -> None:
+        """Move the output rows so that each new token is as likely as its count says, by ridge least squares."""
+        self.model.rows = self.inputs
+        states = torch.cat([self._states(batch) for batch in batches])
+        totals, self.mass = self.model.old_scores(states)
+        new = torch.from_numpy(self.text.counts[self.text.new_ids]).to(states)
+        odds = ((new + 0.5) / max(self.text.counts.sum() - float(new.sum()), 1)).log()
+        some = slice(None, None, len(self.own) // len(states) + 1)
+        wanted = torch.cat([totals, self.own_totals[some] - OWN_MARGIN])[:, None] + odds
+        states = torch.cat([states, self.own[some]])
+        misses = wanted - self.model.scores(states, self.outputs, self.bias)
+        variances, axes = (
+            part.to(states) for part in torch.linalg.eigh((states.T @ states).cpu().double() / len(states))
+        )
+        usual = variances[variances > 1e-6 * variances.max()].median()
+        self.outputs += (misses.T @ states / len(states)) @ (axes / (variances + RIDGE * usual)) @ axes.T
+        # The states share a few large directions, along which a small step would act as a large bias.
+        self.whitening = (axes * (variances.clamp(min=0) + usual).rsqrt()) @ axes.T / len(axes) ** 0.5
+
+    def _train(self, batches: Iterator[Batch], steps: int) -> None:
+        model, features = self.model, self.text.features().to(self.outputs)
+        moves = [_Move(self.outputs, features, self.whitening * RATE)]
+        if not self.tied:
+            moves.append(
+                _Move(self.inputs, features, INPUT_RATE * model.inputs[:: len(model.inputs) // 999 + 1].float().std())
+            )
+        optimizer = torch.optim.Adam([p for move in moves for p in move.parameters()], lr=1, betas=(0.9, 0.99))
+        # Only the old tokens that the model or the text favours are scored, and those that a batch asks for.
+        mass = self.mass.cpu().numpy()
+        favour = mass / mass.sum() + self.text.counts[: len(mass)] / self.text.counts.sum()
+        shortlist = np.argsort(-favour, kind="stable")[:SHORTLIST]
+        for step, batch in enumerate(batches):
+            optimizer.param_groups[0]["lr"] = min((step + 1) / 4, 1, 2 * (1 - step / steps))
+            outputs = moves[0]()
+            model.rows = outputs if self.tied else moves[1]()
+            old = np.setdiff1d(np.union1d(shortlist, batch.labels), self.text.new_ids)
+            columns = np.zeros(self.text.size, np.int64)
+            columns[np.concatenate([old, self.text.new_ids])] = np.arange(len(old) + len(outputs))
+            rows, bias = (
+                torch.cat([model.outputs[old].float(), outputs]),
+                torch.cat([model.bias[old].float(), self.bias]),
+            )
+            scores = model.scores(self._states(batch), rows, bias).log_softmax(dim=1)
+            labels, weights = (
+                torch.from_numpy(part).to(scores.device) for part in (columns[batch.labels], batch.weights)
+            )
+            loss = -(scores.gather(1, labels) * weights.float()).sum() / len(scores)
+            if len(self.own):
+                some = torch.randperm(len(self.own))[:512]
+                own = model.scores(self.own[some], outputs, self.bias).logsumexp(dim=1) - self.own_totals[some]
+                loss = loss + _E("GW", 1) * nn.functional.softplus(own + _E("M", 1)).sum() / max(len(own), 1)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        self.outputs, self.inputs = moves[0]().detach(), moves[-1]().detach()
+
+
+class _Move(nn.Module):
+    """Rows as their start, a move of their own, and a move that like tokens share, both in the given units."""
+
+    def __init__(self, start: torch.Tensor, features: torch.Tensor, unit: torch.Tensor) -> None:
+        super().__init__()
+        self.start, self.features, self.unit = start, features.to(start) * SHARED_RATE, unit.to(start)
+        self.own = nn.Parameter(torch.zeros_like(start))
+        self.shared = nn.Parameter(start.new_zeros(features.shape[1], start.shape[1]))
+
+    def forward(self) -> torch.Tensor:
+        move = self.own + self.features @ self.shared
+        return self.start + (move @ self.unit if self.unit.dim() else move * self.unit)

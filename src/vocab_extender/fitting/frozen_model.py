@@ -1,0 +1,111 @@
+"""Running a model whose new rows are being tried, as far as its head."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._compat import has_fast_bfloat16
+from ..embeddings.layers import input_layer, is_embedding, plain_layers
+from ..undo import Undo
+
+
+class _AtTheHead(Exception):
+    """Ends a forward pass, since the scores of all the old tokens would take much of its time."""
+
+
+class FrozenModel:
+    """Until `undo` runs, `model` is frozen. It must have room for `new_ids` already."""
+
+    def __init__(self, model: Any, new_ids: list[int], undo: Undo) -> None:
+        self.model, self.head, layer = model, model.get_output_embeddings(), input_layer(model)
+        matrix = plain_layers(layer)[-1].weight
+        self.device = matrix.device
+        self.bfloat16 = has_fast_bfloat16(self.device)
+        for module in model.modules():
+            undo.set(module, "training", False)
+        for parameter in model.parameters():
+            undo.set(parameter, "requires_grad", False)
+            if self.device.type == "cpu" and parameter.element_size() == 2 and not self.bfloat16:
+                undo.set(parameter, "data", parameter.data.float())  # Half precision is very slow there.
+        head = plain_layers(self.head)[-1]
+        self.outputs = (self.head if hasattr(self.head, "token_adapter") else head).weight.detach()
+        self.inputs = matrix.detach()
+        self.bias = torch.zeros(len(self.outputs)).to(self.outputs) if head.bias is None else head.bias.detach()
+        self.new_ids = torch.tensor(new_ids, device=self.outputs.device)
+        self.rows = self.inputs[new_ids].float()
+        self.places = torch.full((len(matrix),), -1, device=self.device)
+        self.places[new_ids] = torch.arange(len(new_ids), device=self.device)
+        self.scale, self.cap = 1.0, getattr(model.config.get_text_config(), "final_logit_softcapping", None)
+        twins = (part for part in model.modules() if is_embedding(part) and part.weight is matrix)
+        for reader in {layer, *(part for part in twins if part not in set(layer.modules()))}:
+            undo.callback(reader.register_forward_hook(self._with_new_rows).remove)
+
+    def measure_scale(self, inputs: Mapping[str, torch.Tensor]) -> None:
+        """Some models multiply their head's scores by a constant. One whole pass shows it."""
+        raw: list[torch.Tensor] = []
+        with (
+            torch.no_grad(),
+            self.head.register_forward_hook(lambda _, __, output: raw.append(output[:1, -1:].float())),
+        ):
+            final = self.run({name: value[:1] for name, value in inputs.items()}).logits[:1, -1:].float()
+        ratio = float((final / raw[-1]).nanmedian())
+        self.scale = 1.0 if self.cap else ratio
+
+    def sample(self, first: int, count: int, length: int) -> torch.Tensor:
+        """Text that the model writes with its old tokens."""
+        ids = torch.full((count, 1), first, device=self.device)
+        settings = {"do_sample": True, "top_k": 200, "top_p": 1.0, "temperature": 1.0, "repetition_penalty": 1.0}
+        settings |= {"min_new_tokens": length, "max_new_tokens": length, "num_beams": 1, "use_cache": True}
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16):
+            more = {
+                "attention_mask": torch.ones_like(ids),
+                "pad_token_id": first,
+                "suppress_tokens": self.new_ids.tolist(),
+            }
+            return self.model.generate(input_ids=ids, **settings, **more).cpu()
+
+    def run(self, inputs: Mapping[str, torch.Tensor]) -> Any:
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16):
+            return self.model(**{name: value.to(self.device) for name, value in inputs.items()})
+
+    def states(self, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        """What the head is given at each position, times the model's constant."""
+        found = []
+
+        def stop(_: nn.Module, arguments: tuple[torch.Tensor]) -> None:
+            found.append(arguments[0])
+            raise _AtTheHead
+
+        with self.head.register_forward_pre_hook(stop), suppress(_AtTheHead):
+            self.run(inputs)
+        return found[0].float() * self.scale
+
+    def scores(self, states: torch.Tensor, rows: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+        scores = states @ rows.T + bias * self.scale
+        return self.cap * (scores / self.cap).tanh() if self.cap else scores
+
+    def old_scores(self, states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """At each state the log-sum of the old tokens' scores, and for each old token its summed probability."""
+        totals, mass = [], torch.zeros(len(self.outputs), device=states.device)
+        for part in states.split(512):
+            scores = torch.cat(
+                [
+                    self.scores(part, rows.float(), bias)
+                    for rows, bias in zip(self.outputs.split(8192), self.bias.split(8192), strict=True)
+                ],
+                dim=1,
+            )
+            scores[:, self.new_ids] = -torch.inf
+            totals.append(scores.logsumexp(dim=1))
+            mass += (scores - totals[-1][:, None]).exp_().sum(dim=0)
+        return torch.cat(totals), mass
+
+    def _with_new_rows(self, layer: nn.Module, arguments: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
+        places = self.places[arguments[0]]
+        rows = nn.functional.embedding(places.clamp(min=0), self.rows) * getattr(
+            plain_layers(layer)[0], "embed_scale", 1
+        )
+        return torch.where(places[..., None] >= 0, rows.to(output.dtype), output)

@@ -1,0 +1,91 @@
+"""What each kind of model was pretrained to do with plain text, as inputs and labels."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from ..config import AnyModel
+from ..errors import VocabExtenderError
+from .text import NONE, Text
+
+HIDDEN_SHARE = 0.25
+
+
+class Batch(NamedTuple):
+    """`asked` marks the outputs that are scored. Each has some `labels`, whose `weights` say how much they count."""
+
+    inputs: dict[str, torch.Tensor]
+    asked: np.ndarray
+    labels: np.ndarray
+    weights: np.ndarray
+
+
+@dataclass
+class Task:
+    """`kind` is "causal", "masked" or "spans". The others are ids: those around a text, and that for hidden text."""
+
+    kind: str
+    before: list[int]
+    after: list[int]
+    marker: int
+    decoder_start: list[int]
+
+    @classmethod
+    def of(cls, model: AnyModel, tokenizer: PreTrainedTokenizerBase) -> "Task":
+        backend, config = tokenizer.backend_tokenizer, model.config
+        around = (
+            backend.post_processor.process(backend.encode("a", add_special_tokens=False))
+            if backend.post_processor
+            else None
+        )
+        ids, added = (around.ids, around.special_tokens_mask) if around else ([], [])
+        middle = added.index(0) if 0 in added else len(added)
+        before, after = ids[:middle], [index for index, is_added in zip(ids, added, strict=True) if is_added][middle:]
+        marker = backend.token_to_id("<extra_id_0>") or tokenizer.mask_token_id
+        if model.get_output_embeddings() is not None:
+            if getattr(config, "is_encoder_decoder", False):
+                start = getattr(config, "decoder_start_token_id", None)
+                if marker is not None and start is not None:
+                    return cls("spans", before, after, marker, [start, marker])
+            elif model.can_generate():
+                known = (*before, tokenizer.eos_token_id, tokenizer.bos_token_id, 0)
+                return cls("causal", before, [], next(index for index in known if index is not None), [])
+            elif marker is not None:
+                return cls("masked", before, after, marker, [])
+        raise VocabExtenderError(
+            f"A {type(model).__name__} does not predict text, so there is nothing to fit rows to. Pass init='mean'. Or "
+            "load it with its language modelling head, extend and save it, and load that for your task."
+        )
+
+    def batch(self, text: Text, places: np.ndarray, weights: np.ndarray, generator: np.random.Generator) -> Batch:
+        ids, real = text.ids[places], places > 0
+        if self.kind == "causal":
+            labels, shares = text.followers(places[real])
+            inputs, asked = np.insert(ids[:, :-1], 0, self.marker, axis=1), real
+            shares = shares * np.repeat(weights, real.sum(axis=1))[:, None]
+            return Batch({"input_ids": torch.from_numpy(inputs.clip(0))}, asked, labels, shares)
+        lengths, steps = real.sum(axis=1, keepdims=True), np.arange(ids.shape[1])
+        sizes = np.ceil(HIDDEN_SHARE * lengths)
+        if self.kind == "masked":
+            hidden = (generator.random(ids.shape) + ~real).argsort(axis=1).argsort(axis=1) < sizes
+            sources = [row[:length] for row, (length,) in zip(np.where(hidden, self.marker, ids), lengths, strict=True)]
+            more, asked = {}, np.pad(hidden, ((0, 0), (len(self.before), len(self.after))))
+        else:
+            firsts = np.floor(generator.random(lengths.shape) * (lengths - sizes + 1))
+            hidden = (firsts <= steps) & (steps < firsts + sizes)
+            kept = (real & ~hidden) | (steps == firsts)
+            sources = [row[mask] for row, mask in zip(np.where(hidden, self.marker, ids), kept, strict=True)]
+            targets = _padded([[*self.decoder_start, *row[mask]] for row, mask in zip(ids, hidden, strict=True)])
+            more, asked = {"decoder_input_ids": torch.from_numpy(targets[:, :-1].clip(0))}, targets[:, 1:] != NONE
+            asked[:, 0] = False
+        padded = torch.from_numpy(_padded([[*self.before, *source, *self.after] for source in sources]))
+        fed = {"input_ids": padded.clamp(min=0), "attention_mask": (padded != NONE).long(), **more}
+        return Batch(fed, asked, ids[hidden][:, None], np.repeat(weights, hidden.sum(axis=1))[:, None])
+
+
+def _padded(rows: list[list[int]]) -> np.ndarray:
+    width = max(map(len, rows))
+    return np.array([row + [NONE] * (width - len(row)) for row in rows], np.int64)

@@ -1,0 +1,85 @@
+"""The user's text as ids, and what counting says about it. Counting a million tokens costs less than one step."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import chain
+
+import numpy as np
+import torch
+
+WINDOW = 64
+NONE = -1
+NEIGHBOURS = 48  # On each side.
+CONTEXTS, FEATURES = 2048, 64
+
+
+class Text:
+    """Windows of ids, end to end, with `NONE` before each. `size` is above every id."""
+
+    def __init__(self, encoded: Iterable[Sequence[int]], new_ids: Sequence[int], size: int) -> None:
+        windows = [ids[start : start + WINDOW] for ids in encoded for start in range(0, len(ids), WINDOW)]
+        self.ids = np.fromiter(chain(chain.from_iterable((NONE, *window) for window in windows), [NONE]), np.int64)
+        bounds = np.flatnonzero(self.ids == NONE)
+        self.starts, self.lengths = bounds[:-1] + 1, np.diff(bounds) - 1
+        self.new_ids, self.size = np.array(new_ids), size
+        self.counts = np.bincount(self.ids[self.ids != NONE], minlength=size)
+
+    def batches(self, tokens: int, seed: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Endless batches of about `tokens` ids: each window's places, padded with 0, and its weight.
+
+        At least half the windows hold a new token. The weights undo that, so that it is not made more likely.
+        """
+        generator = np.random.default_rng(seed)
+        holds_new = np.add.reduceat(np.isin(self.ids, self.new_ids), self.starts) > 0
+        share = holds_new.mean()
+        weights = np.where(holds_new, 2 * share, 2 - 2 * share) if 0 < share < 0.5 else np.ones(len(holds_new))
+        while True:
+            count = int(32 * tokens / self.lengths.mean()) + 1
+            pool = generator.choice(len(weights), count, p=1 / weights / (1 / weights).sum())
+            pool = pool[np.argsort(self.lengths[pool], kind="stable")]  # So that little is padding.
+            groups = np.split(pool, np.flatnonzero(np.diff(np.cumsum(self.lengths[pool]) // tokens)) + 1)
+            for index in generator.permutation(len(groups)):
+                group = groups[index]
+                steps = np.arange(self.lengths[group].max())
+                yield np.where(steps < self.lengths[group, None], self.starts[group, None] + steps, 0), weights[group]
+
+    def followers(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The ids that stand after a like context anywhere in the text, as a distribution for each place.
+
+        One step then sees a hundred labels for each position in place of one.
+        """
+        order, ranks = self._by_context
+        others = order[(ranks[places, None] + np.arange(-NEIGHBOURS, NEIGHBOURS + 1)) % len(order)]
+        one, two = (self.ids[others - back] == self.ids[places - back, None] for back in (1, 2))
+        weights = one * (1.0 + 3 * two)
+        weights *= 0.9 / weights.sum(axis=1, keepdims=True)
+        weights[:, NEIGHBOURS] += 0.1
+        return self.ids[others], weights
+
+    def features(self) -> torch.Tensor:
+        """A vector for each new token, alike for those with like neighbours. What one learns, the others share."""
+        common = np.argsort(-self.counts, kind="stable")[:CONTEXTS]
+        rows, columns = np.full((2, self.size + 1), NONE)
+        rows[self.new_ids], columns[common] = np.arange(len(self.new_ids)), np.arange(len(common))
+        expected = np.outer(self.counts[self.new_ids], self.counts[common] / self.counts.sum()).astype(np.float32)
+        sides = []
+        for own, other in (self.ids[1:], self.ids[:-1]), (self.ids[:-1], self.ids[1:]):
+            cells = (rows[own] * len(common) + columns[other])[(rows[own] != NONE) & (columns[other] != NONE)]
+            seen = np.bincount(cells, minlength=expected.size).reshape(expected.shape).astype(np.float32)
+            sides.append(np.log1p(seen) - np.log1p(expected))
+        surprise = torch.from_numpy(np.hstack(sides))
+        left, values, _ = torch.svd_lowrank(surprise, min(FEATURES, *surprise.shape), niter=3)
+        vectors = left * values.sqrt()
+        return torch.cat([vectors / vectors.norm(dim=1).mean().clamp(min=1e-9), torch.ones(len(vectors), 1) / 2], dim=1)
+
+    @cached_property
+    def _by_context(self) -> tuple[np.ndarray, np.ndarray]:
+        """The places in the order of the three ids before them, nearest first, and each place's rank in it."""
+        places = np.random.default_rng(0).permutation(np.flatnonzero(self.ids != NONE))
+        keys = np.zeros(len(places), np.int64)
+        for back in 1, 2, 3:
+            keys = keys * (self.size + 1) + self.ids[np.maximum(places - back, 0)] + 1
+        order = places[np.argsort(keys, kind="stable")]
+        ranks = np.zeros(len(self.ids), np.int64)
+        ranks[order] = np.arange(len(order))
+        return order, ranks
