@@ -16,7 +16,7 @@ LONGEST = 256  # Characters, so that every tokenizer reads the same text.
 
 
 def started(method: str, rows: Rows, args: argparse.Namespace) -> tuple[Any, Any, float]:
-    """The tokenizer and the model before training, and the seconds that extending took. They are kept for later runs."""
+    """The tokenizer and the model before training, and the seconds that extending took. Later runs reuse them."""
     folder = args.results.with_name(f"{Path(args.model).name}-{Path(args.train).stem}-{method}-{args.compress}")
     if not (folder / "seconds.json").exists():
         model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(DEVICE)

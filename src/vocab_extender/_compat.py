@@ -6,7 +6,7 @@ import inspect
 import re
 import traceback
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import cache, partial, wraps
 from itertools import accumulate
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -150,6 +150,40 @@ def wrap_method(owner: object, name: str, wrapper: Callable[..., Any], undo: Und
     vars(owner)[name] = partial(wrapper, vars(owner).get(name) or partial(getattr(type(owner), name), owner))
 
 
+@cache
+def after_saving_tokenizers(finish: Callable[[Any, str, str], list[str]]) -> None:
+    """From now on, `finish(tokenizer, folder, prefix)` follows each save, and comes before any upload.
+
+    The class is patched, since a tokenizer that held a hook would need this package to be unpickled.
+    """
+    from transformers import PreTrainedTokenizerFast
+
+    save = PreTrainedTokenizerFast._save_pretrained
+
+    @wraps(save)
+    def saving(self: Any, save_directory: Any, *args: Any, **kwargs: Any) -> tuple[str, ...]:
+        files = save(self, save_directory, *args, **kwargs)
+        prefix = kwargs.get("filename_prefix")
+        return tuple(dict.fromkeys([*files, *finish(self, str(save_directory), f"{prefix}-" if prefix else "")]))
+
+    PreTrainedTokenizerFast._save_pretrained = saving  # type: ignore[method-assign]
+
+
+def add_special_tokens(wrapper: Any, texts: list[str], undo: Undo) -> None:
+    """Put added tokens on the wrapper's own lists, which `all_special_ids` and mBART's language codes are read from."""
+    undo.remember(wrapper)
+    extra = (
+        wrapper.additional_special_tokens
+        if hasattr(wrapper, "additional_special_tokens")
+        else wrapper.extra_special_tokens
+    )
+    by_text = {token.content: token for token in wrapper.added_tokens_decoder.values()}
+    wrapper.add_special_tokens(
+        {"additional_special_tokens": [by_text[t] for t in dict.fromkeys([*map(str, extra), *texts])]}
+    )
+    vars(wrapper).get("lang_code_to_id", {}).update(zip(texts, wrapper.convert_tokens_to_ids(texts), strict=True))
+
+
 def wrap_trainable_rows(model: PeftModel, rows: dict[str, list[int]]) -> None:
     """Do what get_peft_model does for `trainable_token_indices`. PEFT has no public call for that later on."""
     from peft import LoraConfig
@@ -202,7 +236,7 @@ def complete_row_wrapper() -> None:
 
 
 def show_ties_to_fsdp(trainer: Trainer, undo: Undo) -> None:
-    """accelerate shards tied layers together if their `weight` is one object. Under an adapter it is so only while off."""
+    """accelerate shards tied layers together if their `weight` is one object, as it is while the adapter is off."""
     wrap_method(trainer.accelerator, "prepare", partial(_with_rows_off, trainer), undo)
 
 

@@ -22,17 +22,18 @@ _CONTROL_NAMES = {"\t": "TAB", "\n": "LINE FEED", "\r": "CARRIAGE RETURN", "\x1b
 UNSPACED = regex.compile("[" + "".join(rf"\p{{Script={name}}}" for name in _UNSPACED_SCRIPTS.split()) + "]")
 """A character of a script that is written without spaces between words."""
 
-_IDEOGRAPHIC = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}]")
-_SPACED_WORD = regex.compile(rf"[\S--{UNSPACED.pattern}]+", regex.V1)
-_LETTER_OR_DIGIT = regex.compile(r"[\p{L}\p{N}]")
+_IDEOGRAPHIC = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}]+")
+_UNSPACED_RUN = regex.compile(f"{UNSPACED.pattern}+")
 
 REPLACEMENT = "\ufffd"
 
 
 def quarter_words(text: str) -> int:
-    """Words between spaces, times four. Without spaces, two Han or kana characters make a word, or four of other scripts."""
-    spaced = sum(_LETTER_OR_DIGIT.search(word) is not None for word in _SPACED_WORD.findall(text))
-    return 4 * spaced + (0 if text.isascii() else len(UNSPACED.findall(text)) + len(_IDEOGRAPHIC.findall(text)))
+    """Words between spaces, times four. Without spaces, a word is two Han or kana characters, or four others."""
+    if text.isascii():
+        return 4 * len(text.split())
+    spaced = sum(UNSPACED.search(word) is None for word in text.split())
+    return 4 * spaced + sum(map(len, _UNSPACED_RUN.findall(text))) + sum(map(len, _IDEOGRAPHIC.findall(text)))
 
 
 @cache

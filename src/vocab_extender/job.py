@@ -21,7 +21,9 @@ from .planning.planner import leaving_free, make_plan, scan_again, still_to_do
 from .ranks import Ranks
 from .record import Round, read_model_record, read_rounds, tokens_of
 from .report.results import Extension, Report
+from .tokenizer.components import as_json
 from .tokenizer.edit import TokenizerEdit
+from .tokenizer.python_tokenizers import check_extendable
 from .tokenizer.view import TokenizerView
 from .undo import Undo, all_or_nothing
 
@@ -64,6 +66,7 @@ class Job:
     options: Options
     given_plan: Plan | None = None
     logs: bool = True
+    extends: bool = True
 
     def __post_init__(self) -> None:
         self.view, self.ranks = TokenizerView(self.tokenizer), Ranks()
@@ -75,15 +78,17 @@ class Job:
     def propose(self) -> Plan:
         corpus = self.validate()
         counts = self.audit(corpus)
-        self.texts = corpus and (lambda: sample_texts(corpus, counts)[0])
+        self.texts = None if corpus is None else lambda: sample_texts(corpus, counts)[0]
         subject = subject_of(self.view, corpus and corpus.split.dataset)
         return replace(self.plan(corpus, counts), subject=subject)
 
     def run(self) -> Extension:
         with all_or_nothing() as undo, self.ranks.together():
             self.applied_plan = plan = self.propose()
-            rounds = (*self.view.rounds, Round(plan.new_tokens, plan.compressed)) if plan.edit else self.view.rounds
-            extension, changes = self.prepare(plan, TokenizerEdit(self.view, self.view.extended(plan.edit), rounds))
+            replaced = {name: as_json(name, getattr(self.view, f"{name}_steps")) for name, _ in plan.edit.pipeline}
+            rounds = (*self.view.rounds, *[Round(plan.new_tokens, plan.compressed, replaced)] * bool(plan.edit))
+            tokenizer = TokenizerEdit(self.view, self.view.extended(plan.edit), rounds)
+            extension, changes = self.prepare(plan, tokenizer.checked(getattr(self.model, "config", None)))
             self.commit(changes, undo)
             self.publish(extension)
         return extension
@@ -98,6 +103,8 @@ class Job:
                 )
             self.given_plan = plan = still_to_do(self.given_plan, self.view)
             self.options = replace(self.options, **{name: getattr(plan.options, name) for name in PLAN_OPTIONS})
+        if self.view.is_mirror and self.extends:
+            check_extendable(self.view.wrapper, self.options)
         if self.view.wrapper is None and (self.model is not None or self.options.compress):
             raise VocabExtenderError(
                 f"A bare {type(self.view.tokenizer).__name__} has nowhere to keep the record that "
@@ -118,7 +125,7 @@ class Job:
         if self.options.init == "fitted":
             from .fitting.tasks import Task
 
-            Task.of(self.model, self.view.wrapper)
+            Task.of(self.model, self.view)
         corpus = self.open_corpus()
         try:
             check_can_grow(self.model, vocabulary, vocabulary.size + 1)
@@ -202,7 +209,9 @@ class Job:
         end_id = getattr(self.view.wrapper, "eos_token_id", None)
         added, loaded = self.view.added_ids, repr(self.view.wrapper.init_kwargs)
         late = frozenset(index for text, index in added.items() if text not in loaded)
-        return Vocabulary(rounds, self.view.size, frozenset(added.values()), end_id, late)
+        return Vocabulary(
+            rounds, self.view.size, frozenset(added.values()), end_id, late, self.options.pad_to_multiple_of
+        )
 
     def _fitted(self, edit: "ModelEdit", view: TokenizerView) -> "tuple[Rows | None, str]":
         """One rank fits for all, since two GPUs need not round alike."""

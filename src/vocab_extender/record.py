@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from .errors import VocabExtenderError
@@ -20,6 +20,8 @@ class Round:
     tokens: tuple[NewToken, ...]
     compressed: Mapping[str, int]
     """The `compress=` that has been served, by the digest of the text that it learned from."""
+    pipeline: Mapping[str, str] = field(default_factory=dict)
+    """The normalizer, pre-tokenizer or decoder that it replaced, by name, as JSON."""
 
 
 def tokens_of(rounds: Sequence[Round]) -> list[NewToken]:
@@ -42,11 +44,18 @@ def read_rounds(tokenizer_config: Mapping[str, Any]) -> tuple[Round, ...]:
     """The rounds in a tokenizer's `init_kwargs`, or in its saved form."""
     record = tokenizer_config.get(KEY) or tokenizer_record(())
     check_version("This tokenizer's extension record", record["version"])
-    return tuple(Round(tuple(map(_read_token, entry["tokens"])), entry["compressed"]) for entry in record["rounds"])
+    return tuple(
+        Round(tuple(map(_read_token, entry["tokens"])), entry["compressed"], entry.get("pipeline", {}))
+        for entry in record["rounds"]
+    )
 
 
 def tokenizer_record(rounds: Sequence[Round]) -> dict[str, Any]:
-    entries = [{"compressed": dict(r.compressed), "tokens": list(map(_token_as_json, r.tokens))} for r in rounds]
+    entries = [
+        {"compressed": dict(r.compressed), "tokens": list(map(_token_as_json, r.tokens))}
+        | ({"pipeline": dict(r.pipeline)} if r.pipeline else {})
+        for r in rounds
+    ]
     return {"version": VERSION, "rounds": entries}
 
 

@@ -8,8 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..report.results import Report
+from ..report.results import Finding, Report
 from ..tokenizer.view import TokenizerView
+from .alterations import erasure_of, other_alterations
 from .counts import ColumnCounts, Counts, by_count, total_of
 from .findings import Explainer
 from .fragmentation import WordCosts, measure
@@ -96,7 +97,12 @@ class _Reporter:
             costs.merge(part.costs)
         fragmentation = costs.summary()
         unread = {name for totals in splits_counts for name in totals.unread if column in (None, name)}
-        lost = by_count(counts.lost)
+        lost, view = by_count(counts.lost), self.plain.view
+        excerpts = (item for totals in splits_counts for item in sorted(totals.sample.excerpts))
+        texts = [item.text for item in excerpts if column in (None, item.column)]
+        erasure = erasure_of(view, joined := "\n".join(texts), counts.seen)
+        found = self.explainer.explain(counts, fragmentation, unread, [text for part in parts for text in part.few])
+        found += tuple(Finding(*item) for item in other_alterations(view, joined, len(texts)))
         sampled = sum(min(totals.sample.size or totals.num_examples, totals.num_examples) for totals in splits_counts)
         return Report(
             num_rows=sum(totals.num_examples for totals in splits_counts),
@@ -110,9 +116,9 @@ class _Reporter:
             lost_words_truncated=counts.words_truncated,
             causes=by_count(counts.causes),
             examples=examples_of([item for texts, _ in groups for item in texts], self.plain),
-            findings=self.explainer.explain(
-                counts, fragmentation, unread, [text for part in parts for text in part.few]
-            ),
+            findings=found,
+            erasure_rate=erasure.rate,
+            erased_words=erasure.groups,
             fragmentation=fragmentation,
             repair_curve=repair_curve(groups, list(lost)),
         )

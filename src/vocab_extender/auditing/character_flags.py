@@ -39,7 +39,9 @@ def flags_for(view: TokenizerView) -> "CharacterFlags | None":
     """Flags for the tokenizer, or None where looking at single characters cannot be shown sound."""
     if view.has_python or (view.byte_level and view.space_marker):
         return None
-    edits = [step for step in view.normalizer_steps if step["type"] not in _LOCAL | _COMPOSING]
+    edits = [
+        step for step in view.normalizer_steps if step["type"] not in _LOCAL | _COMPOSING and not _erases_marks(step)
+    ]
     if edits and view.family.max_word_length:
         return None  # They could change the length of a word.
     if not all(map(_is_simple_edit, edits)):
@@ -52,6 +54,11 @@ def flags_for(view: TokenizerView) -> "CharacterFlags | None":
             return None
     characters.probe([ord(" ")])
     return None if characters.flags[ord(" ")] & SUSPECT else characters
+
+
+def _erases_marks(step: Step) -> bool:
+    """As the step that `keep_marks` leaves does."""
+    return step.get("content") == "" and regex.fullmatch(r"\[\p{M}+\]", step["pattern"].get("Regex", "")) is not None
 
 
 def _is_simple_edit(step: Step) -> bool:
@@ -157,7 +164,7 @@ class CharacterFlags:
         if image == f" {character} ":
             words = [character]
         else:
-            split = self.view.backend.pre_tokenizer.pre_tokenize_str
+            split = self.view.pre_tokenizer.pre_tokenize_str
             first, *words = (word for word, _ in split(f"a{image}a"))
             if first != "a" or words[-1:] != ["a"]:
                 return 0

@@ -45,6 +45,9 @@ class Explainer:
                 f"and {fragmentation.byte_split_rate:.0%} of characters split into bytes. Extending with "
                 f"compress=2000 should save about {expected_saving(self.view, few):.0%} of the tokens, or more."
             )
+            marks = sum(count for character, count in counts.seen.items() if unicodedata.category(character)[0] == "M")
+            if self.view.byte_level and marks > counts.characters / 20 and len(self.view.words("a\u0941")) > 1:
+                message += " Add keep_marks=True to save more, since this tokenizer ends a word at each vowel sign."
             found.append(("fragmented", message))
         if unread:
             message = (
@@ -139,8 +142,7 @@ class Explainer:
         if marks:
             message = (
                 f"The normalizer erases vowel signs, accents or other marks, so words that differ only in them "
-                f"become one: {_listed(marks)}. No new token helps. If they matter, use a cased or multilingual "
-                "model that keeps them."
+                f"become one: {_listed(marks)}. If they matter, extend with keep_marks=True."
             )
             yield "normalized", message
         if others:

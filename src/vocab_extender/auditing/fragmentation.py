@@ -65,7 +65,7 @@ def measure(view: TokenizerView, texts: Sequence[str]) -> WordCosts:
 
 
 def expected_saving(view: TokenizerView, texts: Sequence[str]) -> float:
-    """About the least share of tokens that `compress=` saves. A pair's first use counts as no gain, as in unseen text."""
+    """About the least share of tokens that `compress=` saves. A pair's first use gains nothing, as in unseen text."""
     encodings = list(view.encode(view.encoder, texts))
     ids = np.fromiter(chain.from_iterable(encoding.ids for encoding in encodings), np.int64)
     words = np.fromiter(chain.from_iterable(encoding.word_ids for encoding in encodings), np.int64)

@@ -60,11 +60,12 @@ def _example(excerpt: Excerpt, plain: PlainPath) -> Example:
     view, text = plain.view, excerpt.text
     (encoding,) = view.encode(view.splitter, [text])
     marked: set[int] = set()
-    normalize = view.backend.normalizer.normalize_str if view.backend.normalizer else str
+    normalize = view.normalizer.normalize_str if view.normalizer else str
     erased = sum(not normalize(character) for character in text)  # After those, some normalizers' offsets fall short.
     for word, added, (start, end) in zip(encoding.tokens, encoding.ids, encoding.offsets, strict=True):
         if added or not (loss := plain.loss_of(word)):
             continue
+        start, end = (0, len(text)) if view.is_mirror else (start, end)  # Its offsets say nothing.
         whole = [index for index in range(start, end) if text[index] != " "]
         if view.family.greedy:  # It loses the rest of the word as well.
             marked.update(whole)

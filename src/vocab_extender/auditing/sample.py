@@ -9,6 +9,7 @@ from .fragmentation import WordCosts
 
 NO_LIMIT = np.iinfo(np.int64).max
 LOSSY_EXAMPLES = FEW_EXAMPLES = 300
+KEPT_EXAMPLES = 10_000
 
 
 def example_keys(start: int, stop: int) -> np.ndarray:
@@ -43,7 +44,7 @@ class Excerpt(NamedTuple):
 
 @dataclass
 class Sample:
-    """The examples that are measured after the scan. With a `size` of None, all are measured during it, and a few are kept."""
+    """The examples that are measured after the scan. With a `size` of None, tokens are counted during it, on all."""
 
     size: int | None
     picked: Lowest = field(init=False)
@@ -53,7 +54,7 @@ class Sample:
     lossy_excerpts: list[Excerpt] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.picked = Lowest(self.size or FEW_EXAMPLES)
+        self.picked = Lowest(self.size or KEPT_EXAMPLES)
 
     def expect(self, num_examples: int) -> None:
         """Settle the examples ahead, so that none is copied only to be pushed out by a later one."""

@@ -49,6 +49,8 @@ def input_layer(model: AnyModel) -> nn.Module:
         found = [part for part in model.modules() if isinstance(part, nn.Embedding) and part.num_embeddings == size]
         if len(found) == 1:
             return found[0]
+        if not found and getattr(getattr(model, "lm_head", None), "out_features", None) == size is not None:
+            return model.lm_head  # A speech model with a CTC head has no other rows.
     raise VocabExtenderError(
         f"The model is a {type(model).__name__} without token embeddings that get_input_embeddings() returns. "
         "Pass the transformers model that reads this tokenizer's ids."

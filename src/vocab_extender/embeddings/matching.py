@@ -24,6 +24,7 @@ class Vocabulary:
     end_id: int | None = None
     late_ids: frozenset[int] = frozenset()
     """The added tokens that the tokenizer was not loaded with."""
+    multiple: int | None = None
 
     @property
     def size(self) -> int:

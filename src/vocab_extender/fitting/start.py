@@ -43,7 +43,7 @@ def fitted_rows(
 def _fit(
     edit: ModelEdit, view: TokenizerView, texts: Callable[[], Sequence[str]] | None, *, quick: bool
 ) -> tuple[Rows | None, str]:
-    task, model = Task.of(edit.model, view.wrapper), edit.model
+    task, model = Task.of(edit.model, view), edit.model
     if texts is None or not (sample := texts()):
         raise VocabExtenderError("There is no text to fit the rows to. Pass a dataset, or init='mean'.")
     matrix = plain_layers(input_layer(model))[0].weight

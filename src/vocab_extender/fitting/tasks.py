@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from transformers import PreTrainedTokenizerBase
 
 from ..config import AnyModel
 from ..errors import VocabExtenderError
+from ..tokenizer.view import TokenizerView
 from .text import NONE, Text
 
 HIDDEN_SHARE = 0.25
@@ -34,10 +34,10 @@ class Task:
     decoder_start: list[int]
 
     @classmethod
-    def of(cls, model: AnyModel, tokenizer: PreTrainedTokenizerBase) -> "Task":
-        backend, config = tokenizer.backend_tokenizer, model.config
+    def of(cls, model: AnyModel, view: TokenizerView) -> "Task":
+        tokenizer, backend, config = view.wrapper, view.backend, model.config
         around = (
-            backend.post_processor.process(backend.encode("a", add_special_tokens=False))
+            backend.post_processor.process(view.encoder.encode("a", add_special_tokens=False))
             if backend.post_processor
             else None
         )

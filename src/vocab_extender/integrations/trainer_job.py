@@ -62,12 +62,13 @@ class TrainerJob(Job):
         self.explains_loss = partial(_lose_text, self.earlier.other_splits if self.earlier else [], self.tokenizer)
         if self.audit_only:
             self.model = self.given_plan = None
-            self.options = replace(self.options, init=None)
+            self.options = replace(self.options, init=None, pad_to_multiple_of=None)
+            self.extends = False
         elif self.earlier:
             own, theirs = self.options, self.earlier.options
             self.options = replace(own, exclude=own.exclude or theirs.exclude, max_rows=own.max_rows or theirs.max_rows)
         if not self.trains:  # Test text must not shape the vocabulary.
-            self.options = replace(self.options, compress=0, init=None)
+            self.options = replace(self.options, compress=0, keep_marks=False, init=None)
 
     def open_corpus(self) -> Corpus | None:
         if self.trainer.model_wrapped is not self.trainer.model:

@@ -37,7 +37,7 @@ def add_compressing(
     """
     some = texts[:: max(sum(map(len, texts)) // max(CHARACTERS_EACH * budget, LEAST_CHARACTERS), 1)]
     share *= max(sum(map(len, some)), 1) / max(sum(map(len, texts)), 1)
-    if not (words := count_words(old, some)):
+    if not (words := count_words(old.cutting_like(editor.edit()), some)):
         return ()
     # BPE takes the merges themselves, and the others take only their results.
     start, add = len(editor.new), _add_merges if isinstance(editor, BpeEditor) else _add_pieces
@@ -115,7 +115,7 @@ def _add_pieces(
 
 
 def _encode_with(editor: Editor, words: dict[str, int], kept: set[int] | None) -> tuple[np.ndarray, np.ndarray]:
-    """The words in the editor's tokens. A large vocabulary is slow to build, so of its old ids only `kept` need be in it."""
+    """The words in the editor's tokens. A large vocabulary is slow to build, so it may hold only the `kept` old ids."""
     vocabulary, ids = editor.trial_vocabulary(set("".join(words)), kept)
     found, lengths = encode_words(vocabulary, words)
     return (found if ids is None else np.array(ids, np.int32)[found]), lengths

@@ -18,7 +18,7 @@ from ..tokenizer.view import TokenizerView
 
 SAMPLE_CHARACTERS = 5_000_000
 CELL_CHARACTERS = 50_000
-_BYTE_LEVEL_SPLIT = regex.compile(r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+")
+BYTE_LEVEL_SPLIT = regex.compile(r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+")
 
 
 def sample_texts(corpus: Corpus | None, totals: Counts) -> tuple[list[str], float]:
@@ -42,7 +42,7 @@ def count_words(view: TokenizerView, texts: Sequence[str]) -> dict[str, int]:
     # This pre-tokenizer is one fixed pattern. Run here, it does not have to track each byte's offsets.
     added = regex.compile("|".join(regex.escape(token.content) for token in view.added) or "(?!)")
     parts = chain.from_iterable(map(added.split, texts)) if added.search("\n".join(texts)) else texts
-    words = Counter(chain.from_iterable(map(_BYTE_LEVEL_SPLIT.findall, parts)))
+    words = Counter(chain.from_iterable(map(BYTE_LEVEL_SPLIT.findall, parts)))
     spelt = bytes_to_symbols(b"\xff".join(map(str.encode, words))).split("ÿ")  # UTF-8 never holds that byte.
     return dict(zip(spelt, words.values(), strict=bool(words)))
 

@@ -119,7 +119,9 @@ class Plan(Printable):
             "after": report_from_dict(content["after"]),
             "compression_curve": tuple(map(tuple, content.get("compression_curve", ()))),
             "options": options_in(content["options"]),
-            "edit": VocabularyEdit(tuple(edit["tokens"]), tuple(edit["scores"]), merges, added),
+            "edit": VocabularyEdit(
+                tuple(edit["tokens"]), tuple(edit["scores"]), merges, added, tuple(map(tuple, edit.get("pipeline", ())))
+            ),
         }
         return cls(**values)
 

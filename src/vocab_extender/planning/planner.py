@@ -17,20 +17,23 @@ from ..corpus.corpus import Corpus
 from ..errors import VocabExtenderError, warn
 from ..ranks import Ranks
 from ..report.results import Skipped
-from ..tokenizer.family import Added, Editor, VocabularyEdit
+from ..tokenizer.components import from_json, steps_of
+from ..tokenizer.family import RESERVED, Added, Editor, VocabularyEdit
 from ..tokenizer.view import TokenizerView
 from .compress import add_compressing
 from .exclusions import Exclusions
 from .learning_sample import sample_texts
+from .pipeline import add_marks, marks_in, pipeline_for
 from .plan import Plan
 from .repair import add_characters, add_words, beyond_repair, mendable
-from .requested import add_requested, add_stranded
+from .requested import add_requested, add_stranded, still_split
+from .special import add_special
 from .stand_ins import new_tokens
 
 
 @contextmanager
 def without_collecting() -> Iterator[None]:
-    """A vocabulary is a million small objects without cycles, which the garbage collector would walk again and again."""
+    """A vocabulary is a million small objects without cycles, which the garbage collector would keep walking."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -56,10 +59,19 @@ def make_plan(corpus: Corpus | None, view: TokenizerView, before: Counts, option
     if not mendable(lost, excluded) and not options.changes_clean_text:
         return empty_plan(view, before, options, [*skipped, *beyond_repair(view, lost, excluded)])
     editor = view.family.editor(view.added_ids)
-    add_characters(view, editor, mendable(lost, excluded))
-    skipped += add_words(view, editor, lost, options, excluded)
+    wanted = [text for text in options.tokens if text not in options.exclude and text not in options.special_tokens]
+    marks = marks_in(lost.seen, excluded) if options.keep_marks else []
+    editor.pipeline = pipeline_for(view, marks, [text for text in wanted if text not in excluded])
+    cut, keeps_marks = view.cutting_like(editor.edit()), "normalizer" in dict(editor.pipeline)
+    if keeps_marks:  # They now reach the vocabulary, which loses them like any other character.
+        lost = scan(corpus, cut, options, ranks).total()
+    add_characters(cut, editor, mendable(lost, excluded))
+    if keeps_marks:
+        add_marks(cut, editor, marks)
+    skipped += [] if view.is_mirror else add_words(cut, editor, lost, options, excluded)
     repair = set(editor.new)
-    skipped += add_requested(view, editor, [t for t in options.tokens if t not in options.exclude], excluded)
+    skipped += add_requested(cut, editor, wanted, excluded)
+    skipped += add_special(cut, editor, options.special_tokens)
 
     sample = cache(lambda: sample_texts(corpus, before))  # It reads the data again, so only when needed.
     if requested := set(editor.new) - repair:
@@ -77,8 +89,10 @@ def make_plan(corpus: Corpus | None, view: TokenizerView, before: Counts, option
                 reason = f"The text yields only {learned:,} tokens that would shorten it, so no more were added."
                 skipped.append(Skipped(f"compress={options.compress}", reason))
                 warn(f"compress={options.compress}: {reason}")
-    if view.family.greedy and any(editor.new[token].parts for token in set(editor.new) - repair):
-        add_stranded(view, editor, excluded)
+    if view.family.greedy and any(
+        editor.new[token].parts for token in set(editor.new) - repair - set(options.special_tokens)
+    ):
+        add_stranded(cut, editor, excluded)
     if not editor.edit():
         return empty_plan(view, before, options, [*skipped, *beyond_repair(view, lost, excluded)])
 
@@ -87,7 +101,7 @@ def make_plan(corpus: Corpus | None, view: TokenizerView, before: Counts, option
     while edit != editor.edit():
         new = view.extended(edit := editor.edit())
         after = scan_again(corpus, new, before, options, ranks)
-        add_characters(view, editor, mendable(after.total(), excluded), every_form=True)
+        add_characters(cut, editor, mendable(after.total(), excluded), every_form=True)
     if not options.changes_clean_text:
         _check_clean_text(view, new, before)
     if "<|notimestamps|>" in view.added_ids:
@@ -95,6 +109,7 @@ def make_plan(corpus: Corpus | None, view: TokenizerView, before: Counts, option
             "Whisper decodes every id above its vocabulary as a timestamp, so new tokens would be read as "
             "times. Its byte-level tokenizer loses nothing: train it without tokens= or compress=."
         )
+    skipped += still_split(new, [text for text in wanted if all(text != item.text for item in skipped)])
     plan = empty_plan(view, before, options, [*skipped, *beyond_repair(new, after.total(), excluded)])
     tokens = tuple(replace(t, surface=new.surface(t.text)) for t in new_tokens(view, editor, lambda: sample()[0]))
     return replace(
@@ -116,7 +131,7 @@ def leaving_free(plan: Plan, ids: Container[int]) -> Plan:
     index = first
     for token in plan.new_tokens:
         while index in ids:
-            added.append(Added(f"<|reserved_{index}|>", special=True))
+            added.append(Added(f"{RESERVED}{index}|>", special=True))
             texts.insert(index - first, added[-1].text)
             scores[index - first : index - first] = [min(scores)] if scores else []
             index += 1
@@ -131,10 +146,13 @@ def still_to_do(plan: Plan, view: TokenizerView) -> Plan:
     edit = plan.edit
     has_it = (
         all((view.backend.token_to_id(token.text) or 0) >= token.id for token in plan.new_tokens)
-        and all(added.text in view.added_ids for added in edit.added)
+        and all((added.text, added.special) in {(t.content, t.special) for t in view.added} for added in edit.added)
+        and all(steps_of(from_json(name, state)) == getattr(view, f"{name}_steps") for name, state in edit.pipeline)
         and (not edit.merges or set(edit.merges) <= set(map(tuple, view.family.spec["merges"])))
     )
-    if view.digest(plan.old_size) != plan.old_digest or (view.size != plan.old_size and not has_it):
+    if (view.digest(plan.old_size) != plan.old_digest and not (has_it and edit.pipeline)) or (
+        view.size != plan.old_size and not has_it
+    ):
         cause = (
             f"That one had {plan.old_size:,} tokens, and this one has {view.size:,}"
             if view.size != plan.old_size
@@ -152,7 +170,7 @@ def still_to_do(plan: Plan, view: TokenizerView) -> Plan:
         compression_curve=(),
         before=plan.after,
         edit=VocabularyEdit(),
-        options=replace(plan.options, tokens=(), compress=0),
+        options=replace(plan.options, tokens=(), compress=0, special_tokens=(), keep_marks=False),
     )
 
 

@@ -12,6 +12,13 @@ from ..tokenizer.view import TokenizerView
 from .exclusions import Exclusions
 from .repair import add_characters, can_continue
 
+PLACES = {
+    "at the start": ("", ""),
+    "after a space": ("a ", " a"),
+    "in brackets": ("a (", ")"),
+    "after a hyphen": ("a-", ""),
+}
+
 
 def add_requested(view: TokenizerView, editor: Editor, tokens: Sequence[str], excluded: Exclusions) -> list[Skipped]:
     """Put each token in the vocabulary where it can hold it. The rest need added tokens, or are skipped."""
@@ -24,6 +31,23 @@ def add_requested(view: TokenizerView, editor: Editor, tokens: Sequence[str], ex
             editor.added.append(outcome)
         elif outcome is not None:
             skipped.append(Skipped(given, outcome))
+    return skipped
+
+
+def still_split(view: TokenizerView, tokens: Sequence[str]) -> list[Skipped]:
+    """The requested tokens that the extended tokenizer behind `view` splits in some place."""
+    skipped = []
+    for text in (text for given in tokens if len(text := given.strip()) > 1):
+        encodings = list(view.encode(view.encoder, [before + text + after for before, after in PLACES.values()]))
+        wanted = view.readable("".join(view.words(text))).replace(" ", "") or text.replace(" ", "")
+        found = ([(view.surface(token) or "").replace(" ", "") for token in encoding.tokens] for encoding in encodings)
+        lacking = [
+            place for place, own in zip(PLACES, found, strict=True) if not {wanted, text.replace(" ", "")} & set(own)
+        ]
+        if lacking:
+            skipped.append(
+                Skipped(text, f"It is still split {' and '.join(lacking)}, where an old token takes part of it.")
+            )
     return skipped
 
 
@@ -67,7 +91,7 @@ def _add(view: TokenizerView, editor: Editor, text: str) -> Added | str | None:
             add_characters(view, editor, dict.fromkeys(visible, 0))
             parts = editor.split(word, initial=initial)
         if len(parts) > 1:
-            editor.add_word(parts, 0, eager=UNSPACED.search(text) is not None or not text[0].isalnum())
+            editor.add_word(parts, 0, eager=UNSPACED.search(text) is not None or not text[0].isalnum() or len(text) > 4)
     return None if len(editor.new) > size else "It is a single token already."
 
 
@@ -83,9 +107,8 @@ def _forms(view: TokenizerView, editor: Editor, text: str, word: str) -> list[tu
         return [(bare, True)]
     after_space = view.words(f". {text}")[-1]
     spaced = [after_space] if after_space.endswith(bare) and len(after_space) <= len(bare) + 1 else []
-    return [
-        (form, True) for form in dict.fromkeys([*([bare] if anywhere or not text[0].isalnum() else []), word, *spaced])
-    ]
+    first = [bare] if anywhere or not text[0].isalnum() else []
+    return [(form, True) for form in dict.fromkeys([*first, word, *spaced, bare])]  # The last follows a bracket.
 
 
 def _add_phrase(view: TokenizerView, editor: Editor, text: str, words: list[str]) -> Added | str:
@@ -93,7 +116,7 @@ def _add_phrase(view: TokenizerView, editor: Editor, text: str, words: list[str]
     if view.byte_level and not text.isascii() and view.backend.decoder.decode([text]) != text:
         return "It spans several pre-tokens, and as an added token it would not decode. Ask for its parts."
     unspaced = UNSPACED.search(text) is not None
-    normalizer = view.backend.normalizer
+    normalizer = view.normalizer
     # A token that matches after normalization decodes in that form, which for Han on BERT is padded with spaces.
     normal = text if normalizer is None or unspaced else normalizer.normalize_str(text)
     normalized = not unspaced and normal.strip() == normal and len(normal) == len(text)

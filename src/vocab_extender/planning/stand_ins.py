@@ -19,7 +19,20 @@ from .usage import Usage
 
 STAND_INS = 16
 IN_A_WORD = 4  # So that a lost character's stand-ins do not drown the known parts of its word.
-_FILLER = {"letter", "small", "capital", "syllable", "sign", "with", "character", "vowel", "symbol", "of", "and"}
+_FILLER = {
+    "letter",
+    "small",
+    "capital",
+    "syllable",
+    "sign",
+    "with",
+    "character",
+    "vowel",
+    "symbol",
+    "of",
+    "and",
+    "combining",
+}
 
 
 class Start(NamedTuple):
@@ -48,7 +61,9 @@ class _Finder:
             return Start([self.editor.old[token]], "spelling")
         draft = self.editor.new.get(token)
         if draft and draft.parts:
-            parts = [self.start(part, IN_A_WORD) for part in draft.parts]
+            parts = [
+                self.start(part, 1 if unicodedata.category(part[-1]) == "Mn" else IN_A_WORD) for part in draft.parts
+            ]
             bases = {part.basis for part in parts}
             pieces = [piece for part in parts for piece in part.pieces]
             return Start(pieces, bases.pop() if len(bases) == 1 else "description")

@@ -27,7 +27,7 @@ def without_private_text(result: Mapping[str, Any], min_word_count: int) -> dict
         words = {word: count for word, count in result["lost_words"].items() if count >= min_word_count}
         shared["lost_words_truncated"] |= len(words) < len(result["lost_words"])
         shared["fragmentation"] = result["fragmentation"] | {"costliest_words": {}}
-        shared |= {"lost_words": words, "examples": []}
+        shared |= {"lost_words": words, "examples": [], "erased_words": {}}
     if "skipped" in result:
         rare = {word for word in result["after"]["lost_words"] if len(word) > 1} - shared["after"]["lost_words"].keys()
         shared["skipped"] = [item | {"text": "…"} if item["text"] in rare else item for item in result["skipped"]]

@@ -134,6 +134,8 @@ class Report(_Result):
     repair_curve: tuple[tuple[int, int], ...]
     columns: Mapping[str, "Report"] = field(default_factory=dict)
     splits: Mapping[str, "Report"] = field(default_factory=dict)
+    erasure_rate: float = 0.0
+    erased_words: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
     def metrics(self) -> dict[str, float]:
         characters = max(self.num_characters, 1)
@@ -143,7 +145,7 @@ class Report(_Result):
             "character_coverage": max(0.0, 1 - sum(self.lost_characters.values()) / characters),
             "unk_rate": self.num_unk_tokens / max(self.num_tokens, 1),
             "tokens_per_character": self.num_tokens / characters,
-        }
+        } | ({"erasure_rate": self.erasure_rate} if self.erasure_rate else {})
 
     def __repr__(self) -> str:
         return f"<Report: {self.num_rows_with_loss:,} of {self.num_rows:,} rows lose text>"
@@ -207,7 +209,7 @@ class Extension(_Result):
             f"{prefix}{metric}_{moment}": value
             for prefix, pair in pairs.items()
             for moment, report in zip(("before", "after"), pair, strict=True)
-            for metric, value in report.metrics().items()
+            for metric, value in (dict.fromkeys(pair[0].metrics(), 0.0) | report.metrics()).items()
         } | {"new_tokens": len(self.new_tokens)}
 
     def to_dict(self) -> dict[str, Any]:

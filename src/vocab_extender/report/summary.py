@@ -39,8 +39,12 @@ def percent(share: float) -> str:
 def headline(report: Data) -> str:
     lossy, rows = report["num_rows_with_loss"], report["num_rows"]
     if not lossy:
-        partly = any(finding["code"] == "unread" for finding in report["findings"])
-        return f"{'No loss in what was read of' if partly else 'No text is lost in'} {rows:,} row{'s' * (rows != 1)}"
+        codes, where = {finding["code"] for finding in report["findings"]}, f"{rows:,} row{'s' * (rows != 1)}"
+        if rate := report.get("erasure_rate"):
+            return f"No unknown text in {where}, but {percent(rate)} of the words become the same as another word"
+        if codes & {"normalized", "decoding"}:
+            return f"No unknown text in {where}, but the tokenizer alters some text"
+        return f"{'No loss in what was read of' if 'unread' in codes else 'No text is lost in'} {where}"
     return f"{lossy:,} of {rows:,} row{'s' * (rows != 1)} lose{'s' * (lossy == 1)} text ({percent(lossy / rows)})"
 
 
@@ -81,7 +85,8 @@ def budget_advice(extension: Data) -> str:
         if best
         else "This corpus is too small for compress=."
     )
-    return f"{budget:,} tokens save {saved:.0%}, and {rare:,} of them are seen under {RARE} times, too rarely to be learned. {advice}"
+    few = f"{rare:,} of them are seen under {RARE} times, too rarely to be learned"
+    return f"{budget:,} tokens save {saved:.0%}, and {few}. {advice}"
 
 
 def figures(report: Data) -> dict[str, str]:
@@ -90,6 +95,7 @@ def figures(report: Data) -> dict[str, str]:
         "Rows with loss": f"{report['num_rows_with_loss']:,}",
         "Row coverage": percent(metrics["row_coverage"]),
         "Character coverage": percent(metrics["character_coverage"]),
+        "Words made alike": percent(report.get("erasure_rate", 0)),
         "UNK tokens": f"{report['num_unk_tokens']:,}",
         "Tokens": f"{about}{report['num_tokens']:,}",
         "Tokens per character": f"{about}{metrics['tokens_per_character']:.3f}",
@@ -134,6 +140,7 @@ def trends(before: Data, after: Data) -> dict[str, str]:
     gains = {
         "Row coverage": before["num_rows_with_loss"] - after["num_rows_with_loss"],
         "Character coverage": after["metrics"]["character_coverage"] - before["metrics"]["character_coverage"],
+        "Words made alike": before["erasure_rate"] - after["erasure_rate"],
         "UNK tokens": before["num_unk_tokens"] - after["num_unk_tokens"],
         "Tokens": before["num_tokens"] - after["num_tokens"],
     }

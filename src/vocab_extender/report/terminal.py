@@ -39,7 +39,10 @@ def comparison(reports: Mapping[str, Data]) -> RenderableType:
 
 
 def _report(report: Data) -> Iterator[RenderableType]:
-    yield Text(summary.headline(report), "bold red" if report["num_rows_with_loss"] else "bold green")
+    yield Text(
+        summary.headline(report),
+        "bold red" if report["num_rows_with_loss"] else "bold yellow" if report["erasure_rate"] else "bold green",
+    )
     parts: Data = next((report[key] for key in ("splits", "columns") if len(report[key]) > 1), {})
     columns = [summary.figures(part) for part in (report, *parts.values())]
     lines = [[label, *(column[label] for column in columns)] for label in columns[0]]
@@ -54,6 +57,9 @@ def _report(report: Data) -> Iterator[RenderableType]:
     if not report["num_rows_with_loss"] and report["fragmentation"]["costliest_words"]:
         yield _title("Words that cost the most tokens in the sample")
         yield _counts(report["fragmentation"]["costliest_words"])
+    if groups := list(report["erased_words"].items())[:TOP]:
+        yield _title("Words that become the same")
+        yield _table(([visible(key[:30]), visible(" ".join(words)[:80])] for key, words in groups), left=(0, 1))
     if report["examples"]:
         yield _title("Examples")
         yield _table(([f"row {item['row']}", _example(item)] for item in report["examples"][:3]), left=(0, 1))
@@ -64,7 +70,8 @@ def _extension(extension: Data) -> Iterator[RenderableType]:
     yield Text(f"vocab-extender: {summary.extension_headline(extension)}", "bold green")
     changes = summary.changes(extension)
     columns = [(summary.figures(before), summary.figures(after)) for before, after in changes.values()]
-    labels = "Rows with loss", "Row coverage", "Character coverage", "UNK tokens", "Tokens"
+    labels = ["Rows with loss", "Row coverage", "Character coverage", "UNK tokens", "Tokens"]
+    labels += ["Words made alike"] if extension["before"]["erasure_rate"] else []
     lines = [[label, *(f"{before[label]} -> {after[label]}" for before, after in columns)] for label in labels]
     lines.append(["Length", *(summary.saving(*pair) for pair in changes.values())])
     if changes:

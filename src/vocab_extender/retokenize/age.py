@@ -16,7 +16,9 @@ def gets_new_ids(view: TokenizerView, texts: Iterable[str], first_new: int) -> b
 
 def spells_new_tokens(stored: StoredIds, view: TokenizerView, first_new: int) -> bool:
     """Whether the ids spell out in pieces what is now one token."""
-    if not any(token.id >= first_new and token.basis == "spelling" for token in tokens_of(view.rounds)):
+    if view.is_mirror or not any(
+        token.id >= first_new and token.basis == "spelling" for token in tokens_of(view.rounds)
+    ):
         return False
     sample = stored.dataset.select_columns(stored.id_columns)[:: len(stored.dataset) // DECODED_EXAMPLES + 1]
     rows = list(chain(*sample.values()))
@@ -29,4 +31,5 @@ def spells_new_tokens(stored: StoredIds, view: TokenizerView, first_new: int) ->
 def may_hide_loss(stored: StoredIds, view: TokenizerView, first_new: int) -> bool:
     """Whether text that now has tokens could have been lost in these ids. Without an UNK token, nothing shows."""
     repaired = any(token.id >= first_new and token.basis != "spelling" for token in tokens_of(view.rounds))
-    return repaired and (view.family.unk_token is None or bool(stored.has_unk.any()))
+    erased = any("normalizer" in r.pipeline for r in view.rounds if r.tokens and r.tokens[0].id >= first_new)
+    return erased or (repaired and (view.family.unk_token is None or bool(stored.has_unk.any())))

@@ -57,7 +57,7 @@ class TokenizerCall:
             return_attention_mask=True,
             return_token_type_ids=True,
             return_special_tokens_mask=True,
-            return_offsets_mapping=True,
+            return_offsets_mapping="offset_mapping" in self.outputs,
             verbose=False,
         )
         fills = {
@@ -69,7 +69,9 @@ class TokenizerCall:
         }
         like_ids = like["input_ids"] if like else None
         result: dict[str, list[Any]] = {
-            name: self._pad(encoded[name], self.shape, fill, like_ids) for name, fill in fills.items()
+            name: self._pad(encoded[name], self.shape, fill, like_ids)
+            for name, fill in fills.items()
+            if name in encoded
         }
         result["length"] = list(map(len, result["input_ids"]))
         if self.target == COPY:
@@ -135,7 +137,7 @@ def _shapes(tokenizer: PreTrainedTokenizerBase, survey: Survey, *, was_last_call
     """First that nothing was cut, then that the longest examples were."""
     longest = int(survey.widths.max())
     # Uncut examples do not show their limit. The tokenizer's last call may, and the model's own limit holds anyway.
-    left_on = tokenizer.backend_tokenizer.truncation if was_last_call else None
+    left_on = tokenizer.backend_tokenizer.truncation if was_last_call and tokenizer.is_fast else None
     limits = [left_on["max_length"] if left_on else 0, tokenizer.model_max_length]
     roomy = next((limit for limit in limits if longest <= limit < 1e9), None)
     if not survey.padded:

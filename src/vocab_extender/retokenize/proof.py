@@ -5,6 +5,7 @@ Nothing is taken on trust: word tags or answer spans that slip by one token woul
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -127,7 +128,7 @@ def _common_call(
     if "input_ids" not in stored.id_columns:
         raise proof.failure(f"it has {stored.id_columns} and no 'input_ids'")
     # The guesses read the limit that the user's last call left behind, which trying them would replace.
-    with keeping_settings(tokenizer.backend_tokenizer):
+    with keeping_settings(tokenizer.backend_tokenizer) if tokenizer.is_fast else nullcontext():
         call = proof.first_proven(list(input_guesses(tokenizer, stored, proof.text, candidates)), "input_ids")
     if "labels" in stored.integer_lists:
         try:

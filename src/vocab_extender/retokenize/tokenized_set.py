@@ -199,8 +199,8 @@ class TokenizedSet:
 
     def _find_before_extension(self, lossy: np.ndarray) -> Retokenizer | None:
         """A second Trainer, as in a seed loop or a notebook cell that is run again, gets the first one's stale ids."""
-        if not self.lazy and (first := self.first_id_it_lacks()) is not None:
-            with rewound(self.setting.view.backend, first), suppress(VocabExtenderError):
+        if not (self.lazy or self.setting.view.is_mirror) and (first := self.first_id_it_lacks()) is not None:
+            with rewound(self.setting.view, first), suppress(VocabExtenderError):
                 return self._find_as_it_is(lossy)
         return None
 

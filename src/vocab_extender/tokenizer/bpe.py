@@ -61,7 +61,13 @@ class BpeEditor(Editor):
         self.new_merges: list[tuple[str, str]] = []
 
     def edit(self) -> VocabularyEdit:
-        return replace(super().edit(), merges=tuple(self.new_merges))
+        merges = self.new_merges
+        if self.family.byte_fallback:
+            # SentencePiece joins any two tokens that spell a piece. Its file can only agree with ours if we do too.
+            words = dict.fromkeys(map(self.join, merges))
+            splits = ((word[:cut], word[cut:]) for word in words for cut in range(1, len(word)))
+            merges = [(left, right) for left, right in splits if left in self and right in self]
+        return replace(super().edit(), merges=tuple(merges))
 
     def split(self, word: str, *, initial: bool = True) -> list[str]:
         if self.family.ignores_merges and word in self:

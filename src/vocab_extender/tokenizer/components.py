@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders, normalizers, pre_tokenizers
 from tokenizers.implementations import BaseTokenizer
 
-from .._compat import backend_of, state_of
+from .._compat import backend_of, set_state, state_of
 from ..config import AnyTokenizer
 from ..errors import VocabExtenderError
 
@@ -16,21 +16,32 @@ PYTHON = "Python"
 Step = dict[str, Any]
 
 
-def unwrap(tokenizer: AnyTokenizer) -> tuple[Any, Tokenizer]:
-    """The `transformers` tokenizer, or None for a bare one, and the `tokenizers` backend."""
+def unwrap(tokenizer: AnyTokenizer) -> tuple[Any, Tokenizer | None]:
+    """The `transformers` tokenizer, or None for a bare one, and the `tokenizers` backend if it has one."""
     if isinstance(tokenizer, Tokenizer):
         return None, tokenizer
     if isinstance(tokenizer, BaseTokenizer):
         return None, backend_of(tokenizer)
-    wrapper = getattr(tokenizer, "tokenizer", tokenizer)  # A processor holds one.
-    backend = getattr(wrapper, "backend_tokenizer", None)
-    if not isinstance(backend, Tokenizer):
+    is_tokenizer = hasattr(type(tokenizer), "get_vocab")
+    wrapper = tokenizer if is_tokenizer else getattr(tokenizer, "tokenizer", None)  # A processor holds one.
+    if not hasattr(wrapper, "convert_tokens_to_ids"):
         raise VocabExtenderError(
-            f"The tokenizer is a {type(tokenizer).__name__}, which has no `tokenizers` backend. Pass what "
-            "AutoTokenizer.from_pretrained(name) returns for a model that ships a tokenizer.json, or a "
-            "tokenizers.Tokenizer."
+            f"The tokenizer is a {type(tokenizer).__name__}. Pass what AutoTokenizer.from_pretrained(name) returns, "
+            "or a tokenizers.Tokenizer."
         )
-    return wrapper, backend
+    backend = getattr(wrapper, "backend_tokenizer", None)
+    return wrapper, backend if isinstance(backend, Tokenizer) else None
+
+
+def as_json(name: str, steps: list[Step]) -> str:
+    """These steps as a `normalizer`, a `pre_tokenizer` or a `decoder`."""
+    return json.dumps({"type": "Sequence", f"{name.replace('_', '')}s": steps})
+
+
+def from_json(name: str, state: str) -> Any:
+    component = {"normalizer": normalizers, "pre_tokenizer": pre_tokenizers, "decoder": decoders}[name].Sequence([])
+    set_state(component, state.encode())
+    return component
 
 
 def steps_of(component: Any) -> list[Step]:

@@ -11,6 +11,9 @@ from tokenizers.models import Model
 
 from .._compat import state_of
 
+RESERVED = "<|reserved_"
+"""How the tokens begin that only hold an id's place."""
+
 
 class Loss(NamedTuple):
     """What the vocabulary destroys in one pre-token. `positions` are those of the symbols that lack a piece."""
@@ -37,9 +40,11 @@ class VocabularyEdit:
     scores: tuple[float, ...] = ()
     merges: tuple[tuple[str, str], ...] = ()
     added: tuple[Added, ...] = ()
+    pipeline: tuple[tuple[str, str], ...] = ()
+    """A new `normalizer`, `pre_tokenizer` or `decoder`, by that name, as its part of tokenizer.json."""
 
     def __bool__(self) -> bool:
-        return bool(self.tokens or self.merges or self.added)
+        return bool(self.tokens or self.merges or self.added or self.pipeline)
 
 
 class Family(ABC):
@@ -129,12 +134,13 @@ class Editor(ABC):
         self.first_id = max(self.old.values(), default=-1) + 1
         self.new: dict[str, Draft] = {}
         self.added: list[Added] = []
+        self.pipeline: tuple[tuple[str, str], ...] = ()
 
     def __contains__(self, token: str) -> bool:
         return token in self.old or token in self.new
 
     def edit(self) -> VocabularyEdit:
-        return VocabularyEdit(tuple(self.new), added=tuple(self.added))
+        return VocabularyEdit(tuple(self.new), added=tuple(self.added), pipeline=self.pipeline)
 
     def vocab(self) -> dict[str, int]:
         return self.old | {token: self.first_id + index for index, token in enumerate(self.new)}

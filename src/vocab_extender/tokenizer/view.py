@@ -13,8 +13,10 @@ from ..errors import VocabExtenderError
 from ..record import Round, read_rounds, tokens_of
 from .bpe import BpeFamily
 from .byte_level import UTF8_BYTES, bytes_to_symbols, symbols_to_bytes
-from .components import has_python, steps_of, unwrap
+from .components import from_json, has_python, steps_of, unwrap
 from .family import Family, VocabularyEdit, byte_tokens
+from .mirror import ListFamily, added_ids_of, mirror_of
+from .python_tokenizers import extended_copy
 from .unigram import UnigramFamily
 from .wordpiece import WordPieceFamily
 
@@ -28,30 +30,44 @@ CHUNK_CHARACTERS = 250_000  # An encoding takes about a hundred times the memory
 
 
 class TokenizerView:
-    """A tokenizer with truncation, padding and dropout off. `vocabulary` and `extra` preview a change to it."""
+    """A tokenizer with truncation, padding and dropout off. The other arguments preview a change to it."""
 
     def __init__(
-        self, tokenizer: AnyTokenizer, vocabulary: models.Model | None = None, extra: Sequence[AddedToken] = ()
+        self,
+        tokenizer: AnyTokenizer,
+        vocabulary: models.Model | None = None,
+        extra: Sequence[AddedToken] = (),
+        pipeline: Sequence[tuple[str, str]] = (),
     ) -> None:
         self.tokenizer = tokenizer
-        self.wrapper, self.backend = unwrap(tokenizer)
+        self.wrapper, backend = unwrap(tokenizer)
+        self.is_mirror = backend is None
+        """Whether `backend` only stands in for a tokenizer that is written in Python."""
+        self.backend: Tokenizer = mirror_of(self.wrapper) if backend is None else backend
+        self.pipeline = {name: from_json(name, state) for name, state in pipeline}
+        self.normalizer = self.pipeline.get("normalizer", self.backend.normalizer)
+        self.pre_tokenizer = self.pipeline.get("pre_tokenizer", self.backend.pre_tokenizer)
+        self.decoder = self.pipeline.get("decoder", self.backend.decoder)
         vocabulary = self.backend.model if vocabulary is None else vocabulary
-        if type(vocabulary) not in FAMILIES:
+        if type(vocabulary) not in FAMILIES and not self.is_mirror:
             raise VocabExtenderError(
                 f"The tokenizer's model is {type(vocabulary).__name__}, which has no subword pieces to build on. "
                 "Use a WordPiece, Unigram or BPE tokenizer."
             )
-        self.family: Family = FAMILIES[type(vocabulary)](vocabulary)
+        self.family: Family = FAMILIES.get(type(vocabulary), ListFamily)(vocabulary)
         self._last_preview: tuple[VocabularyEdit, TokenizerView] | None = None
         self.extra = tuple(extra)
         self.size: int = self.backend.get_vocab_size()
         """The size of the user's tokenizer when this view was made."""
         added = sorted(self.backend.get_added_tokens_decoder().items())
-        self.added_ids = {token.content: index for index, token in added}
-        self.added: list[AddedToken] = [*(token for _, token in added), *extra]
+        self.added_ids = {token.content: index for index, token in added} | (
+            added_ids_of(self.wrapper) if self.is_mirror else {}
+        )
+        self.added: list[AddedToken] = list({t.content: t for t in (*(token for _, token in added), *extra)}.values())
         self._added_texts = {token.content for token in self.added}
-        self.normalizer_steps = steps_of(self.backend.normalizer)
-        self.pre_tokenizer_steps = steps_of(self.backend.pre_tokenizer)
+        self.normalizer_steps = steps_of(self.normalizer)
+        self.pre_tokenizer_steps = steps_of(self.pre_tokenizer)
+        self.decoder_steps = steps_of(self.decoder)
         steps = self.normalizer_steps + self.pre_tokenizer_steps
         self.has_python = has_python(steps)
         self.byte_level = any(step["type"] == "ByteLevel" for step in steps)
@@ -60,6 +76,7 @@ class TokenizerView:
         """Whether GPT-2's fixed pattern is all that happens to the text before the model sees it."""
         spaces = [step["replacement"] for step in steps if step["type"] == "Metaspace"]
         spaces += [step["content"] for step in steps if step.get("pattern") == {"String": " "} and "content" in step]
+        spaces += ["▁"] if self.is_mirror and self.family.has("▁") else []
         self.space_marker: str = spaces[0] if spaces and len(spaces[0]) == 1 else ""
         """The character that stands for a space, such as `▁`."""
 
@@ -108,7 +125,7 @@ class TokenizerView:
 
     def digest(self, size: int) -> str:
         """Identifies the first `size` ids and how text is cut for them, across saving, loading and upgrades."""
-        normalizer, pre_tokenizer = self.backend.normalizer, self.backend.pre_tokenizer
+        normalizer, pre_tokenizer = self.normalizer, self.pre_tokenizer
         text = PROBE if self.has_python or normalizer is None else normalizer.normalize_str(PROBE)
         words = [text] if self.has_python or pre_tokenizer is None else pre_tokenizer.pre_tokenize_str(text)
         tokens = list(map(self.backend.id_to_token, range(size)))
@@ -119,12 +136,21 @@ class TokenizerView:
         if not edit:
             return self
         if self._last_preview is None or edit != self._last_preview[0]:
-            extra = [
-                AddedToken(a.text, normalized=a.normalized, single_word=a.single_word, special=a.special)
-                for a in edit.added
-            ]
-            self._last_preview = edit, TokenizerView(self.tokenizer, self.family.extended(self.added_ids, edit), extra)
+            if self.is_mirror:
+                self._last_preview = edit, TokenizerView(extended_copy(self.wrapper, self.family.ids({}, edit.tokens)))
+            else:
+                self._last_preview = edit, self.cutting_like(edit, self.family.extended(self.added_ids, edit))
         return self._last_preview[1]
+
+    def cutting_like(self, edit: VocabularyEdit, vocabulary: models.Model | None = None) -> "TokenizerView":
+        """A preview of only how `edit` cuts text into pre-tokens, which needs no new vocabulary."""
+        if vocabulary is None and not (edit.added or edit.pipeline):
+            return self
+        extra = [
+            AddedToken(a.text, normalized=a.normalized, single_word=a.single_word, special=a.special)
+            for a in edit.added
+        ]
+        return TokenizerView(self.tokenizer, vocabulary, extra, edit.pipeline)
 
     def pre_tokens(self, texts: Iterable[str]) -> Iterator[list[str]]:
         """For each text, what the vocabulary is given: its pre-tokens, without the added tokens."""
@@ -179,8 +205,8 @@ class TokenizerView:
     def _around(self, vocabulary: models.Model) -> Tokenizer:
         # Sharing the components is the one way to copy a tokenizer that has Python ones.
         tokenizer = Tokenizer(vocabulary)
-        for name in "normalizer", "pre_tokenizer", "decoder":
-            setattr(tokenizer, name, getattr(self.backend, name))
+        tokenizer.normalizer, tokenizer.pre_tokenizer = self.normalizer, self.pre_tokenizer
+        tokenizer.decoder = self.decoder
         tokenizer.add_tokens(self.added)
         tokenizer.encode_special_tokens = self.backend.encode_special_tokens
         return tokenizer

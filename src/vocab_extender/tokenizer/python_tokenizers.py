@@ -1,0 +1,77 @@
+"""The two kinds of tokenizer without a `tokenizers` backend that can be extended: Marian's and CTC's."""
+
+import hashlib
+from typing import Any
+
+from ..config import Options
+from ..errors import VocabExtenderError
+from .sentencepiece_file import with_characters
+
+
+def is_marian(wrapper: Any) -> bool:
+    return hasattr(wrapper, "spm_source")
+
+
+def check_extendable(wrapper: Any, options: Options) -> None:
+    name = type(wrapper).__name__
+    if name.startswith("MistralCommon"):
+        raise VocabExtenderError(
+            "Mistral's own backend cannot take new tokens. Load the tokenizer with "
+            "AutoTokenizer.from_pretrained(name, mistral_format=False)."
+        )
+    is_ctc = hasattr(wrapper, "replace_word_delimiter_char") and hasattr(wrapper, "vocab")
+    if not is_ctc and (not is_marian(wrapper) or wrapper.separate_vocabs):
+        raise VocabExtenderError(
+            f"This {name} has no `tokenizers` backend, so it can be audited but not extended. Load one that has a "
+            "tokenizer.json. Marian with one shared vocabulary and CTC vocabularies need none."
+        )
+    if options.compress or options.special_tokens or options.keep_marks or any(len(t) != 1 for t in options.tokens):
+        raise VocabExtenderError(
+            f"A {name} takes only single characters as new tokens. Leave out compress, special_tokens, keep_marks "
+            "and any longer tokens."
+        )
+
+
+def pieces_of(wrapper: Any, text: str) -> tuple[list[str], list[int]]:
+    """A text's tokens and ids. Marian's are those of the side whose language it is, which knows it better."""
+    if not is_marian(wrapper):
+        tokens, ids = wrapper.tokenize(text), wrapper.encode(text, add_special_tokens=False, verbose=False)
+        return tokens if len(tokens) == len(ids) else wrapper.convert_ids_to_tokens(ids), ids
+    sides = []
+    for model, vocab in (
+        (wrapper.spm_source, wrapper.encoder),
+        (wrapper.spm_target, vars(wrapper).get("target_encoder", wrapper.encoder)),
+    ):
+        side = _copy(wrapper, current_spm=model, current_encoder=vocab)
+        tokens = side.tokenize(text)
+        unknown = sum(len(token) for token in tokens if model.piece_to_id(token) == model.unk_id())
+        sides.append((unknown, len(tokens), tokens, side.convert_tokens_to_ids(tokens)))
+    return min(sides, key=lambda side: side[:2])[2:]
+
+
+def extended_copy(wrapper: Any, ids: dict[str, int]) -> Any:
+    """The tokenizer with this vocabulary. The copy shares all else."""
+    changes: dict[str, Any] = {"encoder": ids, "decoder": {index: token for token, index in ids.items()}}
+    if not is_marian(wrapper):
+        changes["vocab"] = wrapper.vocab | {wrapper.target_lang: ids} if wrapper.target_lang else ids
+        return _copy(wrapper, **changes)
+    from huggingface_hub import cached_assets_path
+
+    files = []
+    for model in wrapper.spm_source, wrapper.spm_target:
+        content = with_characters(model.serialized_model_proto(), ids)
+        # Marian copies and pickles its models by their paths, so they must outlive this process.
+        files.append(cached_assets_path("vocab-extender") / f"{hashlib.sha256(content).hexdigest()[:16]}.spm")
+        if not files[-1].exists() or files[-1].read_bytes() != content:
+            files[-1].write_bytes(content)
+    source, target = (type(wrapper.spm_source)(model_file=str(file), **wrapper.sp_model_kwargs) for file in files)
+    changes |= {"spm_files": list(map(str, files)), "spm_source": source, "spm_target": target}
+    return _copy(wrapper, **changes, current_spm=source, current_encoder=ids)
+
+
+def _copy(wrapper: Any, **changes: Any) -> Any:
+    copy = object.__new__(type(wrapper))
+    vars(copy).update(vars(wrapper) | changes)
+    if "encoder" in changes and "total_vocab_size" in vars(copy):
+        copy.total_vocab_size = len(copy.get_vocab())
+    return copy

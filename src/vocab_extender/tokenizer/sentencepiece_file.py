@@ -1,0 +1,56 @@
+"""SentencePiece's model file, which llama.cpp and others read in place of tokenizer.json."""
+
+import json
+from collections.abc import Container, Iterable
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from .._compat import state_of
+
+NORMAL, CONTROL, USER_DEFINED, UNUSED = 1, 3, 4, 5
+
+
+def brought_up_to_date(content: bytes, backend: Tokenizer, new_ids: Container[int]) -> bytes | None:
+    """The file with a piece for each id past its last one, or None if it is not this tokenizer's."""
+    if (model := _parsed(content)) is None or (last := backend.token_to_id(model.pieces[-1].piece)) is None:
+        return None
+    middle = len(model.pieces) // 2
+    if backend.token_to_id(model.pieces[middle].piece) != middle + last + 1 - len(model.pieces):
+        return None  # XLM-R's ids are one higher than the file's, but all by the same.
+    vocab, added = json.loads(state_of(backend.model))["vocab"], backend.get_added_tokens_decoder()
+    score = np.float32(min(piece.score for piece in model.pieces))
+    for index in range(last + 1, backend.get_vocab_size()):
+        if index in added:
+            model.pieces.add(piece=added[index].content, type=USER_DEFINED if index in new_ids else CONTROL)
+        elif isinstance(vocab, list):
+            model.pieces.add(piece=vocab[index][0], score=vocab[index][1])
+        else:  # In BPE, a piece's score is its rank.
+            score = min(score - np.float32(1), np.nextafter(score, np.float32("-inf")))
+            model.pieces.add(piece=backend.id_to_token(index), score=float(score))
+    model.trainer_spec.vocab_size = len(model.pieces)
+    return model.SerializeToString()
+
+
+def with_characters(content: bytes, vocab: Iterable[str]) -> bytes:
+    """The file with a piece for each character in `vocab`, and without the use of longer pieces that `vocab` lacks."""
+    model, known = _parsed(content), set(vocab)
+    floor = min(piece.score for piece in model.pieces)
+    for piece in model.pieces:
+        if piece.type == NORMAL and len(piece.piece) > 1 and piece.piece not in known:
+            piece.type = UNUSED
+    for character in sorted({token for token in known if len(token) == 1} - {piece.piece for piece in model.pieces}):
+        model.pieces.add(piece=character, score=floor - 10)  # That is the score of an unknown character.
+    return model.SerializeToString()
+
+
+def _parsed(content: bytes) -> Any:
+    from google.protobuf.message import DecodeError
+    from transformers.convert_slow_tokenizer import import_protobuf
+
+    try:
+        model = import_protobuf().ModelProto.FromString(content)
+    except DecodeError:  # Llama 3's tokenizer.model is of another kind.
+        return None
+    return model if model.pieces else None

@@ -1,0 +1,129 @@
+"""`special_tokens=`, and `tokens=` in every position."""
+
+import pytest
+import torch
+import transformers
+from datasets import Dataset
+from helpers import (
+    CLEAN,
+    GPT2,
+    T5,
+    VARIANTS,
+    XLMR,
+    ids,
+    load,
+    make_model,
+    make_tokenizer,
+    make_trainer,
+    round_trip,
+    snapshot,
+)
+from hypothesis import given
+from hypothesis import strategies as st
+from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from vocab_extender import VocabExtender, audit, extend
+
+TAG = "<lazy_dog>"
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@given(parts=st.lists(st.text("ab the,", max_size=6), min_size=2, max_size=4))
+def test_a_marker_is_one_id_anywhere_and_other_text_keeps_its_ids(variant, parts):
+    old, tokenizer = make_tokenizer(variant), make_tokenizer(variant)
+    (token,) = extend(None, tokenizer, special_tokens=TAG).new_tokens
+    encoded = ids(tokenizer, TAG.join(parts))
+    assert encoded.count(token.id) == len(parts) - 1 and tokenizer.convert_tokens_to_ids(TAG) == token.id
+    assert "lazy" not in tokenizer.decode(encoded, skip_special_tokens=True)
+    assert set(tokenizer.all_special_tokens) == {TAG, *old.all_special_tokens}
+    assert all(ids(tokenizer, text) == ids(old, text) for text in (*parts, *CLEAN))
+    before = snapshot(tokenizer)
+    assert not extend(None, tokenizer, special_tokens=TAG).new_tokens and snapshot(tokenizer) == before
+
+
+def test_its_row_starts_from_its_words_and_trains_and_is_saved_under_lora(tmp_path):
+    tokenizer = make_tokenizer("wordpiece")
+    make_model(tokenizer).save_pretrained(tmp_path / "base")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    start = model.get_input_embeddings().weight[ids(tokenizer, "lazy dog")].mean(0)
+    model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM"))
+    train = Dataset.from_dict({"text": [f"a {TAG} b"] * 4}).map(lambda example: tokenizer(example["text"]))
+    trainer = make_trainer(tmp_path, tokenizer, model, train, VocabExtender(special_tokens=[TAG]))
+    index = tokenizer.convert_tokens_to_ids(TAG)
+    torch.testing.assert_close(model.get_input_embeddings().weight[index], start)
+    trainer.train()
+    trainer.save_model(tmp_path / "adapter")
+    row = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter").get_input_embeddings().weight[index]
+    assert torch.equal(row, model.get_input_embeddings().weight[index]) and not torch.allclose(row, start)
+    assert TAG in AutoTokenizer.from_pretrained(tmp_path / "adapter").all_special_tokens
+
+
+def test_one_that_is_empty_or_ordinary_text_is_skipped(tokenizer):
+    before, wanted = snapshot(tokenizer), ["", " ", "the", "zorb", "lazy dog", ",", "</s>"]
+    assert [item.text for item in extend(None, tokenizer, special_tokens=wanted).skipped] == wanted
+    assert snapshot(tokenizer) == before
+
+
+def test_an_added_token_can_be_made_special(tokenizer):
+    tokenizer.add_tokens([TAG])
+    assert not extend(None, tokenizer, special_tokens=TAG).new_tokens
+    assert tokenizer.decode(ids(tokenizer, TAG), skip_special_tokens=True) == ""
+
+
+def test_the_audit_points_out_markers_that_are_split():
+    tokenizer = make_tokenizer("fallback")
+    assert "special_tokens=['<tool_call>']" in str(audit(["a <tool_call> b"], tokenizer).findings)
+    extend(None, tokenizer, special_tokens="<tool_call>")
+    assert "special_tokens" not in str(audit(["a <tool_call> b"], tokenizer).findings)
+
+
+@pytest.mark.skipif(transformers.__version__ < "5", reason="transformers 4 builds these from files only")
+@pytest.mark.parametrize("name", ["NllbTokenizer", "MBartTokenizer", "MBart50Tokenizer"])
+def test_a_language_code_works_on_both_sides_and_after_loading(name, tmp_path):
+    tokenizer = getattr(transformers, name)()
+    (token,) = extend(None, tokenizer, special_tokens="xyz_Hant").new_tokens
+    tokenizer.src_lang = tokenizer.tgt_lang = "xyz_Hant"
+    tokenizer.save_pretrained(tmp_path)
+    for result in tokenizer, AutoTokenizer.from_pretrained(tmp_path):
+        result.src_lang = result.tgt_lang = "xyz_Hant"
+        encoded = result("a", text_target="a")
+        assert token.id in encoded.input_ids and token.id in encoded.labels
+
+
+@pytest.mark.downloads
+@pytest.mark.parametrize("name", [GPT2, XLMR, T5])
+def test_published_tokenizers_keep_a_marker_after_loading(name, tmp_path):
+    tokenizer, old = load(name), load(name)
+    new = [token.id for token in extend(None, tokenizer, special_tokens=["<tool_call>", "yue_Hant"]).new_tokens]
+    tokenizer.save_pretrained(tmp_path)
+    loaded = AutoTokenizer.from_pretrained(tmp_path)
+    assert loaded.convert_tokens_to_ids(["<tool_call>", "yue_Hant"]) == new and type(loaded) is type(old)
+    assert loaded.decode(ids(loaded, "a<tool_call>"), skip_special_tokens=True) == "a"
+    assert set(loaded.all_special_ids) == {*old.all_special_ids, *new}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@given(word=st.text("abthezq", min_size=2, max_size=9))
+def test_a_named_word_is_one_token_in_each_place_or_skipped_says_so(variant, word):
+    tokenizer = make_tokenizer(variant)
+    extension = extend(["( ) - a( a- )a"], tokenizer, tokens=word)
+    for text in word, f"a {word} a", f"a ({word})", f"a-{word}":
+        pieces = [tokenizer.decode([index]).strip() for index in ids(tokenizer, text)]
+        assert word in pieces or [item.text for item in extension.skipped] == [word]
+
+
+@pytest.mark.downloads
+@pytest.mark.parametrize("name", [T5, XLMR])
+def test_words_and_phrases_are_one_token_and_keep_their_spaces(name, tmp_path):
+    tokenizer, wanted = load(name), ["zorbamycin", "myocardial infarction", "vitamin B-12 (oral)"]
+    assert (
+        not extend(None, tokenizer, tokens=wanted[:2]).skipped
+        and not extend(None, tokenizer, tokens=wanted).new_tokens[2:]
+    )
+    tokenizer.save_pretrained(tmp_path)
+    loaded = AutoTokenizer.from_pretrained(tmp_path)
+    for word in wanted:
+        for text in word, f"after {word} he", f"({word})", f"anti-{word}.":
+            assert round_trip(loaded, text) == text and word in [loaded.decode([i]).strip() for i in ids(loaded, text)]
+    assert loaded("after  a myocardial\nscar ") == load(name)("after  a myocardial\nscar ")

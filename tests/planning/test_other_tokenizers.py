@@ -1,0 +1,112 @@
+"""Tokenizers without a `tokenizers` backend, and those whose class would not load them as they were saved."""
+
+import copy
+import json
+
+import pytest
+import torch
+import transformers
+from datasets import Dataset
+from helpers import BERT, CLEAN, ids, load, make_args
+from tokenizers import normalizers
+from transformers import AutoTokenizer
+
+from vocab_extender import VocabExtender, VocabExtenderError, audit, extend
+
+new_only = pytest.mark.skipif(transformers.__version__ < "5", reason="transformers 4 has no such class")
+
+
+def marian(folder):
+    sentencepiece, vocab = pytest.importorskip("sentencepiece"), {"</s>": 0, "<unk>": 1}
+    for side, texts in ("source", CLEAN[:3]), ("target", ["это наша собака", "наша кошка тут"]):
+        with (folder / f"{side}.spm").open("wb") as file:
+            settings = {"vocab_size": 50, "hard_vocab_limit": False, "minloglevel": 2}
+            sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(texts * 9), model_writer=file, **settings)
+        model = sentencepiece.SentencePieceProcessor(str(folder / f"{side}.spm"))
+        for piece in map(model.id_to_piece, range(3, len(model))):
+            vocab.setdefault(piece, len(vocab))
+    (folder / "vocab.json").write_text(json.dumps(vocab | {"<pad>": len(vocab)}))
+    tokenizer = transformers.MarianTokenizer(
+        *(str(folder / name) for name in ("source.spm", "target.spm", "vocab.json"))
+    )
+    sizes = {
+        f"{side}_{name}": 1 for side in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")
+    }
+    special = {"pad_token_id": len(vocab), "decoder_start_token_id": len(vocab)}
+    config = transformers.MarianConfig(vocab_size=len(tokenizer), d_model=8, **sizes, **special)
+    return tokenizer, transformers.MarianMTModel(config)
+
+
+PAIRS = [{"en": "the žř dog", "ru": "наша щюка"}, {"en": "the dog", "ru": "это собака"}]
+
+
+def test_marian_is_audited_and_extended_on_each_side(tmp_path):
+    (tokenizer, model), data = marian(tmp_path), Dataset.from_dict({"translation": PAIRS})
+    report, clean = audit(data, tokenizer), tokenizer(PAIRS[1]["en"], text_target=PAIRS[1]["ru"])
+    assert (set(report.lost_characters), report.num_rows_with_loss, report.num_unk_tokens) == (set("žřщю"), 1, 2)
+    assert len(extend(data, tokenizer, model).new_tokens) == 4 and not extend(data, tokenizer, model).new_tokens
+    for part in tokenizer, model:
+        part.save_pretrained(tmp_path / "out")
+    loaded = transformers.MarianMTModel.from_pretrained(tmp_path / "out")
+    for result in tokenizer, copy.deepcopy(tokenizer), AutoTokenizer.from_pretrained(tmp_path / "out"):
+        batch = result(PAIRS[0]["en"], text_target=PAIRS[0]["ru"], return_tensors="pt")
+        decoded = result.batch_decode([batch.input_ids[0], batch.labels[0]], skip_special_tokens=True)
+        assert decoded == list(PAIRS[0].values()) and loaded(**batch).logits.shape[-1] == len(result)
+        assert result(PAIRS[1]["en"], text_target=PAIRS[1]["ru"]) == clean
+
+
+def test_the_callback_renews_marians_ids_and_labels(tmp_path):
+    tokenizer, model = marian(tmp_path)
+    train = Dataset.from_list(PAIRS).map(lambda example: tokenizer(example["en"], text_target=example["ru"]))
+    collator, more = transformers.DataCollatorForSeq2Seq(tokenizer), {"callbacks": [VocabExtender()]}
+    trainer = transformers.Trainer(model, make_args(tmp_path), collator, train, processing_class=tokenizer, **more)
+    assert tokenizer.decode(trainer.train_dataset[0]["labels"], skip_special_tokens=True) == PAIRS[0]["ru"]
+    assert trainer.train().global_step == 3
+
+
+@pytest.mark.downloads
+def test_a_ctc_vocabulary_and_its_head_grow(tmp_path):
+    name = "facebook/wav2vec2-base-960h"
+    processor, config = transformers.AutoProcessor.from_pretrained(name), transformers.AutoConfig.from_pretrained(name)
+    config.update({"hidden_size": 48, "num_hidden_layers": 1, "intermediate_size": 8})
+    model = transformers.Wav2Vec2ForCTC(config)
+    old = model.lm_head.weight.clone()
+    (example,) = audit(["SEÑOR", "SIR"], processor).examples
+    assert example.spans == ((2, 3),) and [t.text for t in extend(["SEÑOR"], processor, model).new_tokens] == ["Ñ"]
+    for part in processor, model:
+        part.save_pretrained(tmp_path)
+    tokenizer, model = AutoTokenizer.from_pretrained(tmp_path), transformers.Wav2Vec2ForCTC.from_pretrained(tmp_path)
+    labels = tokenizer("SEÑOR", return_tensors="pt").input_ids
+    assert tokenizer.decode(labels[0]) == "SEÑOR" and torch.equal(model.lm_head.weight[:-1], old)
+    assert model(torch.ones(1, 8000), labels=labels).loss.isfinite()
+
+
+def test_any_tokenizer_can_be_audited(tmp_path):
+    report = audit(["a ž\0🦊"], transformers.ByT5Tokenizer())
+    assert (report.num_rows_with_loss, report.num_tokens) == (0, 9)
+    (tmp_path / "vocab.txt").write_text("[UNK]\n[CLS]\n[SEP]\n[PAD]\n[MASK]\na\nb\n##b\n")
+    tokenizer, texts = transformers.BertJapaneseTokenizer(str(tmp_path / "vocab.txt")), ["ab ž ø", "a [UNK]", "ab"]
+    report = audit(texts, tokenizer)
+    assert (report.num_rows_with_loss, report.num_unk_tokens, report.lost_characters) == (1, 2, {"ž": 1, "ø": 1})
+    assert report.num_tokens == sum(len(ids(tokenizer, text)) for text in texts)
+    with pytest.raises(VocabExtenderError, match="audited but not extended"):
+        extend(texts, tokenizer)
+
+
+@new_only
+def test_a_class_that_ignores_its_saved_vocabulary_keeps_the_new_tokens(tmp_path):
+    tokenizer = transformers.EsmcTokenizer()
+    assert extend(["MKJ*"], tokenizer).new_tokens
+    tokenizer.save_pretrained(tmp_path)
+    assert AutoTokenizer.from_pretrained(tmp_path)("MKJ*") == tokenizer("MKJ*")
+    assert tokenizer.unk_token_id not in ids(tokenizer, "MKJ*")
+
+
+@pytest.mark.downloads
+@new_only
+def test_a_normalizer_of_the_users_own_survives_loading(tmp_path):
+    tokenizer = load(BERT)
+    tokenizer.backend_tokenizer.normalizer = normalizers.NFC()
+    extend(["Éa"], tokenizer)
+    tokenizer.save_pretrained(tmp_path)
+    assert AutoTokenizer.from_pretrained(tmp_path)("Éa") == tokenizer("Éa")
