@@ -26,7 +26,7 @@ TASKS = {  # Each with its model, its methods, the three rates, and the score th
         "accuracy",
     ),
     "commands": (commands, "google-t5/t5-small", "none add_tokens ours", (3e-4, 1e-3, 3e-3), "chrf"),
-    "language": (language, "HuggingFaceTB/SmolLM2-135M", "none ours fitted", (1e-4, 3e-4, 1e-3), "bits"),
+    "language": (language, "HuggingFaceTB/SmolLM2-135M", "none ours fitted", (3e-5, 1e-4, 3e-4), "bits"),
 }
 METHODS = ["none", "add_tokens", "resize", "characters", "mean", "ours", "fitted", "marks"]
 
@@ -63,7 +63,7 @@ def main() -> None:
         return [run for run in map(json.loads, args.results.open()) if study.items() <= run.items()]
 
     for method in args.methods or methods.split():
-        tuned = [run for run in earlier() if run["validation"] and run["method"] == method]
+        tuned = [run for run in earlier() if run["validation"] and run["method"] == method and run.get("step", 1)]
         best = (min if score == "bits" else max)(tuned, key=lambda run: run[score], default={"rate": rates[1]})
         for rate in args.rates or (rates if args.validation else [best["rate"]]):
             for seed in args.seeds:

@@ -220,3 +220,17 @@ def test_spare_rows_that_the_new_tokens_just_fill_are_initialised(tokenizer):
     (token,) = extend(["“"], tokenizer, model).new_tokens
     weight = model.get_input_embeddings().weight
     torch.testing.assert_close(weight[token.id], weight[list(token.pieces)].mean(0))
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_padding_rows_are_never_written_and_are_used_first_later(tokenizer, tied):
+    model = make_model(tokenizer, tied)
+    extend(LOSSY, tokenizer, model, pad_to_multiple_of=128)
+    height, size = model.config.vocab_size, len(tokenizer)
+    assert height % 128 == 0 and size < height == len(model.lm_head.weight) < size + 128
+    with torch.random.fork_rng():
+        assert model.lm_head(torch.randn(500, 16)).argmax(dim=1).max() < size
+        assert model.generate(torch.tensor([[3]] * 40), do_sample=True, top_k=0, max_new_tokens=9).max() < size
+    extension = extend(["ø"], tokenizer, model)
+    assert extension.new_tokens[0].id == size and extension.num_new_parameters == 0
+    assert model.generation_config.suppress_tokens == list(range(len(tokenizer), height))

@@ -195,6 +195,35 @@ def extend(
     _say(f"Wrote {' and '.join(written)}" if written else "Dry run: nothing was written.")
 
 
+@app.command()
+def export(
+    folder: Annotated[Path, Argument(help="A trained model or adapter, with its tokenizer.")],
+    kind: Annotated[str, Option("--format", help="A plain folder, or a file for llama.cpp.", metavar="merged|gguf")],
+    output: Annotated[Path, Option(help="The folder or file to write.")],
+    converter: Annotated[Path | None, Option(help="llama.cpp's convert_hf_to_gguf.py.")] = None,
+    dtype: Annotated[
+        str | None,
+        Option(help="By default the model's, or float32 for an adapter.", metavar="float32|bfloat16|float16"),
+    ] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier export.")] = False,
+) -> None:
+    """Write a trained model in a form that vLLM or llama.cpp loads."""
+    if kind.lower() not in ("merged", "gguf"):
+        raise VocabExtenderError(f"--format is merged or gguf, not {kind!r}.")
+    if dtype not in (None, "float32", "bfloat16", "float16"):
+        raise VocabExtenderError(f"--dtype is float32, bfloat16 or float16, not {dtype!r}.")
+    if not folder.is_dir():
+        raise VocabExtenderError(f"There is no folder {folder}. Check the path.")
+    from .export import export_gguf, export_merged
+
+    if kind.lower() == "merged":
+        export_merged(folder, output, dtype, overwrite)
+        _say(f"Wrote {output}")
+    else:
+        checked = export_gguf(folder, output, converter, dtype, overwrite)
+        _say(f"Wrote {output}. {checked}")
+
+
 def _paths(data: list[str] | None) -> list[Path]:
     from .data import expand
 

@@ -65,7 +65,7 @@ def adapter_edit(model: Any, vocabulary: Vocabulary, ids: set[int], growing: lis
         vocabulary.late_ids if rows is None else {i for i in vocabulary.added_ids if i >= min(rows, tokens or rows)}
     )
     ids = ids | {index for index in by_hand if index < input_height(model)}
-    base_has_the_rest = rows is None or ids.issuperset(range(rows, input_height(model)))
+    base_has_the_rest = rows is None or ids.issuperset(range(rows, min(input_height(model), vocabulary.size)))
     return AdapterEdit(model, sorted(ids), growing, base_has_the_rest) if ids else None
 
 

@@ -55,6 +55,17 @@ def rows_after_vocabulary(model: AnyModel) -> int:
     return 0 if max(named_ids(model), default=0) >= size else max(input_height(model) - size, 0)
 
 
+def suppressed_ids(model: AnyModel, size: int, padding: range) -> list[int] | None:
+    """What `generate` must not write once there are `size` tokens and this `padding`, or None for no change."""
+    if (settings := getattr(model, "generation_config", None)) is None:
+        return None
+    old, index = list(settings.suppress_tokens or ()), input_height(model)
+    while index - 1 in old:  # The earlier padding.
+        index -= 1
+    new = [*(other for other in old if not index <= other < size), *padding]
+    return None if new == old else new
+
+
 def check_id_ranges(model: AnyModel, highest_id: int) -> None:
     for config in configs_of(model):
         values = vars(config)

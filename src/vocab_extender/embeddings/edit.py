@@ -11,12 +11,12 @@ from ..record import KEY, model_record, tokens_of
 from ..report.results import NewToken
 from ..undo import Undo
 from .adapter import adapter_edit, check_adapter, has_adapter
-from .configs import check_id_ranges, configs_of, named_ids, pooling_fixes, rows_after_vocabulary
+from .configs import check_id_ranges, configs_of, named_ids, pooling_fixes, rows_after_vocabulary, suppressed_ids
 from .frozen import FROZEN, AdapterWatch
 from .layers import input_height
 from .matching import Vocabulary, check_match, count_with_rows
 from .rows import Rows, tensors_by_role
-from .starting_rows import neutral_rows, starting_rows
+from .starting_rows import neutral_rows, padding_row, starting_rows
 from .tensors import Layout, TokenTensor, layout_for
 
 
@@ -30,15 +30,18 @@ class ModelEdit:
         missing = set(self.tokens[count_with_rows(model, vocabulary) :])
         pending = [part for entry in vocabulary.rounds if (part := [t for t in entry.tokens if t in missing])]
         self.layout = Layout([], [])
-        if pending:
+        height = max(input_height(model), vocabulary.size)
+        padded = height + -height % (vocabulary.multiple or 1)
+        if pending or padded > height:
             _check_ids_are_free(model, missing)
-            self.layout = check_can_grow(model, vocabulary, vocabulary.size)
+            self.layout = check_can_grow(model, vocabulary, padded if padded > height else vocabulary.size)
         elif lacks := max(vocabulary.size - input_height(model), 0):
             try:
                 self.layout = check_can_grow(model, vocabulary, vocabulary.size)
             except VocabExtenderError as error:  # As published, such ids are unused, so the model may do without.
                 warn(f"The tokenizer's last {lacks:,} ids have no rows, and the model will fail on them. {error}")
         tensors = self.layout.tensors
+        self.suppressed = suppressed_ids(model, vocabulary.size, range(height, padded))
         self.new_ids = sorted(token.id for token in missing)
         ids = {token.id for token in self.tokens} | set(range(input_height(model), vocabulary.size) if tensors else ())
         self.adapter = adapter_edit(model, vocabulary, ids, tensors) if trains and has_adapter(model) else None
@@ -68,6 +71,8 @@ class ModelEdit:
 
     def commit(self, undo: Undo) -> None:
         self.grow(undo)
+        if self.suppressed is not None:
+            undo.set(self.model.generation_config, "suppress_tokens", self.suppressed or None)
         if self.tokens:
             setattr(self.model.config, KEY, model_record(self.tokens))
         if self.adapter:
@@ -105,6 +110,8 @@ def _grown(
     taken = {token.id for tokens in pending for token in tokens}
     if others := [index for index in range(len(old), len(new)) if index not in taken]:
         matrix[others] = neutral_rows(matrix[: len(old)], others)
+    if len(new) > max(size, len(old)) and matrix.is_floating_point():
+        matrix[max(size, len(old)) :] = padding_row(matrix[: min(size, len(old))])
     if (own := min(own, len(new) - size)) > 0:
         new[-own:] = old[-own:]
     for tokens in pending:

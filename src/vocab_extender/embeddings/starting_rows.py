@@ -49,6 +49,11 @@ def neutral_rows(old: torch.Tensor, ids: Sequence[int]) -> torch.Tensor:
     return (centre + OFFSET * size * _noise(list(map(str, ids)), len(centre), old.device)).to(old.dtype)
 
 
+def padding_row(old: torch.Tensor) -> torch.Tensor:
+    """The mean row scores the mean of all scores, so it is never the best. A row of zeros could be."""
+    return old.min() if old.shape[1] == 1 else old.mean(dim=0, dtype=torch.float32).to(old.dtype)
+
+
 def _repeated(earlier: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     """A mask of the rows that are, or in half precision would be, the same as one before them."""
     groups = torch.cat([earlier.float(), rows]).bfloat16().float().unique(dim=0, return_inverse=True)[1]

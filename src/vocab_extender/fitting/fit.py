@@ -1,6 +1,5 @@
 """First how likely each new token is, in closed form. Then some steps on the rows alone."""
 
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -15,15 +14,14 @@ from .frozen_model import FrozenModel
 from .tasks import Batch, Task
 from .text import Text
 
-_E = lambda k, v: float(os.environ.get(k, v))
-BATCH_TOKENS = int(_E("BT", 256))
+BATCH_TOKENS = 256
 CALIBRATION_TOKENS = 1536
 OWN_TEXTS, OWN_LENGTH = 64, 20
 OWN_MARGIN = 8.0  # How much lower, in nats, the new tokens are to score in the model's own text.
 RIDGE = 10.0  # Times the median variance of the hidden states.
-RATE = _E("RATE", 0.17)  # About how far one step moves a score.
+RATE = 0.16  # About how far one step moves a score.
 INPUT_RATE = 0.05  # Of an entry's usual size.
-SHARED_RATE = _E("SR", 0.5)
+SHARED_RATE = 0.28
 SHORTLIST = 2048
 
 
@@ -109,7 +107,9 @@ class Fit:
         favour = mass / mass.sum() + self.text.counts[: len(mass)] / self.text.counts.sum()
         shortlist = np.argsort(-favour, kind="stable")[:SHORTLIST]
         for step, batch in enumerate(batches):
-            optimizer.param_groups[0]["lr"] = min((step + 1) / 4, 1, 2 * (1 - step / steps))
+            optimizer.param_groups[0]["lr"] = min(60 / steps, 1) ** 0.25 * min(
+                (step + 1) / 4, 1, 2 * (1 - step / steps)
+            )
             outputs = moves[0]()
             model.rows = outputs if self.tied else moves[1]()
             old = np.setdiff1d(np.union1d(shortlist, batch.labels), self.text.new_ids)
@@ -127,7 +127,7 @@ class Fit:
             if len(self.own):
                 some = torch.randperm(len(self.own))[:512]
                 own = model.scores(self.own[some], outputs, self.bias).logsumexp(dim=1) - self.own_totals[some]
-                loss = loss + _E("GW", 1) * nn.functional.softplus(own + _E("M", 1)).sum() / max(len(own), 1)
+                loss = loss + nn.functional.softplus(own + 1).sum() / max(len(own), 1)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()

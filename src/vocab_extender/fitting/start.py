@@ -1,6 +1,5 @@
 """Whether to fit, for how long, and what to say of it."""
 
-import os
 from collections.abc import Callable, Sequence
 
 import torch
@@ -59,12 +58,10 @@ def _fit(
         return None, f"{MEAN} There is too little text to fit them to."
     if not text.counts[edit.new_ids].any():
         raise VocabExtenderError("No new token occurs in the text, so there is nothing to fit. Pass init='mean'.")
-    tokens = int(os.environ.get("TOK", 0)) or (min(full, affordable) if quick else full)
+    tokens = min(full, affordable) if quick else full
     try:
         rows = _on_trial(edit, view, task, text, tokens)
     except Exception as error:  # A model can fail in any way on inputs that it was not made for.
-        if os.environ.get("DBG"):
-            raise
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
             raise VocabExtenderError("Fitting the rows ran out of memory. Free some, or pass init='mean'.") from error
         raise VocabExtenderError(

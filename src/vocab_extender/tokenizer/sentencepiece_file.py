@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from .._compat import state_of
 
-NORMAL, CONTROL, USER_DEFINED, UNUSED = 1, 3, 4, 5
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 
 
 def brought_up_to_date(content: bytes, backend: Tokenizer, new_ids: Container[int]) -> bytes | None:
@@ -33,6 +33,19 @@ def brought_up_to_date(content: bytes, backend: Tokenizer, new_ids: Container[in
     return model.SerializeToString()
 
 
+def from_merges(backend: Tokenizer) -> bytes:
+    """A file for a BPE vocabulary with byte fallback that came without one."""
+    model, spec = _protobuf().ModelProto(), json.loads(state_of(backend.model))
+    ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(spec["merges"])))}
+    added = backend.get_added_tokens_decoder()
+    for token, index in sorted(backend.get_vocab().items(), key=lambda item: item[1]):
+        is_byte = len(token) == 6 and token.startswith("<0x")
+        kind = UNKNOWN if token == spec["unk_token"] else CONTROL if index in added else BYTE if is_byte else NORMAL
+        model.pieces.add(piece=token, score=-ranks.get(token, len(spec["merges"])), type=kind)
+    model.trainer_spec.model_type, model.trainer_spec.byte_fallback = model.trainer_spec.BPE, True
+    return model.SerializeToString()
+
+
 def with_characters(content: bytes, vocab: Iterable[str]) -> bytes:
     """The file with a piece for each character in `vocab`, and without the use of longer pieces that `vocab` lacks."""
     model, known = _parsed(content), set(vocab)
@@ -47,10 +60,15 @@ def with_characters(content: bytes, vocab: Iterable[str]) -> bytes:
 
 def _parsed(content: bytes) -> Any:
     from google.protobuf.message import DecodeError
-    from transformers.convert_slow_tokenizer import import_protobuf
 
     try:
-        model = import_protobuf().ModelProto.FromString(content)
+        model = _protobuf().ModelProto.FromString(content)
     except DecodeError:  # Llama 3's tokenizer.model is of another kind.
         return None
     return model if model.pieces else None
+
+
+def _protobuf() -> Any:
+    from transformers.convert_slow_tokenizer import import_protobuf  # An audit need not wait for transformers.
+
+    return import_protobuf()

@@ -1,0 +1,65 @@
+"""The `export` command's files."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from ..errors import VocabExtenderError
+from ..export import gguf
+from ..export.merged import base_of, merged_model
+from ..tokenizer.view import TokenizerView
+from .models import copy_companions, load_tokenizer
+from .output import check_not_input, new_folder
+
+
+def export_merged(folder: Path, output: Path, dtype: str | None, overwrite: bool) -> None:
+    if base_of(folder) is None:
+        raise VocabExtenderError(f"{folder} holds no adapter, so there is nothing to merge. Serve it as it is.")
+    if (output / "adapter_config.json").exists():
+        raise VocabExtenderError(f"{output} holds an adapter, which would be loaded on top. Choose another --output.")
+    with new_folder(output, overwrite, [folder]) as staged:
+        assert staged is not None
+        _save_merged(folder, load_tokenizer(str(folder)), dtype, staged)
+
+
+def export_gguf(folder: Path, output: Path, converter: Path | None, dtype: str | None, overwrite: bool) -> str:
+    """Returns what was checked."""
+    if converter is None or not converter.is_file():
+        raise VocabExtenderError(
+            f"There is no converter{f' {converter}' if converter else ''}. Pass --converter with the path of "
+            "convert_hf_to_gguf.py in a copy of llama.cpp."
+        )
+    if not (folder / "config.json").exists() and base_of(folder) is None:
+        raise VocabExtenderError(f"{folder} holds no model or adapter. Name the folder that training saved.")
+    check_not_input(output, [converter])
+    if output.exists() and not (overwrite and output.is_file() and output.suffix == ".gguf"):
+        raise VocabExtenderError(
+            f"{output} exists already. Choose another --output, or pass --overwrite for a .gguf file."
+        )
+    view = TokenizerView(load_tokenizer(str(folder)))
+    gguf.check_expressible(view)
+    nearby = next(parent for parent in output.resolve().parents if parent.exists())
+    with tempfile.TemporaryDirectory(prefix=".vocab-extender-", dir=nearby) as name:
+        scratch, model = Path(name), folder
+        if base_of(folder) is not None:
+            _save_merged(folder, view.wrapper, dtype, model := scratch / folder.resolve().name)
+        file = gguf.convert(model, view, converter, dtype, scratch)
+        checked = gguf.compare_ids(file, view)
+        if output.exists() and not overwrite:
+            raise VocabExtenderError(f"Something else wrote to {output} during the run. Choose another --output.")
+        output.parent.mkdir(parents=True, exist_ok=True)
+        file.replace(output)
+    return checked
+
+
+def _save_merged(folder: Path, tokenizer: Any, dtype: str | None, target: Path) -> None:
+    model = merged_model(folder, tokenizer, dtype or "float32")
+    try:
+        for part in model, tokenizer:
+            part.save_pretrained(target)
+        copy_companions(str(folder), target, of_model=False)
+        copy_companions(str(base_of(folder)), target, of_model=True)
+    except Exception as error:  # Each writer has errors of its own, as for a full disk.
+        raise VocabExtenderError(
+            f"Cannot write the merged model: {error}. Make room, or choose another --output."
+        ) from error

@@ -1,0 +1,108 @@
+"""A GGUF file, made by llama.cpp's own converter and checked by its own tokenizer."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from ..errors import VocabExtenderError
+from ..record import tokens_of
+from ..tokenizer.edit import rewound
+from ..tokenizer.saving import keep_files_in_step
+from ..tokenizer.sentencepiece_file import from_merges
+from ..tokenizer.view import TokenizerView
+from ..undo import Undo
+
+OUTTYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
+TOKENIZER_FILES = (
+    "tokenizer",
+    "special_tokens_map",
+    "added_tokens",
+    "vocab.",
+    "merges.",
+    "spiece.",
+    "sentencepiece.",
+    "tekken.",
+)
+
+
+def check_expressible(view: TokenizerView) -> None:
+    if any(entry.pipeline for entry in view.rounds):
+        cause = "keep_marks or a phrase changed its normalizer or pre-tokenizer. Extend without those"
+    elif view.is_mirror or not (view.pre_tokenizer_steps or view.family.byte_fallback):
+        cause = "it splits text in Python code. Train with a stock pre-tokenizer"
+    else:
+        return
+    raise VocabExtenderError(f"llama.cpp cannot express this tokenizer, since {cause}, or use --format merged.")
+
+
+def convert(model: Path, view: TokenizerView, converter: Path, dtype: str | None, scratch: Path) -> Path:
+    """The GGUF file, in `scratch`. The converter reads links to the weights, beside a freshly saved tokenizer."""
+    staged, old, result = scratch / model.resolve().name, scratch / "old.json", scratch / "result.gguf"
+    staged.mkdir(exist_ok=True)
+    for path in model.iterdir() if staged != model else ():
+        if path.is_file() and not path.name.startswith((*TOKENIZER_FILES, "chat_template")):
+            (staged / path.name).symlink_to(path.resolve())
+    _stage_tokenizer(view, staged)
+    with rewound(view, min((token.id for token in tokens_of(view.rounds)), default=view.size)):
+        view.backend.save(str(old))
+    config = json.loads((staged / "config.json").read_bytes())
+    outtype = OUTTYPES.get(dtype or config.get("dtype") or config.get("torch_dtype"), "f32")
+    command = [sys.executable, "-P", Path(__file__).with_name("run_converter.py"), old, converter.resolve(), staged]
+    done = _run([*command, "--outfile", result, "--outtype", outtype])
+    if done.returncode or not result.is_file():
+        raise VocabExtenderError(
+            f"The converter failed: {_last_line(done)} Check that it knows this model, and that its own requirements "
+            "are installed."
+        )
+    return result
+
+
+def compare_ids(file: Path, view: TokenizerView) -> str:
+    """Says what was checked, and raises if llama.cpp gives other ids."""
+    if (program := shutil.which("llama-tokenize")) is None:
+        return "The ids were not checked, since llama-tokenize is not on the path."
+    tokens, prompt = tokens_of(view.rounds), file.with_name("prompt.txt")
+    words = [word for token in tokens if token.text not in view.added_ids and (word := view.surface(token.text))]
+    # The two disagree on the space after any added token, so those come last and side by side.
+    added = "".join(token.text for token in tokens if token.text in view.added_ids)
+    text = " ".join(["The text", *(f"{word} ({word})" for word in words), "ends."]) + added
+    prompt.write_bytes(text.encode())
+    done = _run([program, "--model", file, "--file", prompt, "--ids", "--no-bos", "--no-escape"])
+    if done.returncode or not done.stdout.strip().endswith("]"):
+        raise VocabExtenderError(
+            f"llama-tokenize cannot read the converted file: {_last_line(done)} Use the converter of the same release."
+        )
+    theirs, ours = json.loads(done.stdout[done.stdout.rindex("[") :]), next(view.encode(view.encoder, [text]))
+    if theirs != ours.ids:
+        place = next((i for i, (a, b) in enumerate(zip(theirs, ours.ids, strict=False)) if a != b), len(ours) - 1)
+        near = text[ours.offsets[place][0] :][:20]
+        raise VocabExtenderError(
+            f"llama.cpp gives other ids than this tokenizer, first at {near!r}, so the model would misread text there. "
+            "Leave that token out, or use --format merged."
+        )
+    return f"llama-tokenize gives the same ids on a text with the {len(tokens):,} new tokens."
+
+
+def _stage_tokenizer(view: TokenizerView, folder: Path) -> None:
+    with Undo() as undo:
+        keep_files_in_step(view.wrapper, undo, generic=False)
+        view.wrapper.save_pretrained(folder)
+    if view.family.byte_fallback and view.family.spec["type"] == "BPE" and not (folder / "tokenizer.model").exists():
+        (folder / "tokenizer.model").write_bytes(from_merges(view.backend))  # Without one, all merges would rank alike.
+    # The converter looks for added tokens here, where transformers 5 no longer writes them.
+    path, flags = (
+        folder / "tokenizer_config.json",
+        ("content", "special", "normalized", "lstrip", "rstrip", "single_word"),
+    )
+    added = {i: {flag: getattr(t, flag) for flag in flags} for i, t in view.backend.get_added_tokens_decoder().items()}
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | {"added_tokens_decoder": added}))
+
+
+def _run(command: list) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace", stdin=subprocess.DEVNULL)
+
+
+def _last_line(done: subprocess.CompletedProcess[str]) -> str:
+    return (done.stderr.strip().splitlines() or [f"It ended with code {done.returncode}"])[-1][:300].rstrip(".") + "."

@@ -1,0 +1,169 @@
+"""`export`. The round trips need llama.cpp's programs on the path, and LLAMA_CPP set to its source folder."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from helpers import CLEAN, LOSSY, SMOL, ids, load, make_model, make_tokenizer
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.convert_slow_tokenizer import import_protobuf
+
+from vocab_extender import extend
+
+SOURCE = Path(os.environ.get("LLAMA_CPP", "missing")).resolve()
+CONVERT = f"--format gguf --converter {SOURCE / 'convert_hf_to_gguf.py'}"
+TEXTS = ["我哋今日去邊度食嘢？", "佢哋想去睇演唱會 🚀", "我想在apple工作1314151天～", "今日  唔該晒你哋"]
+with_llama_cpp = pytest.mark.skipif(
+    not (SOURCE.is_dir() and shutil.which("llama-tokenize")), reason="needs llama-tokenize on the path, and LLAMA_CPP"
+)
+
+
+def adapter(tokenizer, base, texts, lora=(), **options):
+    """Saved in `adapter`, with every trained number moved."""
+    base.save_pretrained("base")
+    config = LoraConfig(**{"task_type": "CAUSAL_LM", "target_modules": ["q_proj"]} | dict(lora))
+    model = get_peft_model(type(base).from_pretrained("base"), config)
+    extend(texts, tokenizer, model, **options)
+    torch.manual_seed(0)
+    for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
+        parameter.data += torch.randn_like(parameter) / 10
+    for part in model, tokenizer:
+        part.save_pretrained("adapter")
+    return model.eval()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("case", ["untied", "tied", "spare", "padded", "whole", "whole and padded", "classes"])
+def test_a_merged_adapter_gives_the_same_outputs_and_keeps_its_record(run, case):
+    tokenizer = make_tokenizer("bpe")
+    base = make_model(tokenizer, tied=case == "tied", spare=30 * (case == "spare"))
+    lora = {"modules_to_save": ["embed_tokens", "lm_head"]} if "whole" in case else {}
+    if case == "classes":
+        base.config.num_labels, lora = 3, {"task_type": "SEQ_CLS"}
+        base = transformers.LlamaForSequenceClassification(base.config)
+    model = adapter(tokenizer, base, LOSSY, lora, pad_to_multiple_of=64 if "padded" in case else None)
+    assert run("export adapter --format merged --output out")[0] == 0 and not list(Path("out").glob("adapter*"))
+    merged, loaded = type(base).from_pretrained("out"), AutoTokenizer.from_pretrained("out")
+    batch, size = loaded(" ".join(LOSSY), return_tensors="pt").input_ids, len(tokenizer)
+    torch.testing.assert_close(merged(batch).logits[..., :size], model(batch).logits[..., :size])
+    rows = merged.get_input_embeddings().weight.clone()
+    assert not extend(LOSSY, loaded, merged).new_tokens and torch.equal(merged.get_input_embeddings().weight, rows)
+    assert merged.config.vocab_extender["tokens"] == size - len(make_tokenizer("bpe"))
+
+
+@pytest.mark.parametrize(
+    ("command", "says"),
+    [
+        ("tok --format merged", "holds no adapter"),
+        ("none --format merged", "no folder none"),
+        ("adapter --format onnx", "merged or gguf"),
+        ("adapter --format gguf", "no converter"),
+        ("adapter --format gguf --converter none.py", "no converter none.py"),
+        ("tok --format gguf --converter fails.py", "no model or adapter"),
+        ("marks --format gguf --converter fails.py", "cannot express"),
+        pytest.param("adapter --format gguf --converter fails.py", "failed: KeyError: 'mine'", marks=pytest.mark.slow),
+    ],
+)
+def test_what_cannot_be_exported_gives_one_line_and_no_file(run, command, says):
+    tokenizer, marks = make_tokenizer("bpe"), make_tokenizer("bytes")
+    adapter(tokenizer, make_model(tokenizer), LOSSY)
+    extend(["किताब"], marks, model := make_model(marks), keep_marks=True)
+    for part in marks, model:
+        part.save_pretrained("marks")
+    Path("fails.py").write_text("import sys; open(sys.argv[3], 'w').write('half'); raise KeyError('mine')")
+    before = set(Path().iterdir())
+    code, _, errors = run(f"export {command} --output out")
+    assert code == 2 and says in errors.splitlines()[-1] and set(Path().iterdir()) == before
+
+
+def published(name):
+    """A vocabulary that llama.cpp ships for its own tests."""
+    sys.path.insert(0, str(SOURCE / "gguf-py"))
+    from gguf import GGUFReader
+    from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+
+    fields = GGUFReader(SOURCE / f"models/ggml-vocab-{name}.gguf").fields
+    tokens, kinds = (fields[f"tokenizer.ggml.{key}"].contents() for key in ("tokens", "token_type"))
+    if name == "llama-spm":
+        model = import_protobuf().ModelProto()
+        for token, score, kind in zip(tokens, fields["tokenizer.ggml.scores"].contents(), kinds, strict=True):
+            model.pieces.add(piece=token, score=score, type=kind)
+        model.trainer_spec.model_type, model.trainer_spec.byte_fallback = 2, True
+        model.normalizer_spec.name, model.normalizer_spec.remove_extra_whitespaces = "identity", False
+        Path("spm").mkdir()
+        Path("spm/tokenizer.model").write_bytes(model.SerializeToString())
+        return transformers.LlamaTokenizer.from_pretrained("spm")
+    vocab = {token: index for index, token in enumerate(tokens) if not token.startswith("[PAD")}
+    merges = [tuple(merge.split(" ")) for merge in fields["tokenizer.ggml.merges"].contents()]
+    if name == "qwen2":
+        return transformers.Qwen2Tokenizer(vocab=vocab, merges=merges)
+    words = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"  # noqa: E501
+    backend = Tokenizer(models.BPE(vocab, merges, ignore_merges=True))
+    steps = [pre_tokenizers.Split(Regex(words), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)]
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
+    ends = {"bos_token": "<|begin_of_text|>", "eos_token": "<|end_of_text|>"}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, add_bos_token=True, **ends)
+
+
+def llama_ids(file, text):
+    Path("prompt.txt").write_bytes(text.encode())
+    command = ["llama-tokenize", "-m", file, "-f", "prompt.txt", "--ids", "--no-bos", "--no-escape", "--log-disable"]
+    return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+
+
+def tiny(tokenizer, kind="Llama"):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{kind}Config")(vocab_size=len(tokenizer), num_key_value_heads=1, **sizes)
+    return AutoModelForCausalLM.from_config(config)
+
+
+@with_llama_cpp
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:compress=")
+@pytest.mark.parametrize("name", ["qwen2", "llama-bpe", "llama-spm", "llama-spm without its file"])
+def test_llama_cpp_gives_our_ids(run, name):
+    tokenizer = published(name.split()[0])
+    model = tiny(tokenizer, "Qwen2" if name == "qwen2" else "Llama")
+    extend(TEXTS * 3, tokenizer, model, compress=60, special_tokens="<my_tag>", pad_to_multiple_of=64)
+    for part in model, tokenizer:
+        part.save_pretrained("model")
+    if "without" in name:
+        Path("model/tokenizer.model").unlink()
+    code, _, errors = run(f"export model {CONVERT} --output model.gguf")
+    assert code == 0 and "gives the same ids" in errors, errors
+    text = "\n".join([*TEXTS, *CLEAN])
+    assert llama_ids("model.gguf", text) == ids(tokenizer, text)
+
+
+@with_llama_cpp
+@pytest.mark.downloads
+@pytest.mark.filterwarnings("ignore")
+def test_llama_cpp_writes_what_transformers_writes_and_other_ids_are_an_error(run, monkeypatch):
+    tokenizer = load(SMOL)
+    model = adapter(tokenizer, tiny(tokenizer), TEXTS * 3, compress=60)
+    assert run(f"export adapter {CONVERT} --output model.gguf")[0] == 0
+    command = ["llama-completion", "-m", "model.gguf", "-p", TEXTS[0], "-n", "8", "--temp", "0", "-no-cnv", "-c", "64"]
+    written = subprocess.run(command, capture_output=True, check=True, stdin=subprocess.DEVNULL).stdout
+    expected = model.generate(**tokenizer(TEXTS[0], return_tensors="pt"), do_sample=False, max_new_tokens=8)
+    assert written.decode(errors="replace").strip() == tokenizer.decode(expected[0]).strip()
+
+    # A setting that llama.cpp does not read.
+    spec = json.loads(Path("adapter/tokenizer.json").read_bytes())
+    spec["model"]["ignore_merges"], spec["model"]["merges"] = True, spec["model"]["merges"][:-5]
+    Path("adapter/tokenizer.json").write_text(json.dumps(spec))
+    config = json.loads(Path("adapter/tokenizer_config.json").read_bytes())
+    Path("adapter/tokenizer_config.json").write_text(
+        json.dumps(config | {"tokenizer_class": "PreTrainedTokenizerFast"})
+    )
+    code, _, errors = run(f"export adapter {CONVERT} --output other.gguf")
+    assert code == 2 and "gives other ids" in errors and not Path("other.gguf").exists()
+    monkeypatch.setenv("PATH", "")
+    assert "were not checked" in run(f"export adapter {CONVERT} --output other.gguf")[2]
