@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from .undo import Undo
 
 if TYPE_CHECKING:
+    import numpy as np
     import torch
     from datasets import Dataset, IterableDataset
     from peft import PeftModel
@@ -28,6 +29,11 @@ TRAINED_ROWS = "trainable_tokens_delta"
 
 def fingerprint_of(dataset: Dataset) -> str:
     return dataset._fingerprint
+
+
+def stored_rows(dataset: Dataset) -> np.ndarray | None:
+    """Each example's row in `dataset.data`, if a shuffle, a filter or a split has left them apart."""
+    return None if dataset._indices is None else dataset._indices.column(0).to_numpy().astype("int64")
 
 
 def reads_tables(stream: IterableDataset) -> bool:

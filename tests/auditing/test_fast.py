@@ -223,9 +223,9 @@ def test_safe_text_is_not_tokenized(monkeypatch):
     given_texts = []
     count = scanner.PlainPath.count
     monkeypatch.setattr(scanner.PlainPath, "count", lambda s, t, tally: given_texts.extend(t) or count(s, t, tally))
-    report = audit(["plain words here", "a{b} and <c>", "搭 x"], shared(T5))
+    report = audit(["plain words here", "a{b} and <c> <d></s>", "搭 x"], shared(T5))
     assert report.num_rows_with_loss == 2
-    assert given_texts == [" <c>"]
+    assert given_texts == [" <d></s>"]
 
 
 def test_unigram_settings_are_read_from_where_tokenizers_writes_them():

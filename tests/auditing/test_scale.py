@@ -1,15 +1,16 @@
 """Batches, processes, streams, samples and limits."""
 
 import itertools
+import random
 from importlib.metadata import version
 
 import pytest
 from datasets import Dataset, Features, IterableDataset, Value, load_dataset, load_from_disk
 from helpers import CLEAN, LOSSY, VARIANTS, ids, make_tokenizer, python
 
-from vocab_extender import VocabExtenderError, audit, extend
+from vocab_extender import VocabExtenderError, audit, extend, propose
 from vocab_extender._compat import reads_tables
-from vocab_extender.auditing import counts, fragmentation
+from vocab_extender.auditing import counts, fragmentation, token_counts
 from vocab_extender.corpus import batches
 from vocab_extender.corpus.corpus import Corpus
 from vocab_extender.corpus.split import Split
@@ -155,3 +156,29 @@ def test_a_word_with_many_losses_is_walked_once():
 
     loss = TokenizerView(make_tokenizer("unigram")).family.find_loss(Word("ařé" * 1000))
     assert list(loss.positions) == list(range(1, 3000, 3)) and Word.encodings == 1
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_a_shuffled_filtered_or_repeated_dataset_gives_what_its_flat_copy_gives(on_disk, tmp_path, monkeypatch):
+    monkeypatch.setattr(batches, "BATCH_BYTES", 5000)
+    dataset = Dataset.from_dict({"text": TEXTS})
+    if on_disk:
+        dataset.save_to_disk(tmp_path, num_shards=3)
+        dataset = load_from_disk(tmp_path)
+    repeated = dataset.select([7] * 900 + [1100, 5, 5])
+    for view in dataset.shuffle(0), dataset.train_test_split(0.1, seed=0)["test"], repeated:
+        plans = [
+            propose(data, make_tokenizer("bpe"), sample_size=50, compress=3, num_proc=num_proc)
+            for data, num_proc in ((view[:]["text"], None), (view, None), (view, 2))
+        ]
+        assert plans[0].to_dict() == plans[1].to_dict() == plans[2].to_dict()
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_estimate_from_some_of_the_rare_words_is_close(variant, monkeypatch):
+    monkeypatch.setattr(token_counts, "ESTIMATE_BYTES", 9000)
+    generator, tokenizer = random.Random(0), make_tokenizer(variant)
+    words = ["".join(generator.choices("abtheog", k=generator.randint(1, 9))) for _ in range(9000)]
+    texts = [" ".join(generator.choices(words, range(9000, 0, -1), k=9)) for _ in range(2000)]
+    estimate = token_counts.count_tokens(TokenizerView(tokenizer), texts, exact=False)
+    assert estimate == pytest.approx(sum(len(ids(tokenizer, text)) for text in texts), rel=0.02)

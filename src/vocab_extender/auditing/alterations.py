@@ -12,8 +12,12 @@ from ..tokenizer.view import TokenizerView
 from .counts import by_count
 
 SHOWN_GROUPS = 20
-_WORD = regex.compile(r"[\p{L}\p{M}]+")
+_WORD = regex.compile(r"[[\p{L}\p{M}]--\p{Han}]+", regex.V1)
+_ASCII_LETTERS = bytes(
+    byte if byte > 127 else ord(chr(byte).lower()) if chr(byte).isalpha() else 32 for byte in range(256)
+)
 _MAY_CHANGE = regex.compile(r"[[\p{L}\p{M}]--\p{ASCII}--\p{Han}--\p{Hangul}]", regex.V1)
+_HAN = re.compile("[\u4e00-\u9fff]+")
 _CLEANED = re.compile(r" (?:[.?!,]|' |n't|'m|'s|'ve|'re)")
 _MARKERS = re.compile(r"<\|?/?[A-Za-z][\w-]{1,30}\|?>"), re.compile(r"\[/?[A-Z][A-Z_]{2,30}\]")
 
@@ -37,14 +41,21 @@ def erasure_of(view: TokenizerView, text: str, seen: Iterable[str]) -> Erasure:
     changed = {c for c in _MAY_CHANGE.findall("".join(seen)) if image(f"a{c}") != _folded(f"a{c}")}
     if not any(character in text for character in changed):
         return Erasure()
-    groups: dict[str, Counter[str]] = defaultdict(Counter)
-    for stretch, count in Counter(text.split()).items():
-        for word in (stretch,) if stretch.isalpha() else _WORD.findall(stretch):
-            folded = word.lower() if word.isascii() else _folded(word)
-            groups[folded if changed.isdisjoint(word) else image(word)][folded] += count
-    totals = by_count({key: words.total() for key, words in groups.items() if len(words) > 1})
+    words: Counter[str] = Counter()
+    stretches = Counter(text.encode().translate(_ASCII_LETTERS).split())
+    for stretch in [stretch for stretch in stretches if not stretch.isascii()]:
+        count, decoded = stretches.pop(stretch), stretch.decode()
+        for word in _WORD.findall(decoded):
+            words[word] += count
+    han = sum(map(len, _HAN.findall(text))) // 2  # Two characters count as a word.
+    total, groups = stretches.total() + words.total() + han, defaultdict[str, Counter[str]](Counter)
+    for word, count in words.items():
+        groups[_folded(word) if changed.isdisjoint(word) else image(word)][_folded(word)] += count
+    for key, group in groups.items():
+        group += Counter({key: stretches[key.encode()]})
+    totals = by_count({key: group.total() for key, group in groups.items() if key and len(group) > 1})
     shown = {key: tuple(by_count(groups[key]))[:8] for key in list(totals)[:SHOWN_GROUPS]}
-    return Erasure(sum(totals.values()) / max(sum(words.total() for words in groups.values()), 1), shown)
+    return Erasure(sum(totals.values()) / max(total, 1), shown)
 
 
 def other_alterations(view: TokenizerView, text: str, num_texts: int) -> Iterator[tuple[str, str]]:

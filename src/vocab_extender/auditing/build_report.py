@@ -4,20 +4,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from ..corpus.cells import bytes_of, cut_short
 from ..report.results import Finding, Report
 from ..tokenizer.view import TokenizerView
 from .alterations import erasure_of, other_alterations
 from .counts import ColumnCounts, Counts, by_count, total_of
+from .fast_path import lengths_of
 from .findings import Explainer
 from .fragmentation import WordCosts, measure
 from .lossy_examples import LossyText, examples_of, inspect, repair_curve
 from .plain_path import PlainPath
 from .sample import FEW_EXAMPLES
 from .token_counts import count_tokens
+from .words import joined
 
 WORD_CHARACTERS = 2000  # Of each of the few examples that the figures on fragmentation are measured on.
 
@@ -31,6 +32,9 @@ class _Part:
     estimated: bool
     costs: WordCosts
     few: list[str]
+    text: str
+    """All its sampled strings, of which there are `num_texts`."""
+    num_texts: int
 
 
 def subject_of(view: TokenizerView, dataset: object) -> str:
@@ -98,11 +102,10 @@ class _Reporter:
         fragmentation = costs.summary()
         unread = {name for totals in splits_counts for name in totals.unread if column in (None, name)}
         lost, view = by_count(counts.lost), self.plain.view
-        excerpts = (item for totals in splits_counts for item in sorted(totals.sample.excerpts))
-        texts = [item.text for item in excerpts if column in (None, item.column)]
-        erasure = erasure_of(view, joined := "\n".join(texts), counts.seen)
+        text = "\n".join(part.text for part in parts)
+        erasure = erasure_of(view, text, counts.seen)
         found = self.explainer.explain(counts, fragmentation, unread, [text for part in parts for text in part.few])
-        found += tuple(Finding(*item) for item in other_alterations(view, joined, len(texts)))
+        found += tuple(Finding(*item) for item in other_alterations(view, text, sum(part.num_texts for part in parts)))
         sampled = sum(min(totals.sample.size or totals.num_examples, totals.num_examples) for totals in splits_counts)
         return Report(
             num_rows=sum(totals.num_examples for totals in splits_counts),
@@ -112,7 +115,7 @@ class _Reporter:
             num_characters=counts.characters,
             num_sampled_rows=sampled if any(part.estimated for part in parts) else None,
             lost_characters=lost,
-            lost_words=_readable_words(counts),
+            lost_words=counts.words.by_count(readable=True),
             lost_words_truncated=counts.words_truncated,
             causes=by_count(counts.causes),
             examples=examples_of([item for texts, _ in groups for item in texts], self.plain),
@@ -124,26 +127,16 @@ class _Reporter:
         )
 
 
-def _readable_words(counts: ColumnCounts) -> dict[str, int]:
-    """As `by_count` orders them, without the counts' leading space. There can be a million, so Arrow does it."""
-    keys = pa.array(list(counts.words), pa.large_string())
-    words = pc.if_else(pc.equal(keys, " "), keys, pc.utf8_ltrim(keys, " "))
-    table = pa.table({"word": words, "n": np.fromiter(counts.words.values(), np.int64)})
-    table = table.group_by("word", use_threads=False).aggregate([("n", "sum")])
-    table = table.sort_by([("n_sum", "descending"), ("word", "ascending")])
-    return dict(zip(table["word"].to_numpy().tolist(), table["n_sum"].to_numpy().tolist(), strict=True))
-
-
 def _part(totals: Counts, column: str, view: TokenizerView) -> _Part:
     sample, counts = totals.sample, totals.columns[column]
-    few = [item.text[:WORD_CHARACTERS] for item in sorted(sample.first(FEW_EXAMPLES)) if item.column == column]
+    texts, few = sample.column(column), cut_short(sample.column(column, FEW_EXAMPLES), WORD_CHARACTERS).to_pylist()
+    kept = few, str(bytes_of(joined(texts, "\n")), "utf-8"), len(texts)
     if sample.size is None:
         costs = sample.word_costs.get(column, WordCosts())
-        return _Part(counts, costs.tokens, False, costs, few)
-    texts = [item.text for item in sample.excerpts if item.column == column]
-    estimated = sum(map(len, texts)) != counts.characters
-    texts = texts or [item.text for item in sample.excerpts]  # A sparse column borrows the others' rate.
-    num_tokens = round(
-        count_tokens(view, texts, exact=not estimated) * counts.characters / max(sum(map(len, texts)), 1)
-    )
-    return _Part(counts, max(num_tokens, counts.unk_tokens), estimated, measure(view, few), few)
+        return _Part(counts, costs.tokens, False, costs, *kept)
+    estimated = lengths_of(texts).sum() != counts.characters
+    if not len(texts) and sample.texts:  # A sparse column borrows the others' rate.
+        texts = pa.concat_arrays([sample.column(name) for name in sorted(sample.texts)])
+    rate = count_tokens(view, texts, exact=not estimated) / max(lengths_of(texts).sum(), 1)
+    num_tokens = max(round(float(rate * counts.characters)), counts.unk_tokens)
+    return _Part(counts, num_tokens, bool(estimated), measure(view, few), *kept)

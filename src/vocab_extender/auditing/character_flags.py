@@ -5,6 +5,7 @@ character whose image has a piece in every position is safe in any company.
 """
 
 import json
+import re
 import unicodedata
 from collections.abc import Iterable
 
@@ -89,6 +90,9 @@ class CharacterFlags:
         spellings = [token.content for token in view.added]
         spellings += [self.normalize(token.content) for token in view.added if token.normalized]
         self._in_added = set("".join(spellings))
+        self.added_pattern = re.compile("|".join(map(re.escape, filter(None, spellings))))
+        self.hides_added = False
+        """Whether a character of an added token has been flagged as lost, so that those tokens must be searched for."""
         # One character of each added token is enough to notice it.
         self._sentinels = {min(text, key=str.isalnum) for text in spellings if text}
 
@@ -124,8 +128,10 @@ class CharacterFlags:
         # A Chinese corpus has thousands of these, and no stock normalizer changes one. So they go in bulk.
         if self.isolates_han or (self.normalize(han) == han and not self.view.byte_level):
             known, unknown = (BREAK, BREAK | SOLO) if self.isolates_han else (ROUGH, UNPROBED)
-            has = self.view.family.has if self.isolates_han else self.view.family.never_loses
-            self.flags[list(map(ord, han))] = [known if has(character) else unknown for character in han]
+            family = self.view.family
+            is_bare = self.isolates_han or not (family.prefix or family.suffix)
+            found = map(family.original.token_to_id, han) if is_bare else (family.never_loses(c) or None for c in han)
+            self.flags[list(map(ord, han))] = [unknown if index is None else known for index in found]
             fresh = [p for p, flags in zip(fresh, self.flags[fresh].tolist(), strict=True) if flags == UNPROBED]
         self.flags[fresh] = [self._classify(chr(point)) for point in fresh]
 
@@ -150,7 +156,8 @@ class CharacterFlags:
         if all(map(family.never_loses, symbols)):
             return 0 if plain and not unspaced and character not in self._sentinels else ROUGH
         rare = character.isascii() and not character.isprintable()  # Not worth reading the whole vocabulary for.
-        if plain and self._cuts and not rare and character not in self._in_added and family.always_loses(character):
+        if plain and self._cuts and not rare and family.always_loses(character, self.view.added_ids):
+            self.hides_added |= character in self._in_added
             if unspaced and unicodedata.category(character) == "Lo":
                 return RUN | ROUGH
             if self._keeps_words and not unspaced:

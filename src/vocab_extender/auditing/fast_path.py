@@ -1,25 +1,58 @@
 """The fast way to find loss: look up each character's flags, and tokenize only what can fail."""
 
 from collections import Counter
+from functools import cached_property, reduce
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..corpus.cells import bytes_of, offsets_of
+from ..corpus.cells import bytes_of, offsets_of, slices_of
 from .character_flags import BREAK, LOST, ROUGH, RUN, SOLO, SUSPECT, CharacterFlags
 from .counts import ColumnCounts
 from .plain_path import PlainPath
+from .words import joined
 
 _ASCII_SAFE, _LOOK = 0, 2  # And 1 for a safe byte that parts words.
 
 
 class CodePoints:
-    """Strings end to end, as one `str` and as an array."""
+    """Strings end to end, as an array."""
 
-    def __init__(self, texts: pa.LargeStringArray) -> None:
-        self.text = str(bytes_of(texts), "utf-8")
-        self.points = np.frombuffer(self.text.encode("utf-32-le"), np.uint32).astype(np.intp)
+    def __init__(self, texts: pa.LargeStringArray, lengths: np.ndarray) -> None:
+        self.texts, self.lengths, self.data = texts, lengths, bytes_of(texts)
+        self.starts = np.cumsum(lengths) - lengths
+        self.is_ascii = len(self.data) == lengths.sum()
+        self.text = str(self.data, "utf-8")
+        if self.is_ascii:
+            self.points = np.frombuffer(self.data, np.uint8)
+        else:
+            self.points = np.frombuffer(self.text.encode("utf-32-le"), np.uint32).astype(np.intp)
+
+    @cached_property
+    def histogram(self) -> np.ndarray:
+        if not self.is_ascii:
+            return np.bincount(self.points)
+        pairs = np.bincount(self.points[: len(self.points) & ~1].view(np.uint16), minlength=1 << 15).reshape(128, 256)
+        return (
+            pairs.sum(axis=1)
+            + pairs.sum(axis=0)[:128]
+            + np.bincount(self.points[len(self.points) & ~1 :], minlength=128)
+        )
+
+    def flags(self, table: np.ndarray) -> np.ndarray:
+        if self.is_ascii:
+            return np.frombuffer(bytearray(self.data).translate(table[:256].tobytes()), np.uint8)
+        return table.take(self.points)
+
+    def slices(self, starts: np.ndarray, ends: np.ndarray) -> pa.LargeStringArray:
+        if not self.is_ascii and len(starts):
+            starts, ends = self._byte_places[starts], self._byte_places[ends]
+        return slices_of(self.data, starts, ends)
+
+    @cached_property
+    def _byte_places(self) -> np.ndarray:
+        return np.append(np.flatnonzero(np.frombuffer(self.data, np.int8) >= -64), len(self.data))
 
 
 def counts_by_character(histogram: np.ndarray) -> dict[str, int]:
@@ -58,28 +91,26 @@ class FastPath:
                 mask[first - 1 : last] = True
         return mask
 
-    def count(
-        self,
-        texts: pa.LargeStringArray,
-        lengths: np.ndarray,
-        points: np.ndarray,
-        histogram: np.ndarray,
-        counts: ColumnCounts,
-    ) -> np.ndarray:
+    def count(self, points: CodePoints, counts: ColumnCounts) -> np.ndarray:
         """Add the losses but those of `count_solos`, and return a mask of the strings that have any."""
-        self.characters.probe_new(histogram)
-        flags = self.characters.flags.take(points)
-        starts = np.cumsum(lengths) - lengths
+        self.characters.probe_new(points.histogram)
+        flags, starts = points.flags(self.characters.flags), points.starts
         summary = np.bitwise_or.reduceat(flags, starts)
         lossy = summary & SOLO > 0
         closer = summary & (SUSPECT | LOST | RUN) > 0
         if self.view.family.max_word_length:
             # A word over the limit covers some block of half its length that holds no break.
             block = max(self._longest_safe_word() // 2, 1)
-            blocks = (flags[: len(flags) // block * block] & BREAK).reshape(-1, block)
-            closer[np.searchsorted(starts, np.flatnonzero(~blocks.any(axis=1)) * block, "right") - 1] = True
-        if closer.any():
-            lossy[closer] |= self._count_stretches(texts.filter(pa.array(closer)), lengths[closer], counts)
+            block -= block % 8 if block > 8 else 0  # Eight flags are then read at once.
+            kind = np.uint8 if block % 8 else np.uint64
+            blocks = (flags[: len(flags) // block * block] & BREAK).reshape(-1, block).view(kind)
+            unbroken = np.flatnonzero(reduce(np.bitwise_or, blocks.T) == 0)
+            closer[np.searchsorted(starts, unbroken * block, "right") - 1] = True
+        if closer.mean() > 0.9:
+            lossy |= self._count_stretches(points, flags, counts)
+        elif closer.any():
+            some = CodePoints(points.texts.filter(pa.array(closer)), points.lengths[closer])
+            lossy[closer] |= self._count_stretches(some, some.flags(self.characters.flags), counts)
         return lossy
 
     def count_solos(self, histogram: np.ndarray, counts: ColumnCounts) -> None:
@@ -89,15 +120,17 @@ class FastPath:
             counts.unk_tokens += sum(solos.values())
             counts.causes["unknown"] += sum(solos.values())
             lead = " " if self.view.family.prefix else ""
-            counts.add_words((lead + character, count) for character, count in solos.items())
+            words = joined(lead, pa.array(list(solos), pa.large_string()))
+            counts.words.add(words, np.fromiter(solos.values(), np.int64))
 
     def _longest_safe_word(self) -> int:
         return max((self.view.family.max_word_length - 1) // self.characters.expansion, 1)  # One may be a marker.
 
-    def _count_stretches(self, texts: pa.LargeStringArray, lengths: np.ndarray, counts: ColumnCounts) -> np.ndarray:
-        joined = CodePoints(texts)
-        flags = self.characters.flags.take(joined.points)
-        cell_starts = np.cumsum(lengths) - lengths
+    def _count_stretches(self, points: CodePoints, flags: np.ndarray, counts: ColumnCounts) -> np.ndarray:
+        cell_starts = points.starts
+        if self.characters.hides_added:  # Such as the `<` of `</s>`, which is lost anywhere else.
+            for match in self.characters.added_pattern.finditer(points.text):
+                flags[match.start() : match.end()] |= SUSPECT
         opens = flags & BREAK > 0
         opens[cell_starts] = True
         starts = np.flatnonzero(opens)
@@ -109,19 +142,19 @@ class FastPath:
             suspect |= ends - starts >= self._longest_safe_word()
         lossy = ~suspect & (summary & (LOST | RUN) > 0)
         if lossy.any():
-            self._count_certain(joined, flags, starts, ends, lossy, summary, counts)
+            self._count_certain(points, flags, starts, ends, lossy, summary, counts)
 
         # A space stays with its stretch, since a mark after it is normalized with it. Other breaks are counted.
         first = starts[suspect]
-        first = first + ((flags[first] & BREAK > 0) & (joined.points[first] != ord(" ")))
-        stretches = _slices(joined.text, first, ends[suspect])
+        first = first + ((flags[first] & BREAK > 0) & (points.points[first] != ord(" ")))
+        stretches = [points.text[a:b] for a, b in zip(first.tolist(), ends[suspect].tolist(), strict=True)]
         found = self.plain.count(Counter(stretches), counts)
         lossy[suspect] = [stretch in found for stretch in stretches]
         return np.logical_or.reduceat(lossy, np.searchsorted(starts, cell_starts))
 
     def _count_certain(
         self,
-        joined: CodePoints,
+        points: CodePoints,
         flags: np.ndarray,
         starts: np.ndarray,
         ends: np.ndarray,
@@ -135,22 +168,18 @@ class FastPath:
         owners = np.searchsorted(starts, positions, "right") - 1
         positions, owners = positions[certain[owners]], owners[certain[owners]]
         new_run = np.r_[True, (np.diff(positions) != 1) | (np.diff(owners) != 0)]
-        counts.lost.update(counts_by_character(np.bincount(joined.points[positions])))
+        counts.lost.update(counts_by_character(np.bincount(points.points[positions])))
         counts.causes[family.cause] += len(positions)
         if family.unk_token is not None:
             counts.unk_tokens += int(new_run.sum()) if family.fuses_unk else len(positions)
 
         unspaced = flags[positions] & RUN > 0
         run_starts, run_ends = (positions[new_run & unspaced], positions[np.r_[new_run[1:], True] & unspaced] + 1)
-        counts.count_words(_slices(joined.text, run_starts, run_ends))
-        whole = certain & (summary & LOST > 0)
-        words = _slices(joined.text, starts[whole] + (flags[starts[whole]] & BREAK > 0), ends[whole])
-        counts.count_words(list(map(" ".__add__, words)) if self.view.space_marker else words)
+        counts.words.add(points.slices(run_starts, run_ends))
+        whole = np.flatnonzero(certain & (summary & LOST > 0))
+        words = points.slices(starts[whole] + (flags[starts[whole]] & BREAK > 0), ends[whole])
+        counts.words.add(joined(" ", words) if self.view.space_marker else words)
 
 
 def lengths_of(texts: pa.LargeStringArray) -> np.ndarray:
     return pc.utf8_length(texts).to_numpy()
-
-
-def _slices(text: str, starts: np.ndarray, ends: np.ndarray) -> list[str]:
-    return [text[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]

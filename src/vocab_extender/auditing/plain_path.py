@@ -46,7 +46,7 @@ class PlainPath:
             counts.causes[loss.cause] += (len(loss.characters) or 1) * times
             for character in loss.characters:
                 counts.lost[character] += times
-        counts.add_words((key, times) for word, times in uses.items() for key in losses[word].words)
+        counts.words.update((key, times) for word, times in uses.items() for key in losses[word].words)
         return lossy
 
     def loss_of(self, word: str) -> WordLoss | None:

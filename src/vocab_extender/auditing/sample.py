@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from .fragmentation import WordCosts
 
@@ -12,9 +13,9 @@ LOSSY_EXAMPLES = FEW_EXAMPLES = 300
 KEPT_EXAMPLES = 10_000
 
 
-def example_keys(start: int, stop: int) -> np.ndarray:
+def example_keys(numbers: np.ndarray) -> np.ndarray:
     """The SplitMix64 hash of each example number, as non-negative integers."""
-    keys = (np.arange(start, stop, dtype=np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    keys = (numbers.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return ((keys ^ (keys >> np.uint64(31))) >> np.uint64(1)).view(np.int64)
@@ -42,13 +43,20 @@ class Excerpt(NamedTuple):
     text: str
 
 
+class Keyed(NamedTuple):
+    """Strings of one column, each with its example's key."""
+
+    keys: np.ndarray
+    texts: pa.LargeStringArray
+
+
 @dataclass
 class Sample:
     """The examples that are measured after the scan. With a `size` of None, tokens are counted during it, on all."""
 
     size: int | None
     picked: Lowest = field(init=False)
-    excerpts: list[Excerpt] = field(default_factory=list)
+    texts: dict[str, list[Keyed]] = field(default_factory=dict)
     word_costs: dict[str, WordCosts] = field(default_factory=dict)
     lossy: Lowest = field(default_factory=lambda: Lowest(LOSSY_EXAMPLES))
     lossy_excerpts: list[Excerpt] = field(default_factory=list)
@@ -58,27 +66,38 @@ class Sample:
 
     def expect(self, num_examples: int) -> None:
         """Settle the examples ahead, so that none is copied only to be pushed out by a later one."""
-        if self.size is not None:
-            lowest = Lowest(self.size)
-            for start in range(0, num_examples, 1 << 16):
-                lowest.offer(example_keys(start, min(start + (1 << 16), num_examples)))
-            self.picked.limit = lowest.limit
+        lowest = Lowest(self.picked.size)
+        for start in range(0, num_examples, 1 << 16):
+            lowest.offer(example_keys(np.arange(start, min(start + (1 << 16), num_examples))))
+        self.picked.limit = lowest.limit
 
     def trim(self) -> None:
-        self.excerpts = [item for item in self.excerpts if item.key <= self.picked.limit]
+        self.texts = {name: [self._up_to(name, self.picked.limit)] for name in self.texts}
         self.lossy_excerpts = [item for item in self.lossy_excerpts if item.key <= self.lossy.limit]
 
-    def first(self, num_examples: int) -> list[Excerpt]:
-        """A smaller sample, for what costs more to measure."""
+    def held(self) -> int:
+        return len(self.lossy_excerpts) + sum(len(part.keys) for parts in self.texts.values() for part in parts)
+
+    def column(self, name: str, num_examples: int | None = None) -> pa.LargeStringArray:
+        """A column's strings in the order of their keys. `num_examples` takes fewer, for what costs more to measure."""
         keys = np.sort(self.picked.keys)[:num_examples]
-        limit = int(keys[-1]) if len(keys) else -1
-        return [item for item in self.excerpts if item.key <= limit]
+        return self._up_to(name, int(keys[-1]) if len(keys) else -1).texts
+
+    def first(self, num_examples: int) -> list[str]:
+        return [text for name in self.texts for text in self.column(name, num_examples).to_pylist()]
+
+    def _up_to(self, name: str, limit: int) -> Keyed:
+        parts = self.texts.get(name) or [Keyed(np.zeros(0, np.int64), pa.array([], pa.large_string()))]
+        keys = np.concatenate([part.keys for part in parts])
+        order = np.argsort(keys, kind="stable")[: np.count_nonzero(keys <= limit)]
+        return Keyed(keys[order], pa.concat_arrays([part.texts for part in parts]).take(order))
 
     def merge(self, other: "Sample") -> None:
         self.picked.offer(other.picked.keys)
         self.lossy.offer(other.lossy.keys)
         for column, costs in other.word_costs.items():
             self.word_costs.setdefault(column, WordCosts()).merge(costs)
-        self.excerpts += other.excerpts
+        for name, parts in other.texts.items():
+            self.texts[name] = [*self.texts.get(name, ()), *parts]
         self.lossy_excerpts += other.lossy_excerpts
         self.trim()

@@ -1,28 +1,30 @@
-"""Driving a scanner over a corpus: through `datasets.map`, a stream or a Python iterable."""
+"""Driving scanners over a corpus: through `datasets.map`, a stream, a Python iterable or Dask."""
 
 import pickle
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 import multiprocess
+import numpy as np
 import pyarrow as pa
 from datasets import Dataset
 from datasets.utils import tqdm
 
 from .._compat import shard_ends
-from ..config import Options
-from ..corpus.batches import TEXT, table_batches
+from ..config import AnyTokenizer, Options
+from ..corpus.batches import TEXT, Batch
 from ..corpus.corpus import TABLE_EXAMPLES, Corpus
-from ..errors import warn
+from ..corpus.partitions import is_dask
+from ..errors import VocabExtenderError, warn
 from ..ranks import Ranks
 from ..tokenizer.view import TokenizerView
 from .counts import ColumnCounts, Counts
 from .sample import Sample
 from .scanner import Scanner
 
-# Forked workers find their scanner here. Pickling one would be slow, or impossible with Python components.
-_SCANNERS: dict[str, Scanner] = {}
+# Forked workers find their work here. Pickling a scanner would be slow, or impossible with Python components.
+_WORK: dict[str, tuple[Scanner, Corpus]] = {}
 
 
 def scan(
@@ -33,18 +35,20 @@ def scan(
         return Counts(Sample(None), columns={TEXT: ColumnCounts()})
     split, columns = corpus.split, corpus.columns
     sized = isinstance(split.dataset, Dataset)
-    only = repaired.lossy_examples() if repaired and sized else None
-    scanner = Scanner(view, options, len(split.dataset) if sized else None, only)
     num_proc = _usable_processes(options.num_proc, sized)
-    if sized:
-        mine = _map(split.dataset.select_columns(columns), scanner, num_proc, ranks)
+    if is_dask(split.dataset):
+        mine = [] if ranks.rank else [_scan_partitions(corpus, view, options)]
+    elif sized:
+        scanner = Scanner(view, options, len(split.dataset), repaired.lossy if repaired else None)
+        mine = _map(corpus, scanner, num_proc, ranks)
     else:
+        scanner = Scanner(view, options, None, None)
         total = split.max_rows or (len(split.dataset) if isinstance(split.dataset, Sequence) else None)
         with tqdm(total=total, desc="Auditing", unit=" examples", disable=ranks.rank > 0) as bar:
             for index, batch in enumerate(corpus.batches()):
                 if index % ranks.size == ranks.rank:
                     scanner.add(batch)
-                bar.update(batch.num_examples)
+                bar.update(len(batch.numbers))
         mine = [scanner.finish()]
     result, *others = [part for parts in ranks.gather(mine) for part in parts]
     for other in others:
@@ -78,40 +82,73 @@ def _usable_processes(num_proc: int | None, sized: bool) -> int:
     return 1
 
 
-def _map(dataset: Dataset, scanner: Scanner, num_proc: int, ranks: Ranks) -> list[Counts]:
-    offset, stop = (len(dataset) * rank // ranks.size for rank in (ranks.rank, ranks.rank + 1))
-    if offset == stop:
+def _map(corpus: Corpus, scanner: Scanner, num_proc: int, ranks: Ranks) -> list[Counts]:
+    """`map` is given only the bounds of each part. Its own reading of a shuffled dataset goes example by example."""
+    start, stop = (len(corpus.split.dataset) * rank // ranks.size for rank in (ranks.rank, ranks.rank + 1))
+    if start == stop:
         return []
-    share = dataset.select(range(offset, stop)) if ranks.size > 1 else dataset
-    num_proc = min(num_proc, len(share))
-    key = uuid.uuid4().hex
-    _SCANNERS[key] = scanner
+    num_proc, key = min(num_proc, stop - start), uuid.uuid4().hex
+    bounds = np.linspace(start, stop, max((stop - start) // TABLE_EXAMPLES, num_proc) + 1).astype(np.int64)
+    parts = Dataset(pa.table({"start": bounds[:-1], "stop": bounds[1:]}), fingerprint=key).with_format("arrow")
+    _WORK[key] = scanner, corpus
     try:
-        results = share.map(
-            partial(_scan_table, key, offset, shard_ends(len(share), num_proc) if num_proc > 1 else set()),
+        results = parts.map(
+            partial(_scan_part, key, shard_ends(len(parts), num_proc) if num_proc > 1 else set()),
             batched=True,
-            batch_size=TABLE_EXAMPLES,
+            batch_size=1,
             with_indices=True,
             num_proc=num_proc if num_proc > 1 else None,
-            remove_columns=share.column_names,
+            remove_columns=parts.column_names,
             keep_in_memory=True,
             load_from_cache_file=False,
-            new_fingerprint=key,
-            desc="Auditing",
+            new_fingerprint=key[::-1],
+            desc=f"Auditing {stop - start:,} examples in parts",
         )
     finally:
-        del _SCANNERS[key]
+        del _WORK[key]
     if num_proc == 1:
         return [scanner.finish()]
     scans = [pickle.loads(value.as_buffer()) for value in results.data.column("scan")]
-    assert sum(part.num_examples for part in scans) == len(share), "datasets has changed how it cuts shards"
+    assert sum(part.num_examples for part in scans) == stop - start, "datasets has changed how it cuts shards"
     return scans
 
 
-def _scan_table(key: str, offset: int, ends: set[int], table: pa.Table, indices: list[int]) -> pa.Table:
+def _scan_part(key: str, ends: set[int], bounds: pa.Table, indices: list[int]) -> pa.Table:
     """A worker keeps its counts, and hands them over as the one output example of its shard."""
-    scanner = _SCANNERS[key]
-    for batch in table_batches(table, offset + indices[0]):
+    scanner, corpus = _WORK[key]
+    for batch in corpus.part(**bounds.to_pylist()[0]):
         scanner.add(batch)
     examples = [pickle.dumps(scanner.finish())] if indices[-1] + 1 in ends else []
     return pa.table({"scan": pa.array(examples, pa.large_binary())})
+
+
+def _scan_partitions(corpus: Corpus, view: TokenizerView, options: Options) -> Counts:
+    try:
+        tokenizer = pickle.dumps(view.tokenizer if view.is_mirror else view.encoder)
+    except Exception as error:  # `tokenizers` raises a bare Exception.
+        raise VocabExtenderError(
+            "A tokenizer with Python components cannot be sent to Dask's workers. Pass a Dataset, with num_proc=."
+        ) from error
+    for name in corpus.columns or ():
+        if name not in corpus.split.names:
+            raise corpus.split.not_text(name)
+    return corpus.partitions.reduce(
+        partial(_scan_batches, tokenizer, view.backend.encode_special_tokens, options), _sum
+    )
+
+
+def _scan_batches(pickled: bytes, splits_special_tokens: bool, options: Options, batches: Iterable[Batch]) -> Counts:
+    tokenizer: AnyTokenizer = pickle.loads(pickled)
+    view = TokenizerView(tokenizer)
+    view.backend.encode_special_tokens = splits_special_tokens  # Pickling forgets it.
+    scanner = Scanner(view, options, None, None)
+    for batch in batches:
+        scanner.add(batch)
+    return scanner.finish()
+
+
+def _sum(first: Counts, second: Counts) -> Counts:
+    total = Counts(Sample(first.sample.size))
+    total.merge(first)
+    total.merge(second)
+    return total

@@ -47,13 +47,13 @@ def count_words(
     for (stretch, times), pre_tokens in zip(uses.items(), view.pre_tokens(uses), strict=True):
         if not (losses := [loss for word in pre_tokens if (loss := plain.loss_of(word))]):
             continue
-        counts.add_words((key, times) for loss in losses if loss.cause == "too_long" for key in loss.words)
+        counts.words.update((key, times) for loss in losses if loss.cause == "too_long" for key in loss.words)
         for index, word in enumerate(_segment(segmenter, stretch, first_examples[stretch])):
             words[word, index == 0] += times
     found = view.pre_tokens(word for word, _ in words)
     for ((_, initial), times), pre_tokens in zip(words.items(), found, strict=True):
         if any((loss := plain.loss_of(token)) and loss.characters for token in pre_tokens):
-            counts.add_words([(plain.key_of(pre_tokens, initial), times)])
+            counts.words.update([(plain.key_of(pre_tokens, initial), times)])
 
 
 def _segment(segmenter: Segmenter, text: str, example: int) -> list[str]:

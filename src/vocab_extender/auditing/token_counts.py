@@ -1,56 +1,71 @@
-"""Counting the tokens of the sampled examples, which is most of an audit's cost."""
+"""Counting the tokens of the sampled examples, which would otherwise be most of an audit's cost."""
 
-import re
-from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..corpus.cells import bytes_of, offsets_of
 from ..tokenizer.view import TokenizerView
 from .character_flags import flags_for
 
-JOINED_WORDS = 500  # A call has a cost of its own, so words are tokenized many at a time.
-MANY_WORDS, STANDS_FOR = 20_000, 4
-_HAN = re.compile("[\u4e00-\u9fff]+")
+JOINED_WORDS = 200  # A call has a cost of its own, so words are tokenized many at a time.
+ESTIMATE_BYTES = 60_000
 
 
-def count_tokens(view: TokenizerView, texts: Sequence[str], *, exact: bool = True) -> int:
+def count_tokens(view: TokenizerView, texts: "Sequence[str] | pa.LargeStringArray", *, exact: bool = True) -> int:
     """The total. Where a word's tokens do not depend on its neighbours, each is tokenized once.
 
-    Most of the work is then in the words that occur once. If an estimate will do, some stand for the rest.
+    Most of the work is then in the rare words. If an estimate will do, a sample of those gives their tokens per byte.
     """
-    flags = flags_for(view)
-    drops_spaces = flags is not None and flags.parts_at_spaces
-    if not drops_spaces and not _cuts_before_words(view):
-        return _encode(view, Counter(texts))
-    total = 0
-    pieces: Counter[str] = Counter()
-    words: Counter[str] = Counter()
-    for text in texts:
-        if flags and flags.isolates_han and not text.isascii():  # Each is one token, known or not.
-            rest, runs = _HAN.subn(" ", text)
-            total += len(text) - len(rest) + runs
-            text = rest
-        first, *others = text.split(" ")
-        if drops_spaces or text.split() == [first, *others]:
-            pieces[first] += 1
-            words.update(others)
-        else:
-            pieces[text] += 1
-    by_count: dict[int, list[str]] = defaultdict(list)
-    for word, count in words.items():
-        by_count[count].append(word)
-    if not exact and len(by_count[1]) > MANY_WORDS:
-        by_count[STANDS_FOR] += sorted(by_count.pop(1))[::STANDS_FOR]
-    for count, group in by_count.items():
-        for start in range(0, len(group), JOINED_WORDS):
-            pieces[" " + " ".join(group[start : start + JOINED_WORDS])] += count
-    return total + _encode(view, pieces)
+    if not len(texts):
+        return 0
+    words = _words(view, texts if isinstance(texts, pa.Array) else pa.array(texts, pa.large_string()))
+    encoded = (pa.array(texts, pa.large_string()) if words is None else words).dictionary_encode()
+    pieces, counts = encoded.dictionary, np.bincount(encoded.indices.to_numpy())
+    sizes, common = np.diff(offsets_of(pieces)), 1
+    while not exact and sizes @ np.minimum(counts / common, 1) > ESTIMATE_BYTES:
+        common += common // 4 + 1
+    rare = np.flatnonzero(counts < common)
+    # Every so many occurrences pick a word, so each is picked as often as it is used.
+    picked = rare[np.diff((np.cumsum(counts[rare]) + common - 1) // common, prepend=0) > 0]
+    sure = np.flatnonzero(counts >= common)
+    weights = np.concatenate(
+        [counts[sure], np.full(len(picked), sizes[rare] @ counts[rare] / max(sizes[picked].sum(), 1))]
+    )
+    return round(_weighted(view, pieces.take(np.concatenate([sure, picked])), weights, can_join=words is not None))
 
 
-def _encode(view: TokenizerView, texts: Counter[str]) -> int:
-    encodings = view.encode(view.encoder, texts, ids_only=True)
-    return sum(len(encoding) * count for encoding, count in zip(encodings, texts.values(), strict=True))
+def _words(view: TokenizerView, texts: pa.LargeStringArray) -> pa.LargeStringArray | None:
+    """The texts cut before spaces, if that leaves their tokens the same."""
+    data, offsets = np.frombuffer(bytes_of(texts), np.uint8), offsets_of(texts) - offsets_of(texts)[0]
+    cuts = np.append(data == ord(" "), True)
+    if _cuts_before_words(view):  # But not within a run of white space, of which some is beyond ASCII.
+        cuts[1:-1] &= data[:-1] > ord(" ")
+        unsure = np.flatnonzero(cuts[1:-1] & (data[:-1] > 127)) + 1
+        cuts[unsure] = [not data[max(i - 3, 0) : i].tobytes().decode(errors="ignore")[-1:].isspace() for i in unsure]
+    elif (flags := flags_for(view)) is None or not flags.parts_at_spaces:
+        return None
+    cuts[offsets] = True
+    bounds = np.flatnonzero(cuts)
+    return pa.Array.from_buffers(pa.large_string(), len(bounds) - 1, [None, pa.py_buffer(bounds), bytes_of(texts)])
+
+
+def _weighted(view: TokenizerView, pieces: pa.LargeStringArray, weights: np.ndarray, *, can_join: bool) -> float:
+    inner = pc.and_(pc.starts_with(pieces, " "), pc.equal(pc.utf8_rtrim_whitespace(pieces), pieces))
+    joins = inner.to_numpy(zero_copy_only=False) & can_join
+    order = np.lexsort([weights, joins])
+    pieces, weights, joins = pieces.take(order), weights[order], joins[order]
+    opens = ~joins | np.r_[True, ~joins[:-1] | (np.diff(weights) != 0)] | (np.arange(len(order)) % JOINED_WORDS == 0)
+    bounds = offsets_of(pieces)[np.append(np.flatnonzero(opens), len(order))]
+    groups = pa.Array.from_buffers(
+        pa.large_string(), len(bounds) - 1, [None, pa.py_buffer(bounds), pieces.buffers()[2]]
+    )
+    lengths = map(len, view.encode(view.encoder, groups.to_numpy(zero_copy_only=False), ids_only=True))
+    return float(np.fromiter(lengths, np.int64) @ weights[opens])
 
 
 def _cuts_before_words(view: TokenizerView) -> bool:
-    """GPT-2's pattern always cuts before a lone space, and nothing else looks across that cut."""
+    """GPT-2's pattern always cuts before a space that follows a word, and nothing else looks across that cut."""
     return view.splits_like_gpt2 and not any(" " in token.content or token.rstrip for token in view.added)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -19,39 +20,51 @@ TEXT = "text"
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    start: int
-    num_examples: int
+    numbers: np.ndarray
+    """Each example's number as the user sees it. They need not be in order."""
     columns: dict[str, Cells]
     unread: frozenset[str]
     """The columns that hold something which could be text, and is not in `columns`."""
 
 
-def table_batches(table: pa.Table, start: int) -> Iterator[Batch]:
-    """Cut a table until its parts are small. Until then it is only a view of the dataset's memory."""
+def table_batches(table: pa.Table, numbers: np.ndarray, rows: np.ndarray | None = None) -> Iterator[Batch]:
+    """Cut a table until its parts are small. Until then it is only a view of the dataset's memory.
+
+    The examples are its ascending `rows`, or all of them.
+    """
+    if not len(numbers):
+        return
     size = table.nbytes
     if size > 1.5 * BATCH_BYTES and len(table) > 1:
         step = -(-len(table) // (size // BATCH_BYTES + 1))
         for offset in range(0, len(table), step):
-            yield from table_batches(table.slice(offset, step), start + offset)
-    elif len(table):
+            part = slice(*((offset, offset + step) if rows is None else np.searchsorted(rows, [offset, offset + step])))
+            yield from table_batches(
+                table.slice(offset, step), numbers[part], None if rows is None else rows[part] - offset
+            )
+    elif rows is not None and not np.array_equal(rows, np.arange(len(table))):
+        step = max(len(table), len(table) * BATCH_BYTES // (size + 1))  # A row can be there many times.
+        for offset in range(0, len(rows), step):
+            yield from table_batches(table.take(rows[offset : offset + step]), numbers[offset : offset + step])
+    else:
         found = {name: cells_of(table[name].combine_chunks()) for name in table.column_names}
         columns = {name: cells for name, (cells, _) in found.items()}
         if size > MAX_EXAMPLE_BYTES:
-            _check_size(start, sum(int(np.ptp(offsets_of(cells.texts))) for cells in columns.values()))
-        yield Batch(start, len(table), columns, frozenset(name for name, (_, unread) in found.items() if unread))
+            _check_size(int(numbers[0]), sum(int(np.ptp(offsets_of(cells.texts))) for cells in columns.values()))
+        yield Batch(numbers, columns, frozenset(name for name, (_, unread) in found.items() if unread))
 
 
 def stream_batches(tables: Iterable[pa.Table]) -> Iterator[Batch]:
     start = size = 0
     held: list[pa.Table] = []
-    for table in tables:
-        if held and (size >= BATCH_BYTES or table.schema != held[0].schema):
-            yield from table_batches(pa.concat_tables(held), start)
-            start, size, held = start + sum(map(len, held)), 0, []
-        held.append(table)
-        size += table.nbytes
-    if held:
-        yield from table_batches(pa.concat_tables(held), start)
+    for table in chain(tables, [None]):
+        if held and (table is None or size >= BATCH_BYTES or table.schema != held[0].schema):
+            stop = start + sum(map(len, held))
+            yield from table_batches(pa.concat_tables(held), np.arange(start, stop))
+            start, size, held = stop, 0, []
+        if table is not None:
+            held.append(table)
+            size += table.nbytes
 
 
 def python_batches(examples: Iterable[object], columns: Sequence[str] | None) -> Iterator[Batch]:
@@ -113,7 +126,7 @@ def _batch(start: int, count: int, found: Mapping[str, tuple[list[bytes], list[i
         name: Cells(pa.array(encoded, pa.large_binary()).view(pa.large_string()), np.array(examples, np.int64))
         for name, (encoded, examples) in found.items()
     }
-    return Batch(start, count, columns, frozenset(unread))
+    return Batch(np.arange(start, start + count), columns, frozenset(unread))
 
 
 def _utf8(text: str, example: int) -> bytes:

@@ -56,6 +56,21 @@ def bytes_of(texts: pa.LargeStringArray) -> pa.Buffer:
     return texts.buffers()[2][offsets[0] : offsets[-1]] if len(texts) else pa.py_buffer(b"")
 
 
+def cut_short(texts: pa.LargeStringArray, characters: int) -> pa.LargeStringArray:
+    return (
+        texts
+        if np.diff(offsets_of(texts)).max(initial=0) <= characters
+        else pc.utf8_slice_codeunits(texts, 0, characters)
+    )
+
+
+def slices_of(data: pa.Buffer, starts: np.ndarray, ends: np.ndarray) -> pa.LargeStringArray:
+    """The strings between these ascending byte positions, with no Python object for each."""
+    bounds = np.append(np.stack([starts, ends], axis=1), ends[-1:] if len(ends) else 0).astype(np.int64)
+    with_gaps = pa.Array.from_buffers(pa.large_string(), len(bounds) - 1, [None, pa.py_buffer(bounds), data])
+    return with_gaps.take(np.arange(0, len(with_gaps), 2))
+
+
 def strings_in(value: object) -> list[str]:
     return [leaf for leaf in leaves_of(value) if leaf is not None]
 

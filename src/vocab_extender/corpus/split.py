@@ -13,8 +13,9 @@ from ..config import TextData
 from ..errors import VocabExtenderError
 from .batches import as_example
 from .cells import holds_text, is_list, strings_in
+from .partitions import first_examples, is_dask
 
-HEAD_EXAMPLES = 32
+HEAD_EXAMPLES, DASK_EXAMPLES = 32, 500
 
 
 def splits_of(dataset: object) -> dict[str, Dataset | IterableDataset] | None:
@@ -67,6 +68,8 @@ class Split:
     @cached_property
     def head(self) -> list[Mapping[str, Any]]:
         """The first examples of a stream or iterable, which is all that can be known of its columns."""
+        if is_dask(self.dataset):
+            return list(first_examples(self.dataset, min(DASK_EXAMPLES, self.max_rows or DASK_EXAMPLES)))
         once = isinstance(self.dataset, Iterator)
         examples = list(islice(iterate(self.dataset), min(HEAD_EXAMPLES, self.max_rows or HEAD_EXAMPLES)))
         if once:
@@ -114,7 +117,7 @@ def _check_kind(dataset: object) -> None:
         fix = "Pass [text] for one text, or datasets.load_dataset('text', data_files=path) for a file."
     elif isinstance(dataset, Mapping):
         fix = "Pass Dataset.from_dict(columns) for columns, or DatasetDict(splits) for splits."
-    elif kind == "DataFrame":
+    elif kind == "DataFrame" and not is_dask(dataset):
         fix = "Pass Dataset.from_pandas(frame), or Dataset.from_polars(frame)."
     elif isinstance(dataset, set | frozenset):
         fix = "Its order changes from run to run, so pass sorted(dataset)."

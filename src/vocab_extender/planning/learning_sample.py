@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -11,6 +12,8 @@ from tokenizers import Tokenizer, models
 
 from ..auditing.counts import Counts
 from ..auditing.sample import NO_LIMIT, example_keys
+from ..corpus.batches import Batch
+from ..corpus.cells import Cells, cut_short
 from ..corpus.corpus import Corpus
 from ..tokenizer.bpe import BpeEditor
 from ..tokenizer.byte_level import bytes_to_symbols, symbols_to_bytes
@@ -26,13 +29,23 @@ def sample_texts(corpus: Corpus | None, totals: Counts) -> tuple[list[str], floa
     characters = sum(counts.characters for counts in totals.columns.values())
     wanted = SAMPLE_CHARACTERS / max(min(characters, totals.num_examples * CELL_CHARACTERS), 1)
     limit = min(int(NO_LIMIT * wanted), NO_LIMIT)
-    columns: dict[str, list[str]] = {name: [] for name in totals.columns}
-    for batch in corpus.batches() if corpus else ():
-        picked = example_keys(batch.start, batch.start + batch.num_examples) <= limit
-        for name, cells in batch.columns.items():
-            columns[name] += (text[:CELL_CHARACTERS] for text in cells.where(picked[cells.examples]).texts.to_pylist())
-    texts = list(chain(*columns.values()))
+    picked = [part for parts in (corpus.collect(partial(_picked, limit)) if corpus else ()) for part in parts]
+    texts: list[str] = []
+    for name in totals.columns:
+        if own := [cells for column, cells in picked if column == name]:
+            order = np.argsort(np.concatenate([cells.examples for cells in own]), kind="stable")
+            texts += (
+                pa.concat_arrays([cells.texts for cells in own]).take(order).to_numpy(zero_copy_only=False).tolist()
+            )
     return texts, max(sum(map(len, texts)), 1) / max(characters, 1)
+
+
+def _picked(limit: int, batch: Batch) -> list[tuple[str, Cells]]:
+    wanted = example_keys(batch.numbers) <= limit
+    found = ((name, cells.where(wanted[cells.examples])) for name, cells in batch.columns.items())
+    return [
+        (name, Cells(cut_short(cells.texts, CELL_CHARACTERS), batch.numbers[cells.examples])) for name, cells in found
+    ]
 
 
 def count_words(view: TokenizerView, texts: Sequence[str]) -> dict[str, int]:

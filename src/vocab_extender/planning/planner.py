@@ -183,12 +183,11 @@ def _count_uses(view: TokenizerView, editor: Editor, tokens: set[str], texts: Se
 
 def _check_clean_text(old: TokenizerView, new: TokenizerView, before: Counts) -> None:
     """The editors are built to leave text without loss alone. This checks it on the sampled examples."""
-    excerpts = before.sample.first(300)
-    texts = [excerpt.text for excerpt in excerpts]
+    texts = before.sample.first(300)
     encodings = (view.encode(view.encoder, texts, ids_only=True) for view in (old, new))
-    for excerpt, was, now in zip(excerpts, *encodings, strict=True):
-        if was.ids != now.ids and not any(map(old.family.find_loss, old.words(excerpt.text))):
+    for text, was, now in zip(texts, *encodings, strict=True):
+        if was.ids != now.ids and not any(map(old.family.find_loss, old.words(text))):
             raise VocabExtenderError(
-                f"Extending this tokenizer would change the ids of row {excerpt.example}, which has no loss. "
+                f"Extending this tokenizer would change the ids of row {text[:40]!r}, which has no loss. "
                 "Try max_words=0, and please report the tokenizer and the row."
             )

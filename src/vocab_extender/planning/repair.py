@@ -86,7 +86,7 @@ def beyond_repair(view: TokenizerView, counts: ColumnCounts, excluded: Exclusion
             yield Skipped(character, "It is lost even with a piece of its own.")
     if counts.causes["too_long"]:
         limit = view.family.max_word_length
-        for key in by_count(counts.words):
+        for key in counts.words.by_count():
             if len(view.spell(key.strip(" "))) > limit or key.endswith("…"):
                 yield Skipped(key.strip(" "), f"too_long: WordPiece refuses a word of over {limit} characters.")
 
@@ -94,7 +94,7 @@ def beyond_repair(view: TokenizerView, counts: ColumnCounts, excluded: Exclusion
 def _without_punctuation(view: TokenizerView, counts: ColumnCounts) -> Counter[str]:
     """The lost words, with `word,` counted as `word`."""
     uses: Counter[str] = Counter()
-    for key, count in counts.words.items():
+    for key, count in counts.words.by_count().items():
         if not view.family.suffix:  # With one, `word` before a comma is spelt differently.
             key = _LEADING_PUNCTUATION.sub("", _TRAILING_PUNCTUATION.sub("", key))
         uses[key] += count

@@ -127,13 +127,13 @@ class TokenizedSet:
                 self.check_unk(report)
             return
         lossy = np.zeros(size, bool)
-        if isinstance(self._split.dataset, Dataset):
-            lossy[: counts.num_examples] = counts.lossy_examples()[:size]
+        if counts.lossy is not None:
+            lossy[: counts.num_examples] = counts.lossy[:size]
         else:
             lossy[[item.example for item in counts.sample.lossy_excerpts if item.example < size]] = True
         # A user's function may rework the text, and only UNK ids show where that led to loss.
         hidden = self.setting.preprocess is not None and self.setting.view.family.unk_token is None
-        everything = options.changes_clean_text or hidden or counts.num_examples != size or not counts.lossy_bits
+        everything = options.changes_clean_text or hidden or counts.num_examples != size or counts.lossy is None
         self._changed = np.ones(size, bool) if everything else lossy | self.stored.has_unk
         if self._changed.any():
             try:

@@ -1,6 +1,6 @@
 """BPE, on characters or bytes: one symbol each, then merges in the order of their rank."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -40,7 +40,7 @@ class BpeFamily(Family):
         unk_tokens = sum(token.value == self.unk_token for token in self.vocabulary.tokenize(word))
         return Loss(self.cause, unk_tokens, [i for i, symbol in enumerate(symbols) if symbol in missing])
 
-    def always_loses(self, symbol: str) -> bool:
+    def always_loses(self, symbol: str, added: Collection[str]) -> bool:
         special = self.prefix or self.suffix or self.byte_fallback or self.ignores_merges
         return not special and not self.has(symbol)
 

@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -86,8 +86,8 @@ class Family(ABC):
     def never_loses(self, symbol: str) -> bool:
         return all(self.has(form) or self.falls_back(form) for form in self.forms(symbol))
 
-    def always_loses(self, symbol: str) -> bool:
-        """Whether this symbol is lost in any company, and takes no neighbour with it."""
+    def always_loses(self, symbol: str, added: Collection[str]) -> bool:
+        """Whether this symbol is lost in any company but that of an `added` token, and takes no neighbour with it."""
         return False
 
     @cached_property

@@ -1,6 +1,6 @@
 """Unigram: the best-scoring path through a word, with one UNK for each run of unknown characters."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -49,10 +49,12 @@ class UnigramFamily(Family):
             unk_tokens += len(positions) > found
         return Loss("unknown", unk_tokens, positions) if positions else None
 
-    def always_loses(self, symbol: str) -> bool:
+    def always_loses(self, symbol: str, added: Collection[str]) -> bool:
         if self.byte_fallback:
             return False
-        return symbol not in self._all_pieces if symbol.isascii() else not self._non_ascii[ord(symbol)]
+        if not symbol.isascii():
+            return not self._non_ascii[ord(symbol)]
+        return self._all_pieces.count(symbol) == sum(token.count(symbol) for token in added if self.has(token))
 
     def editor(self, added: Mapping[str, int]) -> "UnigramEditor":
         return UnigramEditor(self, added)
