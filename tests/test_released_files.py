@@ -52,11 +52,12 @@ def test_a_checkpoint_still_resumes_with_its_own_tokens_only(tmp_path):
 def test_a_report_keeps_every_key_and_value(tmp_path):
     def within(old, new):
         if isinstance(old, dict):
-            return all(within(value, new[key]) for key, value in old.items())
+            return all(within(value, new[key]) for key, value in old.items() if key not in corrected)
         if isinstance(old, list):
             return len(old) == len(new) and all(map(within, old, new))
         return old == new
 
+    corrected = {"tokens_per_word", "findings"}  # They once counted pre-tokens as words.
     saved = json.loads((FILES / "vocab_report.json").read_bytes())
     del saved["fingerprint"]  # A cache key, which follows the version of `tokenizers`.
     assert within(saved, build(tmp_path, LOSSY + CLEAN)[1].extension.to_dict())

@@ -23,6 +23,7 @@ UNSPACED = regex.compile("[" + "".join(rf"\p{{Script={name}}}" for name in _UNSP
 """A character of a script that is written without spaces between words."""
 
 _IDEOGRAPHIC = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}]+")
+_SPACED_START = regex.compile(rf"(?<!\S)[\S--{UNSPACED.pattern}]", regex.V1)
 _UNSPACED_RUN = regex.compile(f"{UNSPACED.pattern}+")
 
 REPLACEMENT = "\ufffd"
@@ -32,7 +33,7 @@ def quarter_words(text: str) -> int:
     """Words between spaces, times four. Without spaces, a word is two Han or kana characters, or four others."""
     if text.isascii():
         return 4 * len(text.split())
-    spaced = sum(UNSPACED.search(word) is None for word in text.split())
+    spaced = len(_SPACED_START.findall(text))
     return 4 * spaced + sum(map(len, _UNSPACED_RUN.findall(text))) + sum(map(len, _IDEOGRAPHIC.findall(text)))
 
 

@@ -141,7 +141,7 @@ def test_no_loss_is_a_quiet_success(tokenizer, recwarn):
 )
 def test_an_unusable_tokenizer_is_refused(other, says):
     with pytest.raises(VocabExtenderError, match=says):
-        audit(LOSSY, other)
+        extend(LOSSY, other)
 
 
 def test_a_processors_tokenizer_is_extended(tokenizer):

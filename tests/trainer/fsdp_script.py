@@ -32,7 +32,9 @@ def run(folder, tied, lora, checkpoint=None):
     train = Dataset.from_dict({"text": (LOSSY + CLEAN) * 4}).map(lambda row: tokenizer(row["text"]))
     config = {"version": 2, "state_dict_type": "SHARDED_STATE_DICT", "cpu_ram_efficient_loading": False}
     args = {"fsdp": True, "fsdp_config": config, "max_steps": 4, "save_strategy": "steps", "save_steps": 2}
-    trainer = make_trainer(folder, tokenizer, model, train, VocabExtender(), args | {"optim": "adamw_torch"})
+    trainer = make_trainer(
+        folder, tokenizer, model, train, VocabExtender(rows_only_steps=1), args | {"optim": "adamw_torch"}
+    )
     index = tokenizer.get_vocab()["🦊"]
     start = model.get_input_embeddings().weight[index].tolist()
     trainer.train(checkpoint)

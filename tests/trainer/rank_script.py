@@ -46,6 +46,11 @@ if __name__ == "__main__":
     seen["failure"] = error_of(build, folder, segmenter=lambda text: 1 / 0 if "ø" in text else [text])
     seen["uneven"] = error_of(build, folder, TEXTS[rank:])
 
+    trainer = build(folder.with_name(f"{folder.name}-rows"), init="fitted", rows_only_steps=3)[0]
+    seen["fitted"] = trainer.model.lm_head.weight.tolist()
+    trainer.train()
+    seen["rows_only"] = trainer.model.lm_head.weight.tolist()
+
     tokenizer = make_tokenizer("bpe")
     model = make_model(tokenizer)
     with trainer.accelerator.main_process_first():

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from helpers import launch
+from helpers import launch, make_tokenizer
 from transformers import AutoTokenizer
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
@@ -30,9 +30,15 @@ def test_every_rank_ends_as_one_process_would_and_trains_the_new_rows(run, tmp_p
         assert seen["end"] == ranks[0]["end"] and seen["end"][-1] != seen["start"][-1]
 
 
+def test_every_rank_has_the_same_fitted_rows_and_first_trains_only_those(run):
+    (first, second), size = run[2], len(make_tokenizer("bpe"))
+    assert first["fitted"] == second["fitted"] != first["start"] and first["rows_only"] == second["rows_only"]
+    assert first["rows_only"][:size] == first["fitted"][:size] and first["rows_only"] != first["fitted"]
+
+
 def test_only_the_main_process_prints_and_writes(run):
     folder, output, _ = run
-    assert output.count("vocab-extender:") == 1
+    assert output.count("vocab-extender:") == 2  # For two Trainers.
     assert [path.parent.name for path in folder.rglob("vocab_report.json")] == ["out0"]
 
 

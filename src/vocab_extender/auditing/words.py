@@ -14,8 +14,8 @@ class Words:
     """Additions are only noted. They are summed when the tally is read or grows large."""
 
     def __init__(self) -> None:
-        self._parts: list[tuple[pa.LargeStringArray, np.ndarray]] = []
-        self._loose: Counter[str] = Counter()
+        self.parts: list[tuple[pa.LargeStringArray, np.ndarray]] = []
+        self.loose: Counter[str] = Counter()
         self._is_summed = True
 
     def add(self, words: pa.LargeStringArray, counts: np.ndarray | None = None) -> None:
@@ -24,31 +24,31 @@ class Words:
         if pc.max(pc.binary_length(words)).as_py() > MAX_WORD_LENGTH:
             cut = joined(pc.utf8_slice_codeunits(words, 0, MAX_WORD_LENGTH - 1), "…")
             words = pc.if_else(pc.greater(pc.utf8_length(words), MAX_WORD_LENGTH), cut, words)
-        self._parts.append((words, np.ones(len(words), np.int32) if counts is None else counts))
+        self.parts.append((words, np.ones(len(words), np.int32) if counts is None else counts))
         self._is_summed = False
 
     def update(self, counts: Iterable[tuple[str, int]]) -> None:
         for word, count in counts:
-            self._loose[word] += count
+            self.loose[word] += count
 
     def merge(self, other: "Words") -> None:
-        self._parts, self._is_summed = self._parts + other._parts, self._is_summed and not other._parts
-        self._loose.update(other._loose)
+        self.parts, self._is_summed = self.parts + other.parts, self._is_summed and not other.parts
+        self.loose.update(other.loose)
 
     def keep_commonest(self, limit: int, slack: float) -> bool:
         """Drop the rarest, if there are over `slack` times `limit`. Which ones does not depend on their order."""
-        at_most = len(self._loose) + sum(len(words) for words, _ in self._parts)
+        at_most = len(self.loose) + sum(len(words) for words, _ in self.parts)
         if at_most <= limit * slack or len(self._summed()[0]) <= limit * slack:
             return False
         words, counts = self._summed()
         least = np.partition(counts, -limit)[-limit]
         sure, tied = np.flatnonzero(counts > least), np.flatnonzero(counts == least)
         kept = np.concatenate([sure, tied[pc.array_sort_indices(words.take(tied)).to_numpy()[: limit - len(sure)]]])
-        self._parts = [(words.take(kept), counts[kept])]
+        self.parts = [(words.take(kept), counts[kept])]
         return True
 
     def by_count(self, *, readable: bool = False) -> dict[str, int]:
-        """Most frequent first, and ties in code point order. `readable` takes off the space that marks a word's start."""
+        """Most frequent first, and ties in code point order. `readable` takes off the space that starts a word."""
         words, counts = self._summed()
         if readable and len(words):
             marked = pc.sum(pc.starts_with(words, " ")).as_py()
@@ -59,16 +59,16 @@ class Words:
         return dict(zip(words.take(order).to_numpy(zero_copy_only=False), counts[order].tolist(), strict=True))
 
     def _summed(self) -> tuple[pa.LargeStringArray, np.ndarray]:
-        self.add(pa.array(list(self._loose), pa.large_string()), np.fromiter(self._loose.values(), np.int64))
-        self._loose.clear()
+        self.add(pa.array(list(self.loose), pa.large_string()), np.fromiter(self.loose.values(), np.int64))
+        self.loose.clear()
         if not self._is_summed:
             words, counts = (
-                pa.concat_arrays([part[0] for part in self._parts]),
-                np.concatenate([p[1] for p in self._parts]),
+                pa.concat_arrays([part[0] for part in self.parts]),
+                np.concatenate([p[1] for p in self.parts]),
             )
-            self._parts = []  # Their memory is free before the sum needs its own.
-            self._parts, self._is_summed = [_sum(words, counts)], True
-        return self._parts[0] if self._parts else (pa.array([], pa.large_string()), np.zeros(0, np.int64))
+            self.parts = []  # Their memory is free before the sum needs its own.
+            self.parts, self._is_summed = [_sum(words, counts)], True
+        return self.parts[0] if self.parts else (pa.array([], pa.large_string()), np.zeros(0, np.int64))
 
 
 def joined(*parts: "pa.LargeStringArray | str") -> pa.LargeStringArray:

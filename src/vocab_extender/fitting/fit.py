@@ -56,11 +56,7 @@ class Fit:
         return (self.task.batch(self.text, *batch, generator) for batch in self.text.batches(BATCH_TOKENS, 0))
 
     def _states(self, batch: Batch) -> torch.Tensor:
-        return self.model.states(batch.inputs)[
-            torch.from_numpy(
-                batch.asked[:, : batch.inputs.get("decoder_input_ids", batch.inputs["input_ids"]).shape[1]]
-            )
-        ]
+        return self.model.states(batch.inputs)[torch.from_numpy(batch.asked)]
 
     def _own_states(self, retokenize: Callable[[list[int]], list[int]]) -> torch.Tensor:
         """The states in text that the model writes itself, as far as the new tokens leave that text as it is."""

@@ -21,13 +21,17 @@ from ..config import (
 )
 from ..embeddings.frozen import FROZEN, is_frozen
 from ..embeddings.layers import text_model
-from ..errors import VocabExtenderError
+from ..errors import VocabExtenderError, warn
+from ..fitting.start import MEAN
 from ..planning.plan import Plan
 from ..record import KEY, VERSION
 from ..report.results import Extension
 from .rows_only import HeldStep, check_rows_only
 from .trainer_job import TrainerJob
 from .trainer_sets import tokenizer_of
+
+TOKENS_EACH = 20
+"""Rows that start from the mean need more training tokens than this for each. docs/compress.md has the measurement."""
 
 
 class _Link(NamedTuple):
@@ -154,6 +158,8 @@ class VocabExtender(TrainerCallback):
             raise VocabExtenderError(FROZEN)
         if state.global_step == 0:  # A resumed run has them in its history.
             self._log(trainer)
+            if extension and not self._audit_only:
+                _warn_if_too_short(extension, args, state)
 
     def on_pre_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -183,3 +189,15 @@ class VocabExtender(TrainerCallback):
 
     def _is_attached(self, trainer: Trainer) -> bool:
         return self in vars(trainer).get(KEY, ())
+
+
+def _warn_if_too_short(extension: Extension, args: TrainingArguments, state: TrainerState) -> None:
+    if not extension.compression_curve or not extension.start.startswith(MEAN):
+        return
+    examples = state.max_steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+    each = examples * extension.after.num_tokens / max(extension.after.num_rows, 1) / extension.compression_curve[-1][0]
+    if each < TOKENS_EACH:
+        warn(
+            f"This run is too short for compress= to pay: it trains on {each:.1f} tokens for each new one, and the model "
+            "is likely to end worse than without them. Pass init='fitted', lower compress=, or train for longer."
+        )

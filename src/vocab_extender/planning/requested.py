@@ -84,6 +84,8 @@ def _add(view: TokenizerView, editor: Editor, text: str) -> Added | str | None:
     size = len(editor.new)
     if len([word for word in encoding.tokens if view.readable(word).strip(" ")]) > 1:
         return _add_phrase(view, editor, text, words)
+    if words[-1] in view.named_before:
+        return "It is a single token already."  # An earlier extension chose its forms, and its rows may be trained.
     forms = _forms(view, editor, text, words[-1])
     for word, initial in forms:
         parts = editor.split(word, initial=initial)

@@ -123,6 +123,15 @@ class TokenizerView:
         # `train_new_from_iterator` hands the record on to a vocabulary that it does not describe.
         return rounds if all(self.backend.token_to_id(t.text) == t.id for t in tokens_of(rounds)) else ()
 
+    @cached_property
+    def named_before(self) -> set[str]:
+        """The tokens of past extensions that begin a word and were asked for, not learned from the text."""
+        return {
+            t.text
+            for t in tokens_of(self.rounds)
+            if self.space_marker and t.text.startswith(self.space_marker) and not t.count
+        }
+
     def digest(self, size: int) -> str:
         """Identifies the first `size` ids and how text is cut for them, across saving, loading and upgrades."""
         normalizer, pre_tokenizer = self.normalizer, self.pre_tokenizer
