@@ -13,17 +13,20 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import datasets
 import numpy as np
 import psutil
+import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 import transformers
 from datasets import Dataset, concatenate_datasets, load_dataset
 
-from vocab_extender import audit
+from vocab_extender import VocabExtender, audit
 
 
 def timed(function: Callable[[], Any], repeats: int = 1) -> tuple[float, Any]:
@@ -159,8 +162,56 @@ def stream(dataset: Dataset, tokenizer: Any, args: argparse.Namespace) -> None:
     print(f"  {report!r}, from the file {len(files)} times over: {seconds:.0f} s, {memory:.0f} MB")
 
 
+def shuffled(dataset: Dataset, tokenizer: Any, args: argparse.Namespace) -> None:
+    views = {
+        "shuffled": dataset.shuffle(0, keep_in_memory=True),
+        "filtered": dataset.filter(lambda texts: [len(t) % 5 > 0 for t in texts], input_columns="text", batched=True),
+        "split": dataset.train_test_split(0.1, seed=0, keep_in_memory=True)["train"],
+    }
+    flat = timed(lambda: audit(dataset, tokenizer), repeats=5)[0]
+    for name, view in views.items():
+        print(f"  {name}: {timed(partial(audit, view, tokenizer), repeats=5)[0] / flat:.2f} times the flat one")
+
+
+def callback(dataset: Dataset, tokenizer: Any, args: argparse.Namespace) -> None:
+    """From building the Trainer to the end of its first step, with a tiny model."""
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    model = transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=len(tokenizer), **sizes))
+    encode = partial(dataset.map, batched=True, keep_in_memory=True, load_from_cache_file=False)
+    usual, tokenized = timed(lambda: encode(lambda batch: tokenizer(batch["text"], truncation=True)))
+    collator, extender = transformers.DataCollatorForLanguageModeling(tokenizer), VocabExtender()
+    with tempfile.TemporaryDirectory() as folder:
+        settings = transformers.TrainingArguments(folder, max_steps=1, save_strategy="no", report_to="none")
+        build = partial(transformers.Trainer, model, settings, collator, tokenized, processing_class=tokenizer)
+        ours = timed(lambda: build(callbacks=[extender]).train())[0]
+    print(f"  {extender.extension.before!r}: {ours:.1f} s, {ours / usual:.2f} of tokenizing ({usual:.1f} s)")
+
+
+def cap(dataset: Dataset, tokenizer: Any, args: argparse.Namespace) -> None:
+    seconds, report, memory = with_memory(lambda: audit(dataset, tokenizer))
+    print(f"  {len(report.lost_words):,} lost words: {seconds:.1f} s, {memory:.0f} MB")
+
+
+def cluster(dataset: Dataset, tokenizer: Any, args: argparse.Namespace) -> None:
+    import dask.dataframe as dd
+    from distributed import Client
+
+    expected = audit(concatenate_datasets([dataset] * 16), tokenizer).to_dict()
+    only_here = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
+    only_here["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    with tempfile.TemporaryDirectory() as folder:
+        twice = pa.concat_tables([dataset.data.table] * 2)
+        for index in range(8):
+            pq.write_table(twice, f"{folder}/{index}.parquet")
+        for workers in 1, 2:
+            with Client(n_workers=workers, **only_here) as client:
+                client.run(exec, "import vocab_extender.api, transformers")
+                seconds, report = timed(lambda: audit(dd.read_parquet(folder), tokenizer))
+            print(f"  {workers} workers: {seconds:.1f} s for 16 copies, same counts: {report.to_dict() == expected}")
+
+
 def main() -> None:
-    modes = {mode.__name__: mode for mode in (speed, growth, stream)}
+    modes = {mode.__name__: mode for mode in (speed, shuffled, callback, growth, cap, stream, cluster)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("mode", choices=modes)
     parser.add_argument("corpus", help="a text file with one row a line")

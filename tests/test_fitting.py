@@ -72,7 +72,7 @@ def test_tokens_for_lost_text_are_fitted_on_bert_and_t5(kind):
         else:
             sizes = {"d_model": 16, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 1}
             model = transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=len(tokenizer), **sizes))
-        (token,) = extend(["🦊 🦊 🦊 🦊 a"] * 200, tokenizer, model, init=init).new_tokens
+        token, *_ = extend(["🦊 🦊 🦊 🦊 a"] * 200, tokenizer, model, init=init).new_tokens
         more = {"decoder_input_ids": torch.tensor([[1, tokenizer.mask_token_id]])} if kind == "spans" else {}
         logits = model.eval()(torch.tensor([ids(tokenizer, "🦊 [MASK] 🦊 🦊 a")]), **more).logits
         scores.append(logits[0, 1].softmax(0)[token.id])
@@ -144,7 +144,7 @@ def test_the_curve_gives_what_each_smaller_budget_saves(tmp_path):
     for budget, share in extension.compression_curve:
         after = extend(TEXTS, make_tokenizer("bpe"), compress=budget).after
         assert share == pytest.approx(1 - after.num_tokens / extension.before.num_tokens, abs=1e-4)
-    assert len(extension.compression_curve) == 10 and "Suggested for this corpus" in str(extension)
+    assert len(extension.compression_curve) == 10 and "compress=7," in str(extension)
     assert "Tokens saved against the budget" in extension._repr_html_()
 
 

@@ -75,8 +75,10 @@ class FastPath:
 
     def worth_a_look(self, texts: pa.LargeStringArray) -> np.ndarray:
         """A mask of the strings that hold anything but short words of safe, printable ASCII."""
-        classes = bytes_of(texts).to_pybytes().translate(self._byte_classes)
         starts = offsets_of(texts)[:-1] - offsets_of(texts)[0]
+        if not self.view.family.max_word_length and _LOOK not in self._byte_classes[32:127]:
+            return np.maximum.reduceat(np.frombuffer(bytes_of(texts), np.uint8) - np.uint8(32), starts) >= 127 - 32
+        classes = bytes_of(texts).to_pybytes().translate(self._byte_classes)
         mask = np.maximum.reduceat(np.frombuffer(classes, np.uint8), starts) == _LOOK
         if self.view.family.max_word_length:
             run = bytes([_ASCII_SAFE]) * self._longest_safe_word()
@@ -135,7 +137,7 @@ class FastPath:
         opens[cell_starts] = True
         starts = np.flatnonzero(opens)
         ends = np.append(starts[1:], len(flags))
-        summary = np.bitwise_or.reduceat(flags, starts)
+        summary = _summed_up(flags, starts)
 
         suspect = (summary & SUSPECT > 0) | (summary & (LOST | ROUGH) == LOST | ROUGH)
         if self.view.family.max_word_length:
@@ -179,6 +181,17 @@ class FastPath:
         whole = np.flatnonzero(certain & (summary & LOST > 0))
         words = points.slices(starts[whole] + (flags[starts[whole]] & BREAK > 0), ends[whole])
         counts.words.add(joined(" ", words) if self.view.space_marker else words)
+
+
+def _summed_up(flags: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """The flags of each stretch, but for `BREAK`. Where the stretches are words, most have none."""
+    if 20 * len(starts) < len(flags):
+        return np.bitwise_or.reduceat(flags, starts)
+    places, summary = np.flatnonzero(flags & ~np.uint8(BREAK) > 0), np.zeros(len(starts), np.uint8)
+    owners = np.searchsorted(starts, places, "right") - 1
+    firsts = np.flatnonzero(np.diff(owners, prepend=-1))
+    summary[owners[firsts]] = np.bitwise_or.reduceat(flags[places], firsts) if len(places) else 0
+    return summary
 
 
 def lengths_of(texts: pa.LargeStringArray) -> np.ndarray:

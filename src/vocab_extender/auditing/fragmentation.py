@@ -94,7 +94,7 @@ def _costs(view: TokenizerView, texts: Sequence[str]) -> tuple[WordCosts, np.nda
         lengths.append(len(encoding))
     joined = "".join(texts)
     if not any(lengths):
-        return WordCosts(characters=len(joined)), np.zeros(0, int)
+        return WordCosts(0, quarter_words(" ".join(texts)), len(joined)), np.zeros(0, int)
     text_of = np.repeat(np.arange(len(texts)), lengths)
     word_of, spans = np.array(word_ids), np.array(offsets)
     starts, ends = spans.reshape(-1, 2).T + np.cumsum([0, *map(len, texts)])[text_of]

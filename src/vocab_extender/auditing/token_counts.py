@@ -25,14 +25,19 @@ def count_tokens(view: TokenizerView, texts: "Sequence[str] | pa.LargeStringArra
     encoded = (pa.array(texts, pa.large_string()) if words is None else words).dictionary_encode()
     pieces, counts = encoded.dictionary, np.bincount(encoded.indices.to_numpy())
     sizes, common = np.diff(offsets_of(pieces)), 1
-    while not exact and sizes @ np.minimum(counts / common, 1) > ESTIMATE_BYTES:
+    by_count = np.bincount(np.minimum(counts, 1000), sizes)
+    while (
+        not exact
+        and common < 1000
+        and (by_count * np.minimum(np.arange(len(by_count)) / common, 1)).sum() > ESTIMATE_BYTES
+    ):
         common += common // 4 + 1
     rare = np.flatnonzero(counts < common)
     # Every so many occurrences pick a word, so each is picked as often as it is used.
     picked = rare[np.diff((np.cumsum(counts[rare]) + common - 1) // common, prepend=0) > 0]
     sure = np.flatnonzero(counts >= common)
     weights = np.concatenate(
-        [counts[sure], np.full(len(picked), sizes[rare] @ counts[rare] / max(sizes[picked].sum(), 1))]
+        [counts[sure], np.full(len(picked), (sizes * counts)[rare].sum() / max(sizes[picked].sum(), 1))]
     )
     return round(_weighted(view, pieces.take(np.concatenate([sure, picked])), weights, can_join=words is not None))
 
@@ -63,7 +68,7 @@ def _weighted(view: TokenizerView, pieces: pa.LargeStringArray, weights: np.ndar
         pa.large_string(), len(bounds) - 1, [None, pa.py_buffer(bounds), pieces.buffers()[2]]
     )
     lengths = map(len, view.encode(view.encoder, groups.to_numpy(zero_copy_only=False), ids_only=True))
-    return float(np.fromiter(lengths, np.int64) @ weights[opens])
+    return float((np.fromiter(lengths, np.int64) * weights[opens]).sum())
 
 
 def _cuts_before_words(view: TokenizerView) -> bool:

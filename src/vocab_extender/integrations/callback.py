@@ -198,6 +198,6 @@ def _warn_if_too_short(extension: Extension, args: TrainingArguments, state: Tra
     each = examples * extension.after.num_tokens / max(extension.after.num_rows, 1) / extension.compression_curve[-1][0]
     if each < TOKENS_EACH:
         warn(
-            f"This run is too short for compress= to pay: it trains on {each:.1f} tokens for each new one, and the model "
-            "is likely to end worse than without them. Pass init='fitted', lower compress=, or train for longer."
+            f"This run is too short for compress= to pay: it trains on {each:.1f} tokens for each new one, and the "
+            "model is likely to end worse than without them. Pass init='fitted', lower compress=, or train for longer."
         )
