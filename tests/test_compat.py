@@ -1,18 +1,22 @@
 """One test for each thing in _compat.py, which fails when the library behind it moves."""
 
 import copy
+import gzip
 import json
+from functools import partial
 
+import pyarrow as pa
 import pytest
 import torch
 from accelerate import cpu_offload
-from datasets import Dataset, IterableDataset
+from datasets import Dataset, IterableDataset, load_dataset
 from helpers import make_args, make_model, make_tokenizer, make_trainer
 from peft import LoraConfig, get_peft_model
 from tokenizers import SentencePieceBPETokenizer, Tokenizer, models, normalizers
 from transformers import TrainerCallback
 
 from vocab_extender import _compat
+from vocab_extender.corpus.batches import lines_of
 from vocab_extender.undo import Undo
 
 DATA = Dataset.from_dict({"text": ["the dog"] * 7})
@@ -25,6 +29,26 @@ def test_the_fingerprint_is_the_one_that_map_sets():
 def test_only_a_stream_of_tables_reads_tables():
     assert _compat.reads_tables(DATA.to_iterable_dataset())
     assert not _compat.reads_tables(IterableDataset.from_generator(lambda: iter([{"text": "a"}])))
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.txt.gz"])
+@pytest.mark.parametrize(
+    "text", ["a\n\n啲\r\nb\rc\u2028d\x0ce", "\ufeffa\n", "\n", "a\r", "a啲\r\n\n" * 400_000], ids=len
+)
+def test_our_line_reader_gives_the_rows_of_the_text_builder(tmp_path, name, text):
+    (tmp_path / name).write_bytes(gzip.compress(text.encode()) if name.endswith("gz") else text.encode())
+    stream = load_dataset("text", data_files=[str(tmp_path / name)] * 2, split="train", streaming=True)
+    ours = _compat.with_line_reader(stream.with_format(None), lines_of)
+    assert ours._ex_iterable.generate_tables_fn != stream._ex_iterable.generate_tables_fn
+    mine, theirs = (pa.concat_tables(data.with_format("arrow").iter(100_000)) for data in (ours, stream))
+    assert mine == theirs
+
+
+def test_other_streams_keep_their_reader(tmp_path):
+    (tmp_path / "a.txt").write_text("a\nb")
+    load = partial(load_dataset, "text", data_files=str(tmp_path / "a.txt"), split="train", streaming=True)
+    for stream in load(sample_by="document"), load(encoding="latin-1"), load().skip(1), load().map(dict):
+        assert _compat.with_line_reader(stream, lines_of) is stream
 
 
 def test_shards_end_where_map_ends_them():

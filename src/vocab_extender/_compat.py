@@ -6,15 +6,17 @@ import inspect
 import re
 import traceback
 from collections.abc import Callable, Iterator
+from copy import copy
 from functools import cache, partial, wraps
-from itertools import accumulate
+from itertools import accumulate, chain
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from .undo import Undo
 
 if TYPE_CHECKING:
     import numpy as np
+    import pyarrow as pa
     import torch
     from datasets import Dataset, IterableDataset
     from peft import PeftModel
@@ -39,6 +41,34 @@ def stored_rows(dataset: Dataset) -> np.ndarray | None:
 def reads_tables(stream: IterableDataset) -> bool:
     """Whether a stream reads files into Arrow tables. Taking those example by example is much slower."""
     return stream._ex_iterable.iter_arrow is not None
+
+
+def with_line_reader(stream: IterableDataset, lines_of: Callable[[BinaryIO], Iterator[pa.Array]]) -> IterableDataset:
+    """A plain stream of text files with another reader, since its own makes Python strings. Others are left alone."""
+    import pyarrow as pa
+    from datasets.packaged_modules.text.text import Text
+
+    generate: Any = getattr(stream._ex_iterable, "generate_tables_fn", None)
+    builder: Any = getattr(generate, "__self__", None)
+    plain = {
+        "features": None,
+        "encoding": "utf-8",
+        "encoding_errors": None,
+        "keep_linebreaks": False,
+        "sample_by": "line",
+    }
+    if type(builder) is not Text or not plain.items() <= vars(builder.config).items():
+        return stream
+
+    def tables(**sources: Any) -> Iterator[tuple[int, pa.Table]]:
+        for path in chain.from_iterable(sources.get("files_iterables") or sources["files"]):
+            with generate.__globals__["open"](path, "rb") as file:  # Patched to take URLs and archives.
+                yield from enumerate(pa.table({"text": lines}) for lines in lines_of(file))
+
+    stream = copy(stream)
+    stream._ex_iterable = copy(stream._ex_iterable)
+    stream._ex_iterable.generate_tables_fn = tables
+    return stream
 
 
 def shard_ends(size: int, num_proc: int) -> set[int]:

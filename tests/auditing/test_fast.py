@@ -17,83 +17,14 @@ from vocab_extender.corpus import batches
 from vocab_extender.tokenizer.view import TokenizerView
 
 BITS = [
-    *[
-        "the",
-        "dog",
-        "a",
-        "b",
-        "aßb",
-        "ß",
-        "É",
-        "é",
-        "e",
-        "ž",
-        "İ",
-        "ſ",
-        "ﬁ",
-        "½",
-        "²",
-        "ﷺ",
-        "¨",
-        "``",
-        "`",
-        "=",
-        "##",
-        "1",
-    ],
-    *["\u0301", "\u030c", "\u0338", "\u0340", "\u093f", "\u0e33", "\u0600", "ｶ", "ﾞ", "か", "\u3099", "ก"],
-    *[
-        "\u1100",
-        "\u1161",
-        "\u11a8",
-        "가",
-        "똠",
-        "ㅏ",
-        "我",
-        "去",
-        "喺",
-        "𨋢",
-        "𠝹",
-        "\uf900",
-        "，",
-        "。",
-        "“",
-        "{",
-        "}",
-        ",",
-        "<",
-    ],
+    *["the", "dog", "aßb", "``", "##", *"abßÉéežİſﬁ½²ﷺ¨`=1"],
+    *"\u0301\u030c\u0338\u0340\u093f\u0e33\u0600ｶﾞか\u3099ก",
+    *"\u1100\u1161\u11a8가똠ㅏ我去喺𨋢𠝹\uf900，。“{},<",
     *["👩\u200d👩\u200d👧", "👍🏽", "🇭🇰", "❤\ufe0f", "🦊", "\u200d", "\u200b", "\ufeff", "\ufffd", "\xad"],
-    *[
-        "\0",
-        "\x04",
-        "\x1f",
-        "\x7f",
-        "\x85",
-        "\t",
-        "\n",
-        "\r\n",
-        "\xa0",
-        "\u2003",
-        "\u2028",
-        "\u3000",
-        "▁",
-        "Ġ",
-    ],
+    *["\r\n", *"\0\x04\x1f\x7f\x85\t\n\xa0\u2003\u2028\u3000▁Ġ"],
     *[" "] * 12,
-    *[
-        "a" * 49,
-        "a" * 99,
-        "a" * 101,
-        "가" * 40,
-        "<unk>",
-        "[UNK]",
-        "[MASK]",
-        "</s>",
-        "<extra_id_0>",
-        "＜unk＞",
-        "x-y",
-    ],
+    *["a" * 49, "a" * 99, "a" * 101, "가" * 40],
+    *["<unk>", "[UNK]", "[MASK]", "</s>", "<extra_id_0>", "＜unk＞", "x-y"],
 ]
 rows = st.lists(st.lists(st.sampled_from(BITS), max_size=9).map("".join), min_size=10, max_size=30)
 NORMALIZERS = {
@@ -204,6 +135,12 @@ def test_the_paths_agree_for_any_mix_of_stock_components(variant, texts, edits, 
 
 
 @pytest.mark.downloads
+@pytest.mark.downloads
+@pytest.mark.parametrize("name", [T5, XLMR])
+def test_the_paths_agree_where_a_lost_sign_meets_a_script_without_spaces(name):
+    assert_paths_agree([f"{a}{bit}{b}" for bit in BITS for a, b in [("𠝹", "a{🦊"), ("a{b", "𠝹。x")]], shared(name))
+
+
 def test_the_paths_drop_the_same_words_past_the_cap(monkeypatch):
     monkeypatch.setattr(counts, "MAX_LOST_WORDS", 20)
     monkeypatch.setattr(batches, "BATCH_BYTES", 500)

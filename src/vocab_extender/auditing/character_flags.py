@@ -24,6 +24,7 @@ SOLO = 4  # Always a pre-token of its own, and always lost: only its count is ne
 LOST = 8  # Always lost, and leaves its neighbours as they are.
 RUN = 16  # The same, in a script without spaces, where the lost word is just the run.
 ROUGH = 32  # Safe, but a stretch that holds it may not be one pre-token, spelt as in the text.
+PARTS = 64  # Rough, and it may even put a space or an added token between its neighbours.
 UNPROBED = 128
 
 _LOCAL = {"BertNormalizer", "Lowercase", "NFD", "NFKD", "StripAccents", "Nmt"}
@@ -154,7 +155,10 @@ class CharacterFlags:
             image == character != self.view.space_marker and not character.isspace() and character not in self._edited
         )
         if all(map(family.never_loses, symbols)):
-            return 0 if plain and not unspaced and character not in self._sentinels else ROUGH
+            spaced = any(part.isspace() or part == self.view.space_marker for part in character + image)
+            if spaced or character in self._sentinels or not self._edited.isdisjoint(character + image):
+                return ROUGH | PARTS
+            return 0 if plain and not unspaced else ROUGH
         rare = character.isascii() and not character.isprintable()  # Not worth reading the whole vocabulary for.
         if plain and self._cuts and not rare and family.always_loses(character, self.view.added_ids):
             self.hides_added |= character in self._in_added

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..corpus.cells import bytes_of, offsets_of, slices_of
-from .character_flags import BREAK, LOST, ROUGH, RUN, SOLO, SUSPECT, CharacterFlags
+from .character_flags import BREAK, LOST, PARTS, ROUGH, RUN, SOLO, SUSPECT, CharacterFlags
 from .counts import ColumnCounts
 from .plain_path import PlainPath
 from .words import joined
@@ -70,7 +70,7 @@ class FastPath:
         printable = np.array(
             [chr(point).isprintable() and len(characters.normalize(chr(point))) == 1 for point in range(128)]
         )
-        classes = np.where(printable & (flags & ~np.uint8(BREAK | ROUGH) == 0), flags & BREAK > 0, _LOOK)
+        classes = np.where(printable & (flags & ~np.uint8(BREAK | ROUGH | PARTS) == 0), flags & BREAK > 0, _LOOK)
         self._byte_classes = bytes(classes.tolist() + [_LOOK] * 128)
 
     def worth_a_look(self, texts: pa.LargeStringArray) -> np.ndarray:
@@ -139,7 +139,8 @@ class FastPath:
         ends = np.append(starts[1:], len(flags))
         summary = _summed_up(flags, starts)
 
-        suspect = (summary & SUSPECT > 0) | (summary & (LOST | ROUGH) == LOST | ROUGH)
+        only_runs = summary & (RUN | PARTS) == RUN  # Beside a script without spaces, any lost word is just the run.
+        suspect = (summary & SUSPECT > 0) | ((summary & (LOST | ROUGH) == LOST | ROUGH) & ~only_runs)
         if self.view.family.max_word_length:
             suspect |= ends - starts >= self._longest_safe_word()
         lossy = ~suspect & (summary & (LOST | RUN) > 0)
@@ -175,10 +176,10 @@ class FastPath:
         if family.unk_token is not None:
             counts.unk_tokens += int(new_run.sum()) if family.fuses_unk else len(positions)
 
-        unspaced = flags[positions] & RUN > 0
+        unspaced = summary[owners] & RUN > 0
         run_starts, run_ends = (positions[new_run & unspaced], positions[np.r_[new_run[1:], True] & unspaced] + 1)
         counts.words.add(points.slices(run_starts, run_ends))
-        whole = np.flatnonzero(certain & (summary & LOST > 0))
+        whole = np.flatnonzero(certain & (summary & (LOST | RUN) == LOST))
         words = points.slices(starts[whole] + (flags[starts[whole]] & BREAK > 0), ends[whole])
         counts.words.add(joined(" ", words) if self.view.space_marker else words)
 

@@ -8,6 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 MAX_WORD_LENGTH = 200
+CHUNK = 300_000
+_POOL = pa.system_memory_pool()  # Arrow's own keeps large blocks after they are freed.
 
 
 class Words:
@@ -44,7 +46,7 @@ class Words:
         least = np.partition(counts, -limit)[-limit]
         sure, tied = np.flatnonzero(counts > least), np.flatnonzero(counts == least)
         kept = np.concatenate([sure, tied[pc.array_sort_indices(words.take(tied)).to_numpy()[: limit - len(sure)]]])
-        self.parts = [(words.take(kept), counts[kept])]
+        self.parts = [(pc.take(words, kept, memory_pool=_POOL), counts[kept])]
         return True
 
     def by_count(self, *, readable: bool = False) -> dict[str, int]:
@@ -52,20 +54,23 @@ class Words:
         words, counts = self._summed()
         if readable and len(words):
             marked = pc.sum(pc.starts_with(words, " ")).as_py()
-            words = pc.if_else(pc.equal(words, " "), words, pc.utf8_ltrim(words, " "))
+            words = pc.if_else(pc.equal(words, " "), words, pc.utf8_ltrim(words, " ")) if marked else words
             words, counts = _sum(words, counts) if 0 < marked < len(words) else (words, counts)
         order = pc.array_sort_indices(words).to_numpy()
         order = order[np.argsort(-counts[order], kind="stable")]
-        return dict(zip(words.take(order).to_numpy(zero_copy_only=False), counts[order].tolist(), strict=True))
+        if len(order) > CHUNK:
+            pa.default_memory_pool().release_unused()
+        result: dict[str, int] = {}
+        for part in np.array_split(order, len(order) // CHUNK + 1):
+            result.update(zip(words.take(part).to_numpy(zero_copy_only=False), counts[part].tolist(), strict=True))
+        return result
 
     def _summed(self) -> tuple[pa.LargeStringArray, np.ndarray]:
         self.add(pa.array(list(self.loose), pa.large_string()), np.fromiter(self.loose.values(), np.int64))
         self.loose.clear()
         if not self._is_summed:
-            words, counts = (
-                pa.concat_arrays([part[0] for part in self.parts]),
-                np.concatenate([p[1] for p in self.parts]),
-            )
+            words = pa.concat_arrays([part[0] for part in self.parts], _POOL)
+            counts = np.concatenate([part[1] for part in self.parts])
             self.parts = []  # Their memory is free before the sum needs its own.
             self.parts, self._is_summed = [_sum(words, counts)], True
         return self.parts[0] if self.parts else (pa.array([], pa.large_string()), np.zeros(0, np.int64))
@@ -77,5 +82,5 @@ def joined(*parts: "pa.LargeStringArray | str") -> pa.LargeStringArray:
 
 
 def _sum(words: pa.LargeStringArray, counts: np.ndarray) -> tuple[pa.LargeStringArray, np.ndarray]:
-    encoded = words.dictionary_encode()
+    encoded = pc.dictionary_encode(words, memory_pool=_POOL)
     return encoded.dictionary, np.bincount(encoded.indices.to_numpy(), counts).astype(np.int64)

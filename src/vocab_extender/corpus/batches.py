@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
 
 from ..errors import VocabExtenderError
-from .cells import Cells, cells_of, leaves_of, offsets_of
+from .cells import Cells, cells_of, leaves_of, offsets_of, slices_of
 
 BATCH_BYTES = 2 << 20
 MAX_EXAMPLE_BYTES = 32 << 20
@@ -65,6 +65,16 @@ def stream_batches(tables: Iterable[pa.Table]) -> Iterator[Batch]:
         if table is not None:
             held.append(table)
             size += table.nbytes
+
+
+def lines_of(file: BinaryIO) -> Iterator[pa.Array]:
+    """The lines of a UTF-8 file, as Python's text mode cuts them."""
+    while block := file.read(BATCH_BYTES) + file.readline():
+        if b"\r" in block:
+            block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        ends = np.append(np.flatnonzero(np.frombuffer(block, np.uint8)[:-1] == 10), len(block) - (block[-1] == 10))
+        lines = slices_of(pa.py_buffer(block), np.append(0, ends[:-1] + 1), ends)
+        yield lines.view(pa.large_binary()).cast(pa.string())  # The cast checks the bytes.
 
 
 def python_batches(examples: Iterable[object], columns: Sequence[str] | None) -> Iterator[Batch]:

@@ -9,9 +9,10 @@ from typing import Any
 import pyarrow as pa
 from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 
+from .._compat import with_line_reader
 from ..config import TextData
 from ..errors import VocabExtenderError
-from .batches import as_example
+from .batches import as_example, lines_of
 from .cells import holds_text, is_list, strings_in
 from .partitions import first_examples, is_dask
 
@@ -59,7 +60,7 @@ class Split:
             if max_rows is not None and max_rows < len(dataset):
                 dataset = dataset.select(range(max_rows))
         elif isinstance(dataset, IterableDataset):
-            dataset = dataset.with_format(None)
+            dataset = with_line_reader(dataset.with_format(None), lines_of)
         self.dataset: Any = dataset  # Its kind decides what it can do, and `schema` tells the kinds apart.
         self.max_rows = max_rows
         if (not len(dataset)) if isinstance(dataset, Dataset) else not self.head:
