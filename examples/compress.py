@@ -32,7 +32,7 @@ data = Dataset.from_dict({"text": SENTS}).shuffle(seed=0).take(args.rows).train_
 data = data.map(lambda batch: tokenizer(batch["text"], truncation=True, max_length=64), batched=True)
 trainer = Trainer(
     model,
-    TrainingArguments(args.output, max_steps=args.steps, learning_rate=3e-4, logging_steps=10, save_strategy="no"),
+    TrainingArguments(args.output, max_steps=args.steps, learning_rate=3e-5, logging_steps=10, save_strategy="no"),
     data_collator=DataCollatorForLanguageModeling(tokenizer, mlm=False),
     train_dataset=data["train"],
     eval_dataset=data["test"],

@@ -4,9 +4,9 @@ from itertools import chain, repeat
 
 import torch
 from accelerate import Accelerator
-from arguments import parse
+from arguments import load_model, parse
 from torch.utils.data import DataLoader
-from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForLanguageModeling
+from transformers import AutoTokenizer, DataCollatorForLanguageModeling
 
 from vocab_extender import extend_and_tokenize
 
@@ -14,7 +14,7 @@ args, raw = parse(__doc__)
 accelerator = Accelerator(cpu=not torch.accelerator.is_available())
 tokenizer = AutoTokenizer.from_pretrained(args.model)
 tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).train()
+model = load_model(args).train()
 
 with accelerator.main_process_first():  # Before `prepare`, which wraps or shards the model.
     train = extend_and_tokenize(raw, tokenizer, model, max_length=args.max_length, compress=args.compress)

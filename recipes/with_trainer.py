@@ -1,9 +1,8 @@
 """Fine-tune a causal language model with the Trainer. The ranks share the audit."""
 
 import torch
-from arguments import parse
+from arguments import load_model, parse
 from transformers import (
-    AutoModelForCausalLM,
     AutoTokenizer,
     DataCollatorForLanguageModeling,
     Trainer,
@@ -22,7 +21,7 @@ settings = TrainingArguments(  # Before the model loads, so that ZeRO-3 and FSDP
 )
 tokenizer = AutoTokenizer.from_pretrained(args.model)
 tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+model = load_model(args)
 
 
 def preprocess(batch):

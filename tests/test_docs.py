@@ -6,6 +6,7 @@ import os
 import re
 import runpy
 import shlex
+import shutil
 import subprocess
 import sys
 import warnings
@@ -17,9 +18,10 @@ from datasets import Dataset
 from helpers import LOSSY, make_args, make_model, make_tokenizer, round_trip
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
+from typer.main import get_command
 
 from vocab_extender import extend
-from vocab_extender.cli.app import main
+from vocab_extender.cli.app import app, main
 
 ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "src/vocab_extender"
@@ -33,6 +35,10 @@ def blocks(page, language):
 def commands(page):
     lines = (line for code in blocks(page, "sh") for line in code.replace("\\\n", "").splitlines())
     return [words for line in lines if (words := shlex.split(line, comments=True))]
+
+
+def reads_data(words):
+    return words[0] == "vocab-extender" and words[1] != "export"
 
 
 def each_page(has=bool):
@@ -71,13 +77,13 @@ def test_python_blocks_print_what_they_show(page, tmp_path, monkeypatch, capsys)
 
 
 @pytest.mark.downloads
-@each_page(lambda page: any(words[0] == "vocab-extender" for words in commands(page)))
+@each_page(lambda page: any(map(reads_data, commands(page))))
 def test_our_commands_find_and_mend_the_loss(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(warnings, "showwarning", warnings.showwarning)
     Path("data.csv").write_text("text\na{b}\n")
     Path("words.txt").write_text("zorb\n")
-    for words in (words for words in commands(page) if words[0] == "vocab-extender"):
+    for words in filter(reads_data, commands(page)):
         monkeypatch.setattr(sys, "argv", words)
         with pytest.raises(SystemExit) as exit:
             main()
@@ -106,6 +112,12 @@ def test_other_commands_exist_and_take_their_arguments(page, monkeypatch):
         program, *arguments = (word for word in words if not re.match("[A-Z]+=", word))
         if program == "make":
             subprocess.run([program, "--dry-run", *arguments], check=True, capture_output=True)
+        elif program.startswith("llama-"):
+            assert shutil.which(program) is None or not subprocess.run([program, *arguments, "--help"]).returncode
+        elif words[:2] == ["vocab-extender", "export"]:
+            get_command(app).commands["export"].make_context("export", arguments[1:])
+        elif words[:2] == ["python", "-c"]:
+            subprocess.run([sys.executable, *arguments[:2]], check=True, capture_output=True)
         elif program == "python":
             assert_script_takes(arguments[0], arguments[1:], monkeypatch)
         elif program == "accelerate":

@@ -1,5 +1,6 @@
 """Each example and recipe, run as a user would, at a tiny size."""
 
+import json
 import os
 import re
 import subprocess
@@ -69,6 +70,14 @@ def test_the_recipe_runs_on_two_ranks(script, job):
     config = ["--config_file", RECIPES / "configs/ddp.yaml"]
     launch(RECIPES / script, "--model", model, "--data", data, "--output", output, "--steps", 2, config=config)
     assert_trained(output)
+
+
+@pytest.mark.parametrize("script", ["with_trainer.py", "with_loop.py"])
+def test_the_recipe_trains_an_adapter_with_the_new_rows(script, job):
+    model, data, output = job
+    options = ["--model", model, "--data", data, "--output", output, "--steps", "2", "--lora", "2"]
+    subprocess.run([sys.executable, RECIPES / script, *options], check=True)
+    assert json.loads((output / "adapter_config.json").read_bytes())["trainable_token_indices"]
 
 
 def test_extending_first_and_then_launching_works_on_one_device(job):

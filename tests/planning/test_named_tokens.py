@@ -21,6 +21,7 @@ from helpers import (
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from vocab_extender import VocabExtender, audit, extend
@@ -127,3 +128,14 @@ def test_words_and_phrases_are_one_token_and_keep_their_spaces(name, tmp_path):
         for text in word, f"after {word} he", f"({word})", f"anti-{word}.":
             assert round_trip(loaded, text) == text and word in [loaded.decode([i]).strip() for i in ids(loaded, text)]
     assert loaded("after  a myocardial\nscar ") == load(name)("after  a myocardial\nscar ")
+
+
+def test_a_bracketed_word_is_one_id_beside_any_old_merge_on_llama():
+    vocab = {token: index for index, token in enumerate(["<unk>", *"▁a.<>b", ".<", ">.", "▁<"])}
+    backend = Tokenizer(models.BPE(vocab, [(".", "<"), (">", "."), ("▁", "<")], unk_token="<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    backend.decoder = decoders.Metaspace(prepend_scheme="first", split=False)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, unk_token="<unk>")
+    (token,) = extend(None, tokenizer, tokens="<ab>").new_tokens
+    for text in "<ab>", "a.<ab>.", "a <ab> b", "<ab>b":
+        assert token.id in ids(tokenizer, text) and round_trip(tokenizer, text) == text

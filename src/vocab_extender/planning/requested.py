@@ -11,6 +11,7 @@ from ..tokenizer.family import Added, Editor
 from ..tokenizer.view import TokenizerView
 from .exclusions import Exclusions
 from .repair import add_characters, can_continue
+from .special import BRACKETED
 
 PLACES = {
     "at the start": ("", ""),
@@ -86,6 +87,8 @@ def _add(view: TokenizerView, editor: Editor, text: str) -> Added | str | None:
         return _add_phrase(view, editor, text, words)
     if words[-1] in view.named_before:
         return "It is a single token already."  # An earlier extension chose its forms, and its rows may be trained.
+    if BRACKETED.fullmatch(text) and view.space_marker and not editor.chooses_best_split and _marks_start_only(view):
+        return _add_phrase(view, editor, text, words)  # Old merges such as `.<` would take its bracket.
     forms = _forms(view, editor, text, words[-1])
     for word, initial in forms:
         parts = editor.split(word, initial=initial)
@@ -95,6 +98,12 @@ def _add(view: TokenizerView, editor: Editor, text: str) -> Added | str | None:
         if len(parts) > 1:
             editor.add_word(parts, 0, eager=UNSPACED.search(text) is not None or not text[0].isalnum() or len(text) > 4)
     return None if len(editor.new) > size else "It is a single token already."
+
+
+def _marks_start_only(view: TokenizerView) -> bool:
+    """Whether the text after an added token is left without a space in front, as on Llama."""
+    steps = [*view.normalizer_steps, *view.pre_tokenizer_steps]
+    return not any(step["type"] == "Prepend" or step.get("prepend_scheme") == "always" for step in steps)
 
 
 def _forms(view: TokenizerView, editor: Editor, text: str, word: str) -> list[tuple[str, bool]]:
@@ -114,7 +123,7 @@ def _forms(view: TokenizerView, editor: Editor, text: str, word: str) -> list[tu
 
 
 def _add_phrase(view: TokenizerView, editor: Editor, text: str, words: list[str]) -> Added | str:
-    """The pre-tokenizer cuts this text, so the vocabulary never sees it whole."""
+    """For text that the vocabulary never sees whole, as where the pre-tokenizer cuts it."""
     if view.byte_level and not text.isascii() and view.backend.decoder.decode([text]) != text:
         return "It spans several pre-tokens, and as an added token it would not decode. Ask for its parts."
     unspaced = UNSPACED.search(text) is not None

@@ -9,7 +9,7 @@ from ..tokenizer.family import Added, Editor
 from ..tokenizer.view import TokenizerView
 
 _ORDINARY = regex.compile(r"[\p{L}\p{M}\p{N}\s'’.,-]+|.", regex.DOTALL)
-_BRACKETED = regex.compile(r"<.+>|\[.+\]")
+BRACKETED = regex.compile(r"<.+>|\[.+\]")
 _WORD = regex.compile(r"[\p{L}\p{M}\p{N}]+")
 
 
@@ -21,7 +21,7 @@ def add_special(view: TokenizerView, editor: Editor, tokens: Sequence[str]) -> l
         elif text in special:
             reason = "It is a special token already."
         elif _ORDINARY.fullmatch(text) or (
-            text in editor and text not in view.added_ids and not _BRACKETED.fullmatch(text)
+            text in editor and text not in view.added_ids and not BRACKETED.fullmatch(text)
         ):
             reason = "It would be cut out of ordinary text too, and change its ids. Put it in brackets, as in <word>."
         elif view.byte_level and view.backend.decoder.decode([text]) != text:
