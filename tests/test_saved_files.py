@@ -26,6 +26,15 @@ def test_sentencepiece_gives_our_ids_after_each_round(name, file, shift, tmp_pat
 
 
 @pytest.mark.downloads
+def test_sentencepiece_breaks_no_tie_in_another_way(tmp_path):
+    texts, tokenizer = pytest.importorskip("pycantonese.data.ctcpc").SENTS[::100], load(T5)
+    extend(texts, tokenizer, compress=1000)
+    tokenizer.save_pretrained(tmp_path)
+    model = pytest.importorskip("sentencepiece").SentencePieceProcessor(str(tmp_path / "spiece.model"))
+    assert model.encode(list(texts)) == [ids(tokenizer, text) for text in texts]
+
+
+@pytest.mark.downloads
 def test_word_lists_in_a_folder_that_is_saved_over_are_renewed(tmp_path):
     tokenizer = load(GPT2)
     tokenizer.backend_tokenizer.model.save(str(tmp_path))

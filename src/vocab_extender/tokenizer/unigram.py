@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from zlib import crc32
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -12,7 +13,7 @@ from .._compat import non_ascii_text, state_of, unigram_settings
 from .family import Editor, Family, Loss, VocabularyEdit
 
 UNK_PENALTY = 10.0  # `tokenizers` scores an unknown character this far below the worst piece.
-NUDGE = 1e-3  # Enough to beat the same text in more pieces, too little to change any other choice.
+NUDGE = 0.25  # Enough to beat the same text in more pieces, too little to change a clear choice.
 
 
 class UnigramFamily(Family):
@@ -125,7 +126,11 @@ class UnigramEditor(Editor):
         if token not in self:
             path = sum(self.scores.get(part, self.floor) for part in parts)
             self.add(token, count, parts)
-            self.scores[token] = (max(path / 2, self.floor) if eager else path) + NUDGE * (len(parts) - 1)
+            # `ab c` must not tie with `a bc`, or rounding would choose, and SentencePiece rounds in its own way.
+            own = crc32(token.encode()) / 2**32
+            self.scores[token] = (max(path / 2, self.floor) if eager else path) + NUDGE * (len(parts) - 1) * (
+                1 + own / 2
+            )
 
     def split(self, word: str, *, initial: bool = True) -> list[str]:
         best: list[tuple[float, list[str]]] = [(0.0, [])]
