@@ -163,3 +163,10 @@ def test_a_run_that_is_too_short_for_rows_that_were_not_fitted_gets_a_warning(in
     train = Dataset.from_dict({"text": TEXTS}).map(lambda example: tokenizer(example["text"]))
     make_trainer(tmp_path, tokenizer, model, train, VocabExtender(compress=12, init=init)).train()
     assert any("too short" in str(item.message) for item in recwarn) == (init == "mean")
+
+
+def test_steps_for_new_rows_warn_when_there_are_none(tmp_path):
+    tokenizer, model = pair()
+    train = Dataset.from_dict({"text": ["the dog"] * 4}).map(lambda example: tokenizer(example["text"]))
+    with pytest.warns(UserWarning, match="no new rows"):
+        make_trainer(tmp_path, tokenizer, model, train, VocabExtender(rows_only_steps=1)).train()

@@ -32,6 +32,10 @@ def test_counts_and_plans_equal_those_of_one_process(options):
     assert results(frame(), **options) == results(Dataset.from_dict(COLUMNS), **options)
 
 
+def test_one_column_of_a_frame_is_read_like_the_frame(tokenizer):
+    assert audit(frame().text, tokenizer).to_dict() == audit(frame()[["text"]], tokenizer).to_dict()
+
+
 def test_empty_partitions_are_no_obstacle(tokenizer):
     data = frame()
     assert extend(data[data.n > 900], tokenizer).before.num_rows == 299 and round_trip(tokenizer, "ñ") == "ñ"

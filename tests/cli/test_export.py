@@ -58,6 +58,20 @@ def test_a_merged_adapter_gives_the_same_outputs_and_keeps_its_record(run, case)
     assert merged.config.vocab_extender["tokens"] == size - len(make_tokenizer("bpe"))
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_merged_adapter_stops_and_pads_as_its_tokenizer_says(run):
+    tokenizer = make_tokenizer("bpe")
+    base = make_model(tokenizer)
+    base.config.pad_token_id, base.generation_config.eos_token_id = None, 2
+    adapter(tokenizer, base, LOSSY, special_tokens="<end>")
+    tokenizer.eos_token = "<end>"
+    tokenizer.save_pretrained("adapter")
+    assert run("export adapter --format merged --output out --pad-to-multiple-of 128")[0] == 0
+    merged = AutoModelForCausalLM.from_pretrained("out")
+    assert merged.generation_config.eos_token_id == [tokenizer.eos_token_id, 2] and merged.config.vocab_size % 128 == 0
+    assert merged.config.pad_token_id == tokenizer.pad_token_id
+
+
 @pytest.mark.parametrize(
     ("command", "says"),
     [
@@ -67,16 +81,19 @@ def test_a_merged_adapter_gives_the_same_outputs_and_keeps_its_record(run, case)
         ("adapter --format gguf", "no converter"),
         ("adapter --format gguf --converter none.py", "no converter none.py"),
         ("tok --format gguf --converter fails.py", "no model or adapter"),
+        ("phrase --format gguf --converter fails.py", "inside longer words"),
         ("marks --format gguf --converter fails.py", "cannot express"),
         pytest.param("adapter --format gguf --converter fails.py", "failed: KeyError: 'mine'", marks=pytest.mark.slow),
     ],
 )
 def test_what_cannot_be_exported_gives_one_line_and_no_file(run, command, says):
-    tokenizer, marks = make_tokenizer("bpe"), make_tokenizer("bytes")
+    tokenizer = make_tokenizer("bpe")
     adapter(tokenizer, make_model(tokenizer), LOSSY)
-    extend(["किताब"], marks, model := make_model(marks), keep_marks=True)
-    for part in marks, model:
-        part.save_pretrained("marks")
+    for name, options in ("marks", {"keep_marks": True}), ("phrase", {"tokens": "lazy dog"}):
+        other = make_tokenizer("bytes")
+        extend(["किताब"], other, model := make_model(other), **options)
+        for part in other, model:
+            part.save_pretrained(name)
     Path("fails.py").write_text("import sys; open(sys.argv[3], 'w').write('half'); raise KeyError('mine')")
     before = set(Path().iterdir())
     code, _, errors = run(f"export {command} --output out")

@@ -121,3 +121,24 @@ def test_spaces_that_decoding_removes_get_a_finding():
     report = audit(["find . -name a"], shared(T5))
     assert "clean_up_tokenization_spaces=False" in report.findings[0].message and "No text is lost" not in str(report)
     assert not audit(["find . -name a"], shared(GPT2)).findings
+
+
+@pytest.mark.downloads
+def test_named_words_keep_their_own_marks_in_any_case():
+    tokenizer = load(BERT)
+    assert not extend(None, tokenizer, tokens=["má", "mà", "việt nam"], keep_marks=True).skipped
+    encoded = [ids(tokenizer, text) for text in ("ma", "Má", "mà", "Việt Nam")]
+    assert all(len(one) == 1 for one in encoded) and len({one[0] for one in encoded}) == 4
+
+
+@pytest.mark.downloads
+def test_a_prefix_space_survives(tmp_path):
+    old, tokenizer = (AutoTokenizer.from_pretrained(GPT2, add_prefix_space=True) for _ in range(2))
+    extend(["किताब"] * 3, tokenizer, keep_marks=True, compress=3)
+    tokenizer.save_pretrained(tmp_path)
+    loaded, texts = AutoTokenizer.from_pretrained(tmp_path), ["hello you", " hello", "  a\nb", "\tc<|endoftext|>d", ""]
+    assert loaded(texts).input_ids == old(texts).input_ids and round_trip(loaded, "किताब").strip() == "किताब"
+    assert (
+        len(ids(loaded, "किताब")) < len(ids(old, "किताब"))
+        and len(loaded.backend_tokenizer.pre_tokenizer.pre_tokenize_str("किताब")) == 1
+    )

@@ -5,6 +5,7 @@ import torch
 import transformers
 from datasets import Dataset
 from helpers import (
+    BERT,
     CLEAN,
     GPT2,
     T5,
@@ -139,3 +140,11 @@ def test_a_bracketed_word_is_one_id_beside_any_old_merge_on_llama():
     (token,) = extend(None, tokenizer, tokens="<ab>").new_tokens
     for text in "<ab>", "a.<ab>.", "a <ab> b", "<ab>b":
         assert token.id in ids(tokenizer, text) and round_trip(tokenizer, text) == text
+
+
+@pytest.mark.downloads
+@pytest.mark.parametrize("name", [T5, XLMR, BERT, GPT2])
+def test_a_phrase_is_not_matched_inside_other_words(name):
+    tokenizer, texts = load(name), ["the protein vitronectin", "Dan eggs", "an eggplant"]
+    assert not extend(None, tokenizer, tokens=["in vitro", "an egg", "New York"]).skipped
+    assert tokenizer(texts) == load(name)(texts)

@@ -205,6 +205,9 @@ def export(
         str | None,
         Option(help="By default the model's, or float32 for an adapter.", metavar="float32|bfloat16|float16"),
     ] = None,
+    pad_to_multiple_of: Annotated[
+        int | None, Option(help="Give the merged matrices a multiple of this many rows.", min=1)
+    ] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier export.")] = False,
 ) -> None:
     """Write a trained model in a form that vLLM or llama.cpp loads."""
@@ -212,12 +215,14 @@ def export(
         raise VocabExtenderError(f"--format is merged or gguf, not {kind!r}.")
     if dtype not in (None, "float32", "bfloat16", "float16"):
         raise VocabExtenderError(f"--dtype is float32, bfloat16 or float16, not {dtype!r}.")
+    if pad_to_multiple_of and kind.lower() == "gguf":
+        raise VocabExtenderError("--pad-to-multiple-of is for --format merged. llama.cpp needs no padding.")
     if not folder.is_dir():
         raise VocabExtenderError(f"There is no folder {folder}. Check the path.")
     from .export import export_gguf, export_merged
 
     if kind.lower() == "merged":
-        export_merged(folder, output, dtype, overwrite)
+        export_merged(folder, output, dtype, pad_to_multiple_of, overwrite)
         _say(f"Wrote {output}")
     else:
         checked = export_gguf(folder, output, converter, dtype, overwrite)

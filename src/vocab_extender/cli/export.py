@@ -12,14 +12,14 @@ from .models import copy_companions, load_tokenizer
 from .output import check_not_input, new_folder
 
 
-def export_merged(folder: Path, output: Path, dtype: str | None, overwrite: bool) -> None:
+def export_merged(folder: Path, output: Path, dtype: str | None, multiple: int | None, overwrite: bool) -> None:
     if base_of(folder) is None:
         raise VocabExtenderError(f"{folder} holds no adapter, so there is nothing to merge. Serve it as it is.")
     if (output / "adapter_config.json").exists():
         raise VocabExtenderError(f"{output} holds an adapter, which would be loaded on top. Choose another --output.")
     with new_folder(output, overwrite, [folder]) as staged:
         assert staged is not None
-        _save_merged(folder, load_tokenizer(str(folder)), dtype, staged)
+        _save_merged(folder, load_tokenizer(str(folder)), dtype, staged, multiple)
 
 
 def export_gguf(folder: Path, output: Path, converter: Path | None, dtype: str | None, overwrite: bool) -> str:
@@ -52,8 +52,8 @@ def export_gguf(folder: Path, output: Path, converter: Path | None, dtype: str |
     return checked
 
 
-def _save_merged(folder: Path, tokenizer: Any, dtype: str | None, target: Path) -> None:
-    model = merged_model(folder, tokenizer, dtype or "float32")
+def _save_merged(folder: Path, tokenizer: Any, dtype: str | None, target: Path, multiple: int | None = None) -> None:
+    model = merged_model(folder, tokenizer, dtype or "float32", multiple)
     try:
         for part in model, tokenizer:
             part.save_pretrained(target)

@@ -12,7 +12,7 @@ from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 from .._compat import with_line_reader
 from ..config import TextData
 from ..errors import VocabExtenderError
-from .batches import as_example, lines_of
+from .batches import TEXT, as_example, lines_of
 from .cells import holds_text, is_list, strings_in
 from .partitions import first_examples, is_dask
 
@@ -61,6 +61,8 @@ class Split:
                 dataset = dataset.select(range(max_rows))
         elif isinstance(dataset, IterableDataset):
             dataset = with_line_reader(dataset.with_format(None), lines_of)
+        elif type(dataset).__name__ == "Series" and hasattr(dataset, "to_delayed"):  # One column of a Dask DataFrame.
+            dataset = dataset.to_frame(TEXT)  # type: ignore[union-attr]
         self.dataset: Any = dataset  # Its kind decides what it can do, and `schema` tells the kinds apart.
         self.max_rows = max_rows
         if (not len(dataset)) if isinstance(dataset, Dataset) else not self.head:

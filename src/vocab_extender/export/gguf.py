@@ -30,6 +30,10 @@ TOKENIZER_FILES = (
 def check_expressible(view: TokenizerView) -> None:
     if any(entry.pipeline for entry in view.rounds):
         cause = "keep_marks or a phrase changed its normalizer or pre-tokenizer. Extend without those"
+    elif words := [
+        t.text for t in tokens_of(view.rounds) if t.text in {a.content for a in view.added if a.single_word}
+    ]:
+        cause = f"it would match the phrase {words[0]!r} inside longer words too. Extend without phrases"
     elif view.is_mirror or not (view.pre_tokenizer_steps or view.family.byte_fallback):
         cause = "it splits text in Python code. Train with a stock pre-tokenizer"
     else:

@@ -28,7 +28,7 @@ def base_of(folder: Path) -> str | None:
     return str(json.loads(path.read_bytes()).get("base_model_name_or_path")) if path.is_file() else None
 
 
-def merged_model(folder: Path, tokenizer: Any, dtype: str) -> Any:
+def merged_model(folder: Path, tokenizer: Any, dtype: str, multiple: int | None) -> Any:
     """The base is grown by us, since the stock resize would shrink spare rows away and leave no record."""
     try:
         import peft
@@ -57,7 +57,11 @@ def merged_model(folder: Path, tokenizer: Any, dtype: str) -> Any:
         )
         with warnings.catch_warnings(action="ignore"):  # They speak of training.
             Job(None, tokenizer, base, Options(init="mean", pad_to_multiple_of=height), logs=False).run()
-            return peft.PeftModel.from_pretrained(base, str(folder)).merge_and_unload(safe_merge=True)
+            merged = peft.PeftModel.from_pretrained(base, str(folder)).merge_and_unload(safe_merge=True)
+            if multiple:
+                Job(None, tokenizer, merged, Options(init="mean", pad_to_multiple_of=multiple), logs=False).run()
+        _take_special_ids(merged, tokenizer)
+        return merged
     except VocabExtenderError:
         raise
     except Exception as error:  # The Hub, the file system and each loader have errors of their own.
@@ -65,3 +69,15 @@ def merged_model(folder: Path, tokenizer: Any, dtype: str) -> Any:
         raise VocabExtenderError(
             f"Cannot merge {folder} into {base_of(folder)}. Check the base model in adapter_config.json. ({reason})"
         ) from error
+
+
+def _take_special_ids(model: Any, tokenizer: Any) -> None:
+    """An adapter saves no config. A Trainer takes these ids from the tokenizer, and goes on stopping at the old end."""
+    settings = getattr(model, "generation_config", None)
+    for name in "eos_token_id", "bos_token_id", "pad_token_id":
+        if (index := getattr(tokenizer, name)) is None:
+            continue
+        for config in filter(None, (model.config.get_text_config(), settings)):
+            old = getattr(config, name, None)
+            if index not in (ids := old if isinstance(old, list) else [old] * (old is not None)):
+                setattr(config, name, [index, *ids] if name == "eos_token_id" and config is settings else index)

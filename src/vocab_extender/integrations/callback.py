@@ -151,7 +151,9 @@ class VocabExtender(TrainerCallback):
                 "VocabExtender was added after the Trainer was built, so it has done nothing. Pass it in "
                 "Trainer(callbacks=[...]), or call VocabExtender().attach(trainer) in place of add_callback."
             )
-        extension, digest, _ = vars(trainer)[KEY][self]
+        extension, digest, ids = vars(trainer)[KEY][self]
+        if self._rows_only_steps and not ids:
+            warn("rows_only_steps is ignored, since there are no new rows. The whole model trains from the first step.")
         if not self._audit_only:
             state.stateful_callbacks[KEY] = {"version": VERSION, "digest": digest}  # type: ignore[index,call-overload]
         if extension and extension.new_tokens and not self._audit_only and is_frozen(text_model(kwargs["model"])):

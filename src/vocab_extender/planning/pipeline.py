@@ -18,6 +18,7 @@ from .repair import add_characters, can_continue
 _MARK = regex.compile(r"[\p{M}--\p{Default_Ignorable_Code_Point}--\p{Me}]", regex.V1)
 _LETTERS = regex.compile(r"(?<=\[)\\p\{L\}(?=\P{ASCII}+\]\+)|\\p\{L\}\+")
 _WORDS_AND_PHRASES = r"\S)+"
+_PREFIX_SPACE: Step = {"type": "Metaspace", "replacement": " ", "prepend_scheme": "always", "split": False}
 _SPACES: list[Step] = [  # The stock decoder drops every `▁` in a text's first token, and not just the one in front.
     {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
     {"type": "Fuse"},
@@ -74,11 +75,12 @@ def _keeping(step: Step, marks: Sequence[str]) -> list[Step]:
 def _joining(step: Step, marks: Sequence[str]) -> list[Step]:
     """The patterns of GPT-2 and its heirs end a word at each mark."""
     if marks and step["type"] == "ByteLevel" and step["use_regex"]:
-        if step["add_prefix_space"]:
-            raise VocabExtenderError(
-                "keep_marks does not work with add_prefix_space=True. Load the tokenizer without it."
-            )
-        return [*_joining(_split(BYTE_LEVEL_SPLIT.pattern, "Isolated"), marks), step | {"use_regex": False}]
+        words = _joining(_split(BYTE_LEVEL_SPLIT.pattern, "Isolated"), marks)
+        return [
+            *[_PREFIX_SPACE] * step["add_prefix_space"],
+            *words,
+            step | {"use_regex": False, "add_prefix_space": False},
+        ]
     pattern = step["pattern"].get("Regex", "") if step["type"] == "Split" else ""
     if r"\p{M}" in pattern or not pattern or not (more := "".join(mark for mark in marks if mark not in pattern)):
         return [step]
@@ -101,7 +103,7 @@ def _with_phrases(view: TokenizerView, steps: list[Step], tokens: Sequence[str])
     if not phrases or view.space_marker != "▁" or view.family.byte_fallback:
         return steps
     spelt = "".join(
-        regex.sub(r"[[:punct:]]", r"\\\g<0>", p, flags=regex.ASCII) + "|"
+        r"(?<!\w)" + regex.sub(r"[[:punct:]]", r"\\\g<0>", p, flags=regex.ASCII) + r"(?!\w)|"
         for p in sorted(phrases, key=len, reverse=True)
     )
     return [_split(f"(?:{spelt}{pattern[3:]}", "Removed") | {"invert": True}, rest[0] | {"split": False}]

@@ -60,7 +60,7 @@ def make_plan(corpus: Corpus | None, view: TokenizerView, before: Counts, option
         return empty_plan(view, before, options, [*skipped, *beyond_repair(view, lost, excluded)])
     editor = view.family.editor(view.added_ids)
     wanted = [text for text in options.tokens if text not in options.exclude and text not in options.special_tokens]
-    marks = marks_in(lost.seen, excluded) if options.keep_marks else []
+    marks = marks_in([*lost.seen, *wanted], excluded) if options.keep_marks else []
     editor.pipeline = pipeline_for(view, marks, [text for text in wanted if text not in excluded])
     cut, keeps_marks = view.cutting_like(editor.edit()), "normalizer" in dict(editor.pipeline)
     if keeps_marks:  # They now reach the vocabulary, which loses them like any other character.

@@ -40,11 +40,10 @@ def still_split(view: TokenizerView, tokens: Sequence[str]) -> list[Skipped]:
     skipped = []
     for text in (text for given in tokens if len(text := given.strip()) > 1):
         encodings = list(view.encode(view.encoder, [before + text + after for before, after in PLACES.values()]))
-        wanted = view.readable("".join(view.words(text))).replace(" ", "") or text.replace(" ", "")
+        normal = view.normalizer.normalize_str(text) if view.normalizer else text
+        wanted = {form.replace(" ", "") for form in (text, normal, view.readable("".join(view.words(text))))} - {""}
         found = ([(view.surface(token) or "").replace(" ", "") for token in encoding.tokens] for encoding in encodings)
-        lacking = [
-            place for place, own in zip(PLACES, found, strict=True) if not {wanted, text.replace(" ", "")} & set(own)
-        ]
+        lacking = [place for place, own in zip(PLACES, found, strict=True) if wanted.isdisjoint(own)]
         if lacking:
             skipped.append(
                 Skipped(text, f"It is still split {' and '.join(lacking)}, where an old token takes part of it.")
@@ -130,7 +129,8 @@ def _add_phrase(view: TokenizerView, editor: Editor, text: str, words: list[str]
     normalizer = view.normalizer
     # A token that matches after normalization decodes in that form, which for Han on BERT is padded with spaces.
     normal = text if normalizer is None or unspaced else normalizer.normalize_str(text)
-    normalized = not unspaced and normal.strip() == normal and len(normal) == len(text)
+    same_length = len(unicodedata.normalize("NFC", normal)) == len(unicodedata.normalize("NFC", text))
+    normalized = not unspaced and normal.strip() == normal and same_length
     content = normal if normalized else text
     if content in editor.new or content in view.added_ids:
         return "It is a single token already."

@@ -74,7 +74,7 @@ class TokenizerView:
         kinds = [(step["type"], step.get("use_regex")) for step in self.pre_tokenizer_steps]
         self.splits_like_gpt2 = kinds == [("ByteLevel", True)] and not self.normalizer_steps
         """Whether GPT-2's fixed pattern is all that happens to the text before the model sees it."""
-        spaces = [step["replacement"] for step in steps if step["type"] == "Metaspace"]
+        spaces = [step["replacement"] for step in steps if step["type"] == "Metaspace" and step["replacement"] != " "]
         spaces += [step["content"] for step in steps if step.get("pattern") == {"String": " "} and "content" in step]
         spaces += ["▁"] if self.is_mirror and self.family.has("▁") else []
         self.space_marker: str = spaces[0] if spaces and len(spaces[0]) == 1 else ""
