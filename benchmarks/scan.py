@@ -166,7 +166,7 @@ def shuffled(dataset: Dataset, tokenizer: Any, args: argparse.Namespace) -> None
     views = {
         "shuffled": dataset.shuffle(0, keep_in_memory=True),
         "filtered": dataset.filter(lambda texts: [len(t) % 5 > 0 for t in texts], input_columns="text", batched=True),
-        "split": dataset.train_test_split(0.1, seed=0, keep_in_memory=True)["train"],
+        "split": dataset.train_test_split(0.1, seed=0)["train"],
     }
     flat = timed(lambda: audit(dataset, tokenizer), repeats=5)[0]
     for name, view in views.items():
