@@ -1,10 +1,8 @@
 """Choosing the new tokens, and checking them on a preview of the tokenizer."""
 
-import gc
 import hashlib
 from collections import Counter
-from collections.abc import Container, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import chain
@@ -15,6 +13,7 @@ from ..auditing.scan import scan
 from ..config import PLAN_OPTIONS, Options
 from ..corpus.corpus import Corpus
 from ..errors import VocabExtenderError, warn
+from ..garbage import without_collecting
 from ..ranks import Ranks
 from ..report.results import Skipped
 from ..tokenizer.components import from_json, steps_of
@@ -29,18 +28,6 @@ from .repair import add_characters, add_words, beyond_repair, mendable
 from .requested import add_requested, add_stranded, still_split
 from .special import add_special
 from .stand_ins import new_tokens
-
-
-@contextmanager
-def without_collecting() -> Iterator[None]:
-    """A vocabulary is a million small objects without cycles, which the garbage collector would keep walking."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def empty_plan(view: TokenizerView, counts: Counts, options: Options, skipped: Sequence[Skipped] = ()) -> Plan:

@@ -11,6 +11,7 @@ from datasets import Dataset, concatenate_datasets
 
 from .._compat import fingerprint_of
 from ..config import Preprocess
+from ..garbage import without_collecting
 from .datasets import derived_fingerprint
 from .guesses import Examples
 from .stored_ids import StoredIds
@@ -52,10 +53,15 @@ class FunctionRetokenizer(Retokenizer):
         one_batch = (
             self.pads_to_longest and self.stored.survey("input_ids").uniform and len(examples) <= ONE_BATCH_EXAMPLES
         )
+
+        @without_collecting()
+        def renewed(table: pa.Table, indices: list[int]) -> pa.Table:
+            return _with_columns(table, self.encode(text[indices[0] : indices[-1] + 1]))
+
         patch = (
             part.with_format("arrow")
             .map(
-                lambda table, indices: _with_columns(table, self.encode(text[indices[0] : indices[-1] + 1])),
+                renewed,
                 batched=True,
                 batch_size=None if one_batch else 1000,
                 with_indices=True,
