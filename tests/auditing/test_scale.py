@@ -10,7 +10,7 @@ from helpers import CLEAN, LOSSY, VARIANTS, ids, make_tokenizer, python
 
 from vocab_extender import VocabExtenderError, audit, extend, propose
 from vocab_extender._compat import reads_tables
-from vocab_extender.auditing import counts, fragmentation, token_counts
+from vocab_extender.auditing import counts, fragmentation, token_counts, words
 from vocab_extender.corpus import batches
 from vocab_extender.corpus.corpus import Corpus
 from vocab_extender.corpus.split import Split
@@ -94,6 +94,13 @@ def test_past_the_cap_rare_words_are_dropped_and_the_rest_stays_exact(monkeypatc
         {"ž": 135},
     )
     assert "lost_words_truncated" in [finding.code for finding in report.findings]
+
+
+def test_words_that_are_summed_in_shares_have_the_same_counts(monkeypatch):
+    monkeypatch.setattr(words, "MANY", 5)
+    expected = {"ž" + "a" * length: 20 - length for length in range(20)}
+    texts = [word for word, count in expected.items() for _ in range(count)]
+    assert list(audit(texts, make_tokenizer("bpe")).lost_words.items()) == list(expected.items())
 
 
 def test_batches_are_sized_by_bytes():

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 MAX_WORD_LENGTH = 200
 CHUNK = 300_000
+MANY, SHARES = 1_000_000, 8
 _POOL = pa.system_memory_pool()  # Arrow's own keeps large blocks after they are freed.
 
 
@@ -82,5 +83,17 @@ def joined(*parts: "pa.LargeStringArray | str") -> pa.LargeStringArray:
 
 
 def _sum(words: pa.LargeStringArray, counts: np.ndarray) -> tuple[pa.LargeStringArray, np.ndarray]:
+    """The hash table takes most of the memory, so many words are summed in shares, by their length."""
+    if len(words) <= MANY:
+        return _sum_at_once(words, counts)
+    shares = pc.binary_length(words).to_numpy() % SHARES
+    sums = [
+        _sum_at_once(pc.filter(words, shares == share, memory_pool=_POOL), counts[shares == share])
+        for share in range(SHARES)
+    ]
+    return pa.concat_arrays([part[0] for part in sums], _POOL), np.concatenate([part[1] for part in sums])
+
+
+def _sum_at_once(words: pa.LargeStringArray, counts: np.ndarray) -> tuple[pa.LargeStringArray, np.ndarray]:
     encoded = pc.dictionary_encode(words, memory_pool=_POOL)
     return encoded.dictionary, np.bincount(encoded.indices.to_numpy(), counts).astype(np.int64)
