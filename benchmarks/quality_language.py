@@ -35,24 +35,26 @@ def language(method: str, rate: float, seed: int, rows: Rows, test: Rows, args: 
     model.config.use_cache, english = False, read(args.english)
     held_out = {"bits": test[:250], "english": english[-50:] if args.validation else english[:50]}
 
-    def encode(batch: Rows) -> BatchEncoding:
+    def encode(batch: Rows, unscored: int = 0) -> BatchEncoding:
         """In one row, where the positions keep the texts apart, so that no time goes to padding."""
         ids = tokenizer([tokenizer.eos_token + row["text"][:LONGEST] for row in batch]).input_ids
         inputs = torch.tensor([[index for row in ids for index in row]])
         positions = torch.cat([torch.arange(len(row)) for row in ids])[None]
-        labels = inputs.masked_fill(positions == 0, -100)
+        labels = inputs.masked_fill(positions <= unscored, -100)
         return BatchEncoding({"input_ids": inputs, "position_ids": positions, "labels": labels})
 
     @torch.no_grad()
-    def point(step: int, seconds: float) -> dict[str, float]:
+    def bits_per_byte(texts: Rows, unscored: int = 0) -> float:
         """Loss per token does not compare across tokenizers."""
-        scores = {"step": step, "seconds": round(seconds, 1)}
-        for label, texts in held_out.items():
-            with mixed_precision():
-                encoded = (encode(part).to(DEVICE) for part in chunks(texts, 8))
-                nats = sum(float(model(**part).loss * (part["labels"] != -100).sum()) for part in encoded)
-            scores[label] = round(nats / math.log(2) / sum(len(r["text"][:LONGEST].encode()) for r in texts), 4)
-        return scores
+        with mixed_precision():
+            encoded = (encode(part, unscored).to(DEVICE) for part in chunks(texts, 8))
+            nats = sum(float(model(**part).loss * (part["labels"] != -100).sum()) for part in encoded)
+        return round(nats / math.log(2) / sum(len(row["text"][:LONGEST].encode()) for row in texts), 4)
+
+    def point(step: int, seconds: float) -> dict[str, float]:
+        scores = {label: bits_per_byte(texts) for label, texts in held_out.items()}
+        later = bits_per_byte(held_out["english"], unscored=1)  # The first token pays for the choice of language.
+        return {"step": step, "seconds": round(seconds, 1)} | scores | {"english_after_first": later}
 
     steps = 150 if args.steps is None else args.steps
     if not steps:
