@@ -15,7 +15,7 @@ from helpers import (
     make_trainer,
     python,
 )
-from peft import AutoPeftModelForCausalLM, IA3Config, LoraConfig, get_peft_model
+from peft import AutoPeftModelForCausalLM, IA3Config, LoraConfig, get_peft_model, inject_adapter_in_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
@@ -244,3 +244,18 @@ def test_lora_through_sft_on_smollm2_reloads_to_the_same_logits(tmp_path):
     assert moved[first:].all() and not moved[:first].any()
     save_with_logits(trainer, tmp_path / "adapter", "我哋去演唱會")
     assert python("-c", WITHOUT_US + LOAD, tmp_path / "adapter").split() == ["same"]
+
+
+def test_a_model_with_its_adapter_merged_in_is_a_plain_model():
+    tokenizer = make_tokenizer("bpe")
+    model = get_peft_model(make_model(tokenizer), lora()).merge_and_unload()
+    assert extend(LOSSY, tokenizer, model).new_tokens
+    assert [len(matrix) for matrix in rows(model)] == [len(tokenizer)] * 2
+
+
+def test_an_adapter_put_in_without_a_wrapper_is_refused_and_nothing_changes():
+    tokenizer = make_tokenizer("bpe")
+    model, size = inject_adapter_in_model(lora(), make_model(tokenizer)), len(tokenizer)
+    with pytest.raises(VocabExtenderError, match="get_peft_model"):
+        extend(LOSSY, tokenizer, model)
+    assert len(tokenizer) == len(rows(model)[0]) == size

@@ -18,7 +18,13 @@ from .tensors import TokenTensor, layout_for
 
 
 def has_adapter(model: AnyModel) -> bool:
-    return bool(getattr(model, "peft_config", None))
+    """Older versions of peft leave their config on a model after merging, so the layers decide."""
+    if not getattr(model, "peft_config", None):
+        return False
+    from peft import PeftModel
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    return any(isinstance(module, PeftModel | BaseTunerLayer) for module in model.modules())
 
 
 def check_adapter(model: AnyModel, *, growing: bool) -> None:
