@@ -30,7 +30,7 @@ from .rows_only import HeldStep, check_rows_only
 from .trainer_job import TrainerJob
 from .trainer_sets import tokenizer_of
 
-TOKENS_EACH = 20
+TOKENS_EACH = 50
 """Rows that start from the mean need more training tokens than this for each. docs/compress.md has the measurement."""
 
 
