@@ -60,6 +60,24 @@ def counts_by_character(histogram: np.ndarray) -> dict[str, int]:
     return dict(zip(map(chr, points.tolist()), histogram[points].tolist(), strict=True))
 
 
+class CharacterCounts:
+    """How often each character occurs. Only those that do take room, since a dataset can have thousands of columns."""
+
+    def __init__(self) -> None:
+        self.points = np.zeros(0, np.intp)
+        self.counts = np.zeros(0, np.int64)
+
+    def add(self, histogram: np.ndarray) -> None:
+        total = np.zeros(max(len(histogram), self.points.max(initial=0) + 1), np.int64)
+        total[: len(histogram)] = histogram
+        total[self.points] += self.counts
+        self.points = np.flatnonzero(total > 0)
+        self.counts = total[self.points]
+
+    def to_dict(self, mask: np.ndarray | slice = slice(None)) -> dict[str, int]:
+        return dict(zip(map(chr, self.points[mask].tolist()), self.counts[mask].tolist(), strict=True))
+
+
 class FastPath:
     def __init__(self, characters: CharacterFlags, plain: PlainPath) -> None:
         self.characters = characters
@@ -115,9 +133,9 @@ class FastPath:
             lossy[closer] |= self._count_stretches(some, some.flags(self.characters.flags), counts)
         return lossy
 
-    def count_solos(self, histogram: np.ndarray, counts: ColumnCounts) -> None:
+    def count_solos(self, seen: CharacterCounts, counts: ColumnCounts) -> None:
         """Add the losses of the characters that are always a lost word of their own."""
-        if solos := counts_by_character(histogram * (self.characters.flags[: len(histogram)] & SOLO > 0)):
+        if solos := seen.to_dict(self.characters.flags[seen.points] & SOLO > 0):
             counts.lost.update(solos)
             counts.unk_tokens += sum(solos.values())
             counts.causes["unknown"] += sum(solos.values())

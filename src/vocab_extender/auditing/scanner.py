@@ -14,7 +14,7 @@ from ..corpus.cells import Cells, bytes_of, cut_short, offsets_of
 from ..tokenizer.view import TokenizerView
 from .character_flags import flags_for
 from .counts import SLACK, ColumnCounts, Counts
-from .fast_path import CodePoints, FastPath, counts_by_character, lengths_of
+from .fast_path import CharacterCounts, CodePoints, FastPath, lengths_of
 from .findings import count_misdecoded
 from .fragmentation import WordCosts, measure
 from .plain_path import PlainPath
@@ -48,7 +48,7 @@ class Scanner:
             self.totals.lossy = np.zeros(self.num_examples, bool)
             self.totals.sample.expect(self.num_examples)
         self._trim_at = 0.0
-        self._histograms: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(0x110000, np.int64))
+        self._seen: dict[str, CharacterCounts] = defaultdict(CharacterCounts)
 
     def add(self, batch: Batch) -> None:
         totals, sample, numbers = self.totals, self.totals.sample, batch.numbers
@@ -65,7 +65,7 @@ class Scanner:
                 wanted = self.only[numbers[cells.examples]]
                 cells, lengths = cells.where(wanted), lengths[wanted]
             if len(lengths):
-                lossy = self._count(cells, lengths, numbers, counts, self._histograms[name])
+                lossy = self._count(cells, lengths, numbers, counts, self._seen[name])
                 counts.cap_words(SLACK)
                 lossy_cells[name] = cells, np.flatnonzero(lossy)
                 lossy_examples[cells.examples[lossy]] = True
@@ -87,17 +87,17 @@ class Scanner:
         """The counts since the last call."""
         totals = self.totals
         totals.sample.trim()
-        for name, histogram in self._histograms.items():
+        for name, seen in self._seen.items():
             counts = totals.columns[name]
-            counts.seen = Counter(counts_by_character(histogram))
+            counts.seen = Counter(seen.to_dict())
             if self.fast:
                 with self._finding_words(counts):
-                    self.fast.count_solos(histogram, counts)
+                    self.fast.count_solos(seen, counts)
         self._start()
         return totals
 
     def _count(
-        self, cells: Cells, lengths: np.ndarray, numbers: np.ndarray, counts: ColumnCounts, seen: np.ndarray
+        self, cells: Cells, lengths: np.ndarray, numbers: np.ndarray, counts: ColumnCounts, seen: CharacterCounts
     ) -> np.ndarray:
         """Count a column's part of a batch, and return a mask of the cells with loss."""
         texts = cells.texts
@@ -109,7 +109,7 @@ class Scanner:
             parts = [looked_at & is_ascii, ~is_ascii]  # Only the second need be decoded.
         for part in filter(np.any, parts):
             points = CodePoints(cells.where(part).texts, lengths[part])
-            seen[: len(points.histogram)] += points.histogram
+            seen.add(points.histogram)
             counts.misdecoded += count_misdecoded(points.texts, points.histogram)
             with self._finding_words(counts):
                 lossy[part] = self._find(points, counts)
