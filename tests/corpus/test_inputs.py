@@ -76,6 +76,7 @@ def test_extend_learns_from_train_alone(tokenizer, streaming):
     "row",
     [
         {"text": "ž", "label": 1},
+        {"text": "ž", "label": "ñ"},
         {"prompt": "a", "completion": "ž", "id": "ñ"},
         {"tokens": ["ž"], "pos": ["ñ"], "id": "ñ"},
     ],
@@ -99,7 +100,7 @@ def test_ids_and_labels_never_become_tokens(tokenizer, row):
         (Dataset.from_dict({"text": LOSSY}), {"columns": "txt"}, r"no column 'txt'.*\['text'\]"),
         (LOSSY, {"columns": "txt"}, "no column 'txt'"),
         (Dataset.from_dict({"text": ["ž"], "n": [1]}), {"columns": "n"}, "'n' holds no text"),
-        ([{"text": "ž", "label": "ñ"}], {}, r"\['text', 'label'\]"),
+        ([{"word": "ž", "kind": "ñ"}], {}, r"\['word', 'kind'\]"),
         (DatasetDict(test=Dataset.from_dict({"text": LOSSY})), {}, "'train' split"),
         (LOSSY, {"max_rows": 0}, "max_rows must be"),
         (LOSSY, {"min_word_count": 1.5}, "min_word_count must be"),
