@@ -6,8 +6,9 @@ strings matter here, so each cell is kept as a string or as a list of the string
 
 import json
 import pickle
+import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -19,9 +20,30 @@ from ..corpus.cells import leaves_of
 from ..errors import VocabExtenderError
 from .reading import Reading
 
+# An escaped backslash, a whole surrogate pair, or (in the group) half of one.
+_ESCAPES = re.compile(r"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)", re.I)
+
 
 def read_json(path: Path, reading: Reading, *, by_line: bool) -> Dataset:
-    examples = islice(_examples(path, reading, by_line), reading.max_rows)
+    try:
+        return _to_dataset(islice(_examples(path, reading, by_line), reading.max_rows), path)
+    except UnicodeEncodeError:
+        with path.open(encoding="utf-8") as file:
+            check_escapes(file)
+        raise
+
+
+def check_escapes(lines: Iterable[str]) -> None:
+    """JSON can spell half of a character, which no text can hold."""
+    for number, line in enumerate(lines, 1):
+        if half := next(filter(None, _ESCAPES.findall(line)), None):
+            raise VocabExtenderError(
+                f"line {number} holds the lone surrogate {half}, which is half of a character, as when an emoji "
+                "is cut in two. Remove it."
+            )
+
+
+def _to_dataset(examples: Iterator[object], path: Path) -> Dataset:
     kinds: dict[str, pa.DataType] = {}
     with tempfile.TemporaryFile(dir=path.parent) as held:  # A key can first appear on the last line.
         count = 0
@@ -59,23 +81,27 @@ def _examples(path: Path, reading: Reading, by_line: bool) -> Iterator[object]:
     with path.open(encoding="utf-8") as file:
         first, *more = islice(filter(str.strip, file), 2)
         file.seek(0)
-        is_line = first.lstrip().startswith("{") and first.rstrip().endswith("}") if more else by_line
-        if not is_line or (not more and first.lstrip().startswith("[")):
-            try:
-                document = _parse(file.read())
-            except json.JSONDecodeError as error:
-                if error.msg != "Extra data":
-                    raise VocabExtenderError(f"line {error.lineno} is not valid JSON ({error.msg}). Mend it.") from None
-                file.seek(0)
-            else:
-                yield from _within(document, reading)
-                return
-        for number, line in enumerate(file, 1):
-            try:
-                if line.strip():
-                    yield _parse(line)
-            except json.JSONDecodeError as error:
-                raise VocabExtenderError(f"line {number} is not valid JSON ({error.msg}). Mend or remove it.") from None
+        is_json_lines = _is_json(first) if more else by_line and not first.lstrip().startswith("[")
+        if is_json_lines:
+            yield from (parse_json(line.rstrip(), number) for number, line in enumerate(file, 1) if line.strip())
+        else:
+            yield from _within(parse_json(file.read()), reading)
+
+
+def _is_json(line: str) -> bool:
+    try:
+        json.loads(line)
+    except json.JSONDecodeError:
+        return False
+    return True
+
+
+def parse_json(text: str, first_line: int = 1) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        number = first_line + error.lineno - 1
+        raise VocabExtenderError(f"line {number} is not valid JSON ({error.msg}). Mend or remove it.") from None
 
 
 def _within(document: Any, reading: Reading) -> list[object]:
@@ -104,10 +130,3 @@ def _within(document: Any, reading: Reading) -> list[object]:
     raise VocabExtenderError(
         f"its columns could be {list(document)!r:.60} or {inner!r:.60}. Name the text column with --column."
     )
-
-
-def _refuse(constant: str) -> None:
-    raise json.JSONDecodeError(f"{constant} must be null", constant, 0)
-
-
-_parse = json.JSONDecoder(parse_constant=_refuse).decode
