@@ -2,14 +2,16 @@
 
 import csv
 import json
+import sys
 from pathlib import Path
 
 import pandas as pd
 import pytest
 from datasets import Dataset
-from helpers import make_tokenizer
+from helpers import make_tokenizer, python
 
 from vocab_extender import audit
+from vocab_extender.cli.data import _blaming
 
 TEXTS = ["ř, a", 'say "ñ"', "two\nlines ž", "2020-01-01", "007", "a\tb; c|d", '"quoted"', "plain"]
 FRAME = pd.DataFrame({"text": TEXTS, "label": range(len(TEXTS)), "score": 0.5, "flag": True})
@@ -77,6 +79,23 @@ def test_each_way_of_saving_gives_the_same_counts(run, name):
         ("a.csv", "Dvořák wrote it\nplain words\n", "--no-header", ["Dvořák wrote it", "plain words"]),
         ("a.csv", "věta\nplain words\n", "--header", ["plain words"]),
         ("a.csv", "句子,标签\nž,1\n", "", ["ž"]),
+        ("a.tsv", "good day\tahoj\nthank you\tdík\n", "--no-header", [["good day", "ahoj"], ["thank you", "dík"]]),
+        ("a.tsv", "source\ttarget\nthank you\tdík\n", "", [["thank you", "dík"]]),
+        ("a.tsv", 'My export\ntext\tn\n"ř\t1\nplain\t0\nñ"\t1\n', "", ['"ř', "plain", 'ñ"']),
+        ("a.csv", "type,body\ntext,hello\nimage,ř\n", "", [["text", "hello"], ["image", "ř"]]),
+        ("a.csv", "Item kind,Body\nimage,ř\ntext,hello\n", "--header", [["image", "ř"], ["text", "hello"]]),
+        ("a.csv", "said,stars\nř,1\na,NA\nb,2\n", "", [["ř", "1"], ["a", "NA"], ["b", "2"]]),
+        ("a.csv", "review\ngood\nř is fine\n", "", ["good", "ř is fine"]),
+        ("a.csv", "Review\ngood\nř is fine\n", "--header", ["good", "ř is fine"]),
+        ("a.csv", "My export\nReview\n我去\n你好\n", "", ["我去", "你好"]),
+        ("a.tsv", "Said\na, b\nc, ř\ne, f\n", "--header", ["a, b", "c, ř", "e, f"]),
+        ("a.csv", "My export\nvěta\nř is fine\nso is this\n", "--header", ["ř is fine", "so is this"]),
+        ("a.csv", "My export\nreview\nř\nfine\n", "--column review", ["ř", "fine"]),
+        ("a.csv", "My export\n\nreview\nř\nfine\n", "", ["ř", "fine"]),
+        ("a.csv", "text,n\na,१२३\nb,٤٥\n", "", [["a", "१२३"], ["b", "٤٥"]]),
+        ("a.csv", "संख्या\n१२३\n४५\n", "", ["१२३", "४५"]),
+        ("a.jsonl", '{"text": "ř", "score": NaN}\n{"text": NaN, "score": -Infinity}', "", ["ř", None]),
+        ("a.json", '[{"text": "ř", "score": NaN}]', "", ["ř"]),
         ("a.jsonl", '{"text": "ř"}', "", ["ř"]),
         ("a.jsonl", '{"text": "a"}\n{"text": ["ř"]}\n{"text": 7}', "", ["a", "ř", None]),
         ("a.json", '{"train": [{"q": "ř"}], "test": [{"q": "a"}]}', "--split train", ["ř"]),
@@ -85,7 +104,8 @@ def test_each_way_of_saving_gives_the_same_counts(run, name):
 )
 def test_a_file_is_read_as_it_was_meant(run, name, content, flags, texts):
     Path(name).write_text(content, encoding="utf-8")
-    assert counts(audited(run, f"{name} {flags}")) == counts(audit(texts, make_tokenizer("bpe")).to_dict())
+    expected = audit([{"text": text} for text in texts], make_tokenizer("bpe"))
+    assert counts(audited(run, f"{name} {flags}")) == counts(expected.to_dict())
 
 
 @pytest.mark.parametrize(
@@ -93,6 +113,9 @@ def test_a_file_is_read_as_it_was_meant(run, name, content, flags, texts):
     [
         ("a.csv", "Dvořák wrote it\nplain words\n", "--no-header"),
         ("a.csv", "good film,pos\nfine,pos\n", "--no-header"),
+        ("a.tsv", "good morning\tguten Morgen\nthank you\tdanke schön\n", "--no-header"),
+        ("a.tsv", "hello\tahoj\ngood morning\tdobré ráno\nyes\tano\n", "--no-header"),
+        ("a.csv", "Dvořák wrote it\nplain\nmore words\n", "--no-header"),
         ("a.json", '{"train": [{"q": "ř"}], "test": [{"q": "a"}]}', "--split"),
         ("a.json", '{"x": {"q": "ř"}, "y": {"q": "a"}}', "--column"),
     ],
@@ -107,3 +130,79 @@ def test_an_ambiguous_file_gets_one_line_that_names_the_flag(run, name, content,
 def test_a_key_that_first_appears_on_the_last_line_is_read(run, size):
     Path("a.jsonl").write_text('{"text": "a"}\n' * size + '{"text": "a", "note": "ř"}\n', encoding="utf-8")
     assert counts(audited(run, "a.jsonl")) == [size + 1, 1, size + 2, {"ř": 1}]
+
+
+TITLES = {
+    "plain": [["My export"]],
+    "word": [["Reviews"]],
+    "comma": [["Reviews, March; draft"]],
+    "spaced": [["My export"], ["Made on 2024-03-01"], []],
+    "cells": [["Made by", "Jan Novák"], []],
+}
+TABLES = {
+    "text": [["text", "label"], *([text, 1] for text in TEXTS)],
+    "other": [["stars", "Věta", "score"], *([1, text, 2] for text in TEXTS)],
+    "one": [["text"], *([text] for text in TEXTS)],
+}
+
+
+@pytest.mark.parametrize("separator", [",", ";", "\t", "workbook"])
+@pytest.mark.parametrize("table", TABLES)
+@pytest.mark.parametrize("title", TITLES)
+def test_a_title_above_the_header_changes_no_count(run, title, table, separator):
+    lines = TITLES[title] + TABLES[table]
+    name = {"workbook": "a.xlsx", "\t": "a.tsv"}.get(separator, "a.csv")
+    if separator == "workbook":
+        pd.DataFrame(lines, dtype=object).to_excel(name, header=False, index=False)
+    else:
+        with open(name, "w", encoding="utf-8", newline="") as file:
+            quoting = csv.QUOTE_ALL if (table, separator) == ("one", ";") else csv.QUOTE_MINIMAL
+            csv.writer(file, delimiter=separator, quoting=quoting).writerows(lines)
+    expected = counts(audit(TEXTS, make_tokenizer("bpe")).to_dict())
+    assert counts(audited(run, name)) == counts(audited(run, f"{name} --header")) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "says"),
+    [
+        ("My export\ntext\na\n", "for a title: ['My export']"),
+        ("hello\tahoj\nhow are you today\tjak se dnes máš\n", "--no-header"),
+    ],
+)
+def test_a_line_that_is_skipped_on_a_guess_is_named(run, content, says):
+    Path("a.tsv").write_text(content, encoding="utf-8")
+    code, _, errors = run("audit a.tsv --tokenizer tok")
+    assert code == 0 and says in errors
+
+
+@pytest.mark.downloads
+@pytest.mark.parametrize("digits", ["१२३", "١٢٣"])
+def test_t5_loses_a_column_of_other_digits(run, digits):
+    Path("a.csv").write_text(f"text,amount\nhello,{digits}\n", encoding="utf-8")
+    output = run("audit a.csv --tokenizer google-t5/t5-small --json")[1]
+    assert json.loads(output)["lost_characters"] == dict.fromkeys(digits, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "separator", "end"), [("a.jsonl", "", "\n", ""), ("a.json", "[", ",\n", "]")]
+)
+def test_half_of_a_character_is_named_by_its_line(run, name, start, separator, end):
+    lines = [r'{"text": "\ud83d\ude00"}', r'{"text": "\\ud83d"}', r'{"text": "cut \ud83d"}']
+    Path(name).write_text(start + separator.join(lines) + end)
+    code, _, errors = run(f"audit {name} --tokenizer tok")
+    assert code == 2 and r"line 3 holds the lone surrogate \ud83d" in errors and "--encoding" not in errors
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces the limit.")
+def test_an_object_with_500_keys_is_read_within_5_gb_of_address_space(run):
+    Path("a.json").write_text(json.dumps({f"key{index}": "a ř 🦊" for index in range(500)}))
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_AS, (5_000_000 << 10,) * 2)"
+    script = f"{limit}; from vocab_extender.cli.app import main; main()"
+    output = python("-c", script, "audit", "a.json", "--tokenizer", "tok", "--json")
+    assert json.loads(output)["lost_characters"] == {"ř": 500, "🦊": 500}
+
+
+def test_running_out_of_memory_is_not_blamed_on_the_file():
+    with pytest.raises(MemoryError), _blaming("a.csv", "utf-8"):
+        bytearray(1 << 60)

@@ -1,12 +1,12 @@
 """From the DATA arguments to one dataset."""
 
-import codecs
 import glob
 import io
+import json
 import re
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
@@ -20,6 +20,7 @@ from ..errors import VocabExtenderError
 from .json_files import read_json
 from .reading import Reading
 from .tables import read_delimited, read_workbook
+from .word_lists import words_in
 
 FORMATS = {
     **dict.fromkeys(("txt", "text", "md"), "text"),
@@ -45,10 +46,13 @@ def load_data(arguments: Sequence[str], reading: Reading) -> AnyDataset:
 
 
 def read_words(path: Path, encoding: str) -> list[str]:
-    with _blaming(str(path), encoding), _open(str(path), encoding) as lines:
-        if not (words := [line.strip() for line in lines if line.strip()]):
-            raise VocabExtenderError("it is empty. Put one word on each line.")
-    return words
+    """The words of --tokens-file. It is read as UTF-8 whatever `encoding` is, since that describes DATA."""
+    with _blaming(str(path), "utf-8"), _open(str(path), "utf-8") as file:
+        try:
+            lines = [line.strip(" \r\n") for line in file]
+        except UnicodeError:
+            raise VocabExtenderError("it is not UTF-8 text. Save it as that: --encoding is for DATA alone.") from None
+        return words_in(lines, _suffix(path))
 
 
 def expand(arguments: Sequence[str]) -> list[str]:
@@ -73,10 +77,7 @@ def _suffix(path: Path) -> str:
 def _load(name: str, reading: Reading) -> AnyDataset:
     path = Path(name)
     if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
-        saved = datasets.load_from_disk(name)
-        if reading.split and isinstance(saved, dict) and reading.split not in saved:
-            raise VocabExtenderError(f"{name} has no split {reading.split!r}. It has {list(saved)}.")
-        return saved[reading.split] if reading.split and isinstance(saved, dict) else saved
+        return _load_saved(name, reading.split)
     if name != "-" and (path.is_dir() or not path.exists()):
         return datasets.load_dataset(name, split=reading.split, streaming=reading.streaming)
 
@@ -85,42 +86,69 @@ def _load(name: str, reading: Reading) -> AnyDataset:
         raise VocabExtenderError(
             f"{name} is of no known format ({suffix}). Pass --format with one of: {', '.join(FORMATS)}."
         )
-    kind, folder = FORMATS[suffix], Path(tempfile.mkdtemp(dir=reading.scratch))
-    clean = folder / "clean"
-    if kind == "workbook":
-        return read_workbook(path, clean, reading)
-    if kind in ("text", "csv", "json"):
-        with _open(name, reading.encoding) as file, clean.open("w", encoding="utf-8", newline="") as copy:
-            first = next(filter(str.strip, file), "") if kind == "text" else ""
-            if reading.file_format is None and _is_excels_text(first, file.encoding, reading):
-                kind, suffix = "csv", "tsv"
-            # Other kinds keep their blank lines, so that a broken one can be named by its number.
-            lines = chain([first], file)
-            copy.writelines(islice(filter(str.strip, lines), reading.max_rows) if kind == "text" else lines)
-        with clean.open(encoding="utf-8") as file:
-            if not any(map(str.strip, file)):
-                raise VocabExtenderError("it is empty. Pass a file with at least one row of text.")
-        if kind == "csv":
-            return read_delimited(clean, reading, "\t" if suffix == "tsv" else ",")
-        if kind == "json":
-            return read_json(clean, reading, by_line=suffix != "json")
-        path = clean
+    copy = Path(tempfile.mkdtemp(dir=reading.scratch), "copy")
+    match FORMATS[suffix]:
+        case "workbook":
+            return read_workbook(path, copy, reading)
+        case "text":
+            return _load_text(name, copy, reading)
+        case "csv":
+            with _open(name, reading.encoding) as file:
+                _write_utf8(file, copy)
+            return read_delimited(copy, reading, "\t" if suffix == "tsv" else ",")
+        case "json":
+            with _open(name, reading.encoding) as file:
+                _write_utf8(file, copy)
+            return read_json(copy, reading, by_line=suffix != "json")
+        case kind:
+            return _load_with_datasets(kind, path, cache=copy.parent)
+
+
+def _load_saved(name: str, split: str | None) -> AnyDataset:
+    saved = datasets.load_from_disk(name)
+    if not split or not isinstance(saved, dict):
+        return saved
+    if split not in saved:
+        raise VocabExtenderError(f"{name} has no split {split!r}. It has {list(saved)}.")
+    return saved[split]
+
+
+def _load_text(name: str, copy: Path, reading: Reading) -> AnyDataset:
+    with _open(name, reading.encoding) as file:
+        first = next(filter(str.strip, file), "")
+        lines = chain([first], file)
+        if reading.file_format is None and _is_excels_text(first, file.encoding, reading):
+            _write_utf8(lines, copy)
+            return read_delimited(copy, reading, "\t")
+        _write_utf8(islice(filter(str.strip, lines), reading.max_rows), copy)
+    return _load_with_datasets("text", copy, cache=copy.parent)
+
+
+def _load_with_datasets(kind: str, path: Path, cache: Path) -> AnyDataset:
+    pattern = glob.escape(str(path.resolve()))
     with _quietly():
-        return datasets.load_dataset(
-            kind, data_files=glob.escape(str(path.resolve())), split="train", cache_dir=str(folder)
-        )
+        return datasets.load_dataset(kind, data_files=pattern, split="train", cache_dir=str(cache))
+
+
+def _write_utf8(lines: Iterable[str], copy: Path) -> None:
+    with copy.open("w+", encoding="utf-8", newline="") as file:
+        file.writelines(lines)
+        file.seek(0)
+        if not any(map(str.strip, file)):
+            raise VocabExtenderError("it is empty. Pass a file with at least one row of text.")
 
 
 def _is_excels_text(first_line: str, encoding: str, reading: Reading) -> bool:
     """Excel saves a sheet as `.txt` too, with tabs between its cells, and in UTF-16 unless it is told otherwise."""
-    return ("\t" in first_line) + (encoding == "utf-16") + reading.names_text(first_line.split("\t")) >= 2
+    signs = ["\t" in first_line, encoding == "utf-16", reading.names_text(first_line.split("\t"))]
+    return sum(signs) >= 2
 
 
 def _open(name: str, encoding: str) -> io.TextIOWrapper:
     files = fsspec.filesystem("file")
     data = io.BufferedReader(io.FileIO(0, closefd=False) if name == "-" else files.open(name, compression="infer"))
     if encoding.lower() in ("utf-8", "utf8"):
-        encoding = "utf-16" if data.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+        encoding = json.detect_encoding(data.peek(4))  # It reads the byte-order mark of any text.
     return io.TextIOWrapper(data, encoding, newline="")
 
 
@@ -159,5 +187,8 @@ def _blaming(name: str, encoding: str) -> Iterator[None]:
             f"Cannot read {name}: it is not {encoding} text. Name its encoding with --encoding, such as "
             "cp1252, utf-16, gb18030 or big5."
         ) from error
-    except Exception as error:  # Each reader has errors of its own, and all mean bad input here.
-        raise VocabExtenderError(f"Cannot read {name}: {error.__cause__ or error}") from error
+    except Exception as error:  # Each reader has errors of its own, and `datasets` wraps them.
+        cause = error.__cause__ or error
+        if isinstance(cause, MemoryError):  # The file is not to blame.
+            raise cause from None
+        raise VocabExtenderError(f"Cannot read {name}: {cause}") from error

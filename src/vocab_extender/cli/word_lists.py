@@ -1,0 +1,77 @@
+"""The words in --tokens-file: one on each line, in JSON, or in a table beside their counts."""
+
+import csv
+import re
+
+from ..errors import VocabExtenderError, warn
+from .headers import is_figure
+from .json_files import check_escapes, parse_json
+
+_STARTS_AS_JSON = re.compile(r"""\s*(\[\s*[\[{]?|\{)\s*["']\w""")
+_WITH_COUNT = re.compile(r".*\S\s*[ ,;|]\d+|\d+[ ,;|].+")
+_HEADERS = {"word", "words", "token", "tokens", "term", "terms", "text", "0"}
+_PLAIN_LIST = "Put one word on each line of a .txt file, or in a JSON list of strings."
+
+
+def words_in(lines: list[str], suffix: str) -> list[str]:
+    filled = [line for line in lines if line.strip()]
+    if not filled:
+        words = []
+    elif suffix in ("json", "jsonl", "ndjson") or _STARTS_AS_JSON.match("".join(filled[:4])):
+        words = _from_json(lines, by_line=suffix in ("jsonl", "ndjson"))
+    elif suffix in ("csv", "tsv") or any("\t" in line.strip() for line in filled):
+        words = _from_table(filled, "," if suffix == "csv" else "\t")
+    else:
+        words = _from_lines([line.strip() for line in filled])
+    if not words:
+        raise VocabExtenderError("it is empty. Put one word on each line.")
+    return words
+
+
+def _from_lines(lines: list[str]) -> list[str]:
+    below_any_header = lines[1:] if len(lines) > 2 else lines
+    if len(lines) > 1 and all(map(_WITH_COUNT.fullmatch, below_any_header)):
+        raise VocabExtenderError(
+            f"its lines, such as {lines[-1]!r:.40}, could be words with their counts. Remove the counts, or, if the "
+            "numbers belong to the words, put them in a JSON list of strings."
+        )
+    return lines
+
+
+def _from_json(lines: list[str], *, by_line: bool) -> list[str]:
+    check_escapes(lines)
+    if by_line:
+        items = [parse_json(line, number) for number, line in enumerate(lines, 1) if line.strip()]
+    else:
+        items = parse_json("\n".join(lines))
+    if isinstance(items, dict) and all(isinstance(count, int | float) for count in items.values()):
+        items = list(items)
+    if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
+        raise VocabExtenderError(f"its JSON is neither a list of strings nor words with their counts. {_PLAIN_LIST}")
+    return [item for item in items if item]
+
+
+def _from_table(lines: list[str], default: str) -> list[str]:
+    common = (separator for separator in "\t;," if 2 * sum(separator in line for line in lines) > len(lines))
+    try:
+        parsed = list(csv.reader(lines, delimiter=next(common, default), skipinitialspace=True, strict=True))
+    except csv.Error as error:
+        raise VocabExtenderError(f"its quotes do not enclose whole cells ({error}). {_PLAIN_LIST}") from None
+    if len(parsed) < len(lines):
+        raise VocabExtenderError(f"a quote in it is not closed on its line. {_PLAIN_LIST}")
+    table = [[cell.strip() for cell in cells] for cells in parsed if "".join(cells).strip()]
+    if len(set(map(len, table))) > 1:
+        raise VocabExtenderError(f"its lines have different numbers of cells. {_PLAIN_LIST}")
+
+    columns = [column for column in zip(*table, strict=True) if any(column)]
+    counts = [column for column in columns if len(columns) > 1 and all(map(is_figure, column[1:] or column))]
+    texts = [column for column in columns if column not in counts]
+    if len(texts) != 1:
+        raise VocabExtenderError(f"it has {len(texts)} columns that could be the words. {_PLAIN_LIST}")
+    words = [word for word in texts[0] if word]
+    if any(not is_figure(column[0]) for column in counts):  # A header, such as "count" above the numbers.
+        return [word for word in texts[0][1:] if word]
+    if words[0].lower() in _HEADERS and not any(column[0] for column in counts):
+        warn(f"{words[0]!r} was taken for the header of the tokens file. If it is a word to add, pass it with --token.")
+        return words[1:]
+    return words

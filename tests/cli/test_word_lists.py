@@ -1,0 +1,68 @@
+"""A tokens file gives its words, or the reason why not."""
+
+import json
+from pathlib import Path
+
+import pytest
+from transformers import AutoTokenizer
+
+from vocab_extender.cli.data import read_words
+
+WORDS = ["quux", "Dvořák", "lazy dog"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("w.json", json.dumps(WORDS)),
+        ("w.txt", json.dumps(WORDS, indent=1, ensure_ascii=False)),
+        ("w.json", json.dumps(dict.fromkeys(WORDS, 12))),
+        ("w.jsonl", "\n".join(map(json.dumps, WORDS))),
+        ("w.tsv", "quux\t12\nDvořák\t3\nlazy dog\t1\n"),
+        ("w.txt", "12\tquux\n3\tDvořák\n1\tlazy dog\n"),
+        ("w.csv", 'word,count\r\nquux,12\r\nDvořák,3\r\n"lazy dog",1\r\n,\r\n'),
+        ("w.csv", ";slovo;podíl\n0;quux;0,5\n1;Dvořák;0,3\n2;lazy dog;0,2\n"),
+        ("w.csv", "word\nquux\nDvořák\nlazy dog\n"),
+        ("w.csv", "quux\nDvořák\nlazy dog\n"),
+    ],
+)
+def test_a_list_or_a_table_gives_its_words(run, name, content):
+    Path(name).write_text(content, encoding="utf-8", newline="")
+    assert read_words(Path(name), "utf-8") == WORDS
+
+
+def test_words_with_brackets_or_numbers_stay_as_they_are(run):
+    words = ["[zorb]", "quux 12", "{quux}"]
+    Path("w.txt").write_text("\n".join(words))
+    assert read_words(Path("w.txt"), "utf-8") == words
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "says"),
+    [
+        ("w.txt", b"zorbamycin 12\nquux 3\n", "words with their counts"),
+        ("w.txt", b"     12 zorbamycin\n      3 quux\n", "words with their counts"),
+        ("w.txt", b"word,count\nzorbamycin,12\nquux,3\n", "words with their counts"),
+        ("w.txt", b'[\n"quux",\n"zorb",\n]', "not valid JSON"),
+        ("w.txt", b"['quux', 'zorb']", "line 1 is not valid JSON"),
+        ("w.json", b'[{"word": "quux"}]', "neither a list of strings"),
+        ("w.json", rb'["\ud83d"]', "lone surrogate"),
+        ("w.json", b"[]", "empty"),
+        ("w.tsv", b"quux\tnoun\nzorb\tverb\n", "2 columns"),
+        ("w.csv", b"My words\nquux;1\nzorb;2\n", "different numbers of cells"),
+        ("w.txt", "café".encode("cp1252"), "it is not UTF-8 text. Save it as that"),
+    ],
+)
+def test_any_other_file_gets_its_cause(run, name, content, says):
+    Path(name).write_bytes(content)
+    code, _, errors = run(f"extend --tokens-file {name} --encoding cp1252 --tokenizer tok --dry-run")
+    assert code == 2 and says in errors
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_the_encoding_of_the_data_is_not_applied_to_the_words(run, encoding):
+    Path("a.txt").write_text("café", encoding="cp1252")
+    Path("w.txt").write_text("Dvořák", encoding=encoding)
+    assert run("extend a.txt --encoding cp1252 --tokens-file w.txt --tokenizer tok --output out")[0] == 0
+    tokens = AutoTokenizer.from_pretrained("out").tokenize("Dvořák é")
+    assert tokens == ["▁Dvořák", "▁", "é"]
