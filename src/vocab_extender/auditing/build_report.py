@@ -16,7 +16,7 @@ from .findings import Explainer
 from .fragmentation import WordCosts, measure
 from .lossy_examples import LossyText, examples_of, inspect, repair_curve
 from .plain_path import PlainPath
-from .sample import FEW_EXAMPLES
+from .sample import MEASURED_EXAMPLES
 from .token_counts import count_tokens
 from .words import joined
 
@@ -31,7 +31,8 @@ class _Part:
     num_tokens: int
     estimated: bool
     costs: WordCosts
-    few: list[str]
+    excerpts: list[str]
+    """The starts of the first sampled strings, for what is too slow to measure on all."""
     text: str
     """All its sampled strings, of which there are `num_texts`."""
     num_texts: int
@@ -104,7 +105,8 @@ class _Reporter:
         lost, view = by_count(counts.lost), self.plain.view
         text = "\n".join(part.text for part in parts)
         erasure = erasure_of(view, text, counts.seen)
-        found = self.explainer.explain(counts, fragmentation, unread, [text for part in parts for text in part.few])
+        excerpts = [excerpt for part in parts for excerpt in part.excerpts]
+        found = self.explainer.explain(counts, fragmentation, unread, excerpts)
         found += tuple(Finding(*item) for item in other_alterations(view, text, sum(part.num_texts for part in parts)))
         sampled = sum(min(totals.sample.size or totals.num_examples, totals.num_examples) for totals in splits_counts)
         return Report(
@@ -129,14 +131,15 @@ class _Reporter:
 
 def _part(totals: Counts, column: str, view: TokenizerView) -> _Part:
     sample, counts = totals.sample, totals.columns[column]
-    texts, few = sample.column(column), cut_short(sample.column(column, FEW_EXAMPLES), WORD_CHARACTERS).to_pylist()
-    kept = few, str(bytes_of(joined(texts, "\n")), "utf-8"), len(texts)
+    texts = sample.column(column)
+    excerpts = cut_short(sample.column(column, MEASURED_EXAMPLES), WORD_CHARACTERS).to_pylist()
+    text, num_texts = str(bytes_of(joined(texts, "\n")), "utf-8"), len(texts)
     if sample.size is None:
         costs = sample.word_costs.get(column, WordCosts())
-        return _Part(counts, costs.tokens, False, costs, *kept)
+        return _Part(counts, costs.tokens, False, costs, excerpts, text, num_texts)
     estimated = lengths_of(texts).sum() != counts.characters
     if not len(texts) and sample.texts:  # A sparse column borrows the others' rate.
         texts = pa.concat_arrays([sample.column(name) for name in sorted(sample.texts)])
     rate = count_tokens(view, texts, exact=not estimated) / max(lengths_of(texts).sum(), 1)
     num_tokens = max(round(float(rate * counts.characters)), counts.unk_tokens)
-    return _Part(counts, num_tokens, bool(estimated), measure(view, few), *kept)
+    return _Part(counts, num_tokens, bool(estimated), measure(view, excerpts), excerpts, text, num_texts)

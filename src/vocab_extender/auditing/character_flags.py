@@ -18,13 +18,14 @@ from ..characters import UNSPACED
 from ..tokenizer.components import Step
 from ..tokenizer.view import TokenizerView
 
-SUSPECT = 1  # It may fail, or make a neighbour fail: its stretch is tokenized.
-BREAK = 2  # Text on its two sides is tokenized independently.
-SOLO = 4  # Always a pre-token of its own, and always lost: only its count is needed.
-LOST = 8  # Always lost, and leaves its neighbours as they are.
-RUN = 16  # The same, in a script without spaces, where the lost word is just the run.
-ROUGH = 32  # Safe, but a stretch that holds it may not be one pre-token, spelt as in the text.
-PARTS = 64  # Rough, and it may even put a space or an added token between its neighbours.
+# A stretch is the text from one boundary to the next: usually a word.
+MAY_FAIL = 1  # It may be lost, or make a neighbour be lost, so its stretch must be tokenized.
+BOUNDARY = 2  # The text on its two sides is tokenized independently.
+LOST_ALONE = 4  # Always lost, and always a pre-token of its own, so only its count is needed.
+LOST_IN_WORD = 8  # Always lost, and leaves its neighbours as they are. The lost word is its stretch.
+LOST_UNSPACED = 16  # Always lost, in a script without spaces. The lost word is the run of such characters.
+ALTERS_WORD = 32  # A stretch that holds it may not be one pre-token, spelt as in the text.
+SPLITS_WORD = 64  # It may even put a space or an added token between its neighbours.
 UNPROBED = 128
 
 _LOCAL = {"BertNormalizer", "Lowercase", "NFD", "NFKD", "StripAccents", "Nmt"}
@@ -55,7 +56,7 @@ def flags_for(view: TokenizerView) -> "CharacterFlags | None":
         if character != " " and not (kept and all(map(view.family.never_loses, view.spell(character)))):
             return None
     characters.probe([ord(" ")])
-    return None if characters.flags[ord(" ")] & SUSPECT else characters
+    return None if characters.flags[ord(" ")] & MAY_FAIL else characters
 
 
 def _erases_marks(step: Step) -> bool:
@@ -128,7 +129,7 @@ class CharacterFlags:
         han = "".join(chr(point) for point in fresh if 0x4E00 <= point <= 0x9FFF)
         # A Chinese corpus has thousands of these, and no stock normalizer changes one. So they go in bulk.
         if self.isolates_han or (self.normalize(han) == han and not self.view.byte_level):
-            known, unknown = (BREAK, BREAK | SOLO) if self.isolates_han else (ROUGH, UNPROBED)
+            known, unknown = (BOUNDARY, BOUNDARY | LOST_ALONE) if self.isolates_han else (ALTERS_WORD, UNPROBED)
             family = self.view.family
             is_bare = self.isolates_han or not (family.prefix or family.suffix)
             found = map(family.original.token_to_id, han) if is_bare else (family.never_loses(c) or None for c in han)
@@ -140,13 +141,13 @@ class CharacterFlags:
         family = self.view.family
         image = self.normalize(character)
         if character == " " and self._cuts:
-            return BREAK
+            return BOUNDARY
         if self._isolates and (flags := self._classify_isolated(character, image)):
             return flags
         if not image:
-            return SUSPECT  # Its neighbours may meet.
+            return MAY_FAIL  # Its neighbours may meet.
         if self._composes and _JOINS.search(character + image[0] + unicodedata.normalize("NFKD", character)[0]):
-            return SUSPECT
+            return MAY_FAIL
         kept = _WHITE_SPACE.sub("", image) if self._drops_space and not image.isalpha() else image
         symbols = self.view.spell(kept)
         self.expansion = max(self.expansion, len(symbols))
@@ -157,16 +158,16 @@ class CharacterFlags:
         if all(map(family.never_loses, symbols)):
             spaced = any(part.isspace() or part == self.view.space_marker for part in character + image)
             if spaced or character in self._sentinels or not self._edited.isdisjoint(character + image):
-                return ROUGH | PARTS
-            return 0 if plain and not unspaced else ROUGH
+                return ALTERS_WORD | SPLITS_WORD
+            return 0 if plain and not unspaced else ALTERS_WORD
         rare = character.isascii() and not character.isprintable()  # Not worth reading the whole vocabulary for.
         if plain and self._cuts and not rare and family.always_loses(character, self.view.added_ids):
             self.hides_added |= character in self._in_added
             if unspaced and unicodedata.category(character) == "Lo":
-                return RUN | ROUGH
+                return LOST_UNSPACED | ALTERS_WORD
             if self._keeps_words and not unspaced:
-                return LOST
-        return SUSPECT
+                return LOST_IN_WORD
+        return MAY_FAIL
 
     def _classify_isolated(self, character: str, image: str) -> int:
         """Flags for a character that BERT's pre-tokenizer parts from both its neighbours, else 0."""
@@ -181,8 +182,8 @@ class CharacterFlags:
                 return 0
             words.pop()
         if all(map(self.view.family.has, words)):
-            return BREAK
-        return BREAK | SOLO if words == [character] else SUSPECT
+            return BOUNDARY
+        return BOUNDARY | LOST_ALONE if words == [character] else MAY_FAIL
 
 
 def _splits_locally(step: Step) -> bool:

@@ -8,12 +8,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..corpus.cells import bytes_of, offsets_of, slices_of
-from .character_flags import BREAK, LOST, PARTS, ROUGH, RUN, SOLO, SUSPECT, CharacterFlags
+from .character_flags import (
+    ALTERS_WORD,
+    BOUNDARY,
+    LOST_ALONE,
+    LOST_IN_WORD,
+    LOST_UNSPACED,
+    MAY_FAIL,
+    SPLITS_WORD,
+    CharacterFlags,
+)
 from .counts import ColumnCounts
 from .plain_path import PlainPath
 from .words import joined
 
-_ASCII_SAFE, _LOOK = 0, 2  # And 1 for a safe byte that parts words.
+_ASCII_SAFE, _NEEDS_A_LOOK = 0, 2  # And 1 for a safe byte that parts words.
 
 
 class CodePoints:
@@ -88,16 +97,20 @@ class FastPath:
         printable = np.array(
             [chr(point).isprintable() and len(characters.normalize(chr(point))) == 1 for point in range(128)]
         )
-        classes = np.where(printable & (flags & ~np.uint8(BREAK | ROUGH | PARTS) == 0), flags & BREAK > 0, _LOOK)
-        self._byte_classes = bytes(classes.tolist() + [_LOOK] * 128)
+        classes = np.where(
+            printable & (flags & ~np.uint8(BOUNDARY | ALTERS_WORD | SPLITS_WORD) == 0),
+            flags & BOUNDARY > 0,
+            _NEEDS_A_LOOK,
+        )
+        self._byte_classes = bytes(classes.tolist() + [_NEEDS_A_LOOK] * 128)
 
     def worth_a_look(self, texts: pa.LargeStringArray) -> np.ndarray:
         """A mask of the strings that hold anything but short words of safe, printable ASCII."""
         starts = offsets_of(texts)[:-1] - offsets_of(texts)[0]
-        if not self.view.family.max_word_length and _LOOK not in self._byte_classes[32:127]:
+        if not self.view.family.max_word_length and _NEEDS_A_LOOK not in self._byte_classes[32:127]:
             return np.maximum.reduceat(np.frombuffer(bytes_of(texts), np.uint8) - np.uint8(32), starts) >= 127 - 32
         classes = bytes_of(texts).to_pybytes().translate(self._byte_classes)
-        mask = np.maximum.reduceat(np.frombuffer(classes, np.uint8), starts) == _LOOK
+        mask = np.maximum.reduceat(np.frombuffer(classes, np.uint8), starts) == _NEEDS_A_LOOK
         if self.view.family.max_word_length:
             run = bytes([_ASCII_SAFE]) * self._longest_safe_word()
             found = []
@@ -112,36 +125,36 @@ class FastPath:
         return mask
 
     def count(self, points: CodePoints, counts: ColumnCounts) -> np.ndarray:
-        """Add the losses but those of `count_solos`, and return a mask of the strings that have any."""
+        """Add the losses but those of `count_lost_alone`, and return a mask of the strings that have any."""
         self.characters.probe_new(points.histogram)
         flags, starts = points.flags(self.characters.flags), points.starts
         summary = np.bitwise_or.reduceat(flags, starts)
-        lossy = summary & SOLO > 0
-        closer = summary & (SUSPECT | LOST | RUN) > 0
+        lossy = summary & LOST_ALONE > 0
+        unsure = summary & (MAY_FAIL | LOST_IN_WORD | LOST_UNSPACED) > 0
         if self.view.family.max_word_length:
-            # A word over the limit covers some block of half its length that holds no break.
+            # A word over the limit covers some block of half its length that holds no boundary.
             block = max(self._longest_safe_word() // 2, 1)
             block -= block % 8 if block > 8 else 0  # Eight flags are then read at once.
             kind = np.uint8 if block % 8 else np.uint64
-            blocks = (flags[: len(flags) // block * block] & BREAK).reshape(-1, block).view(kind)
+            blocks = (flags[: len(flags) // block * block] & BOUNDARY).reshape(-1, block).view(kind)
             unbroken = np.flatnonzero(reduce(np.bitwise_or, blocks.T) == 0)
-            closer[np.searchsorted(starts, unbroken * block, "right") - 1] = True
-        if closer.mean() > 0.9:
+            unsure[np.searchsorted(starts, unbroken * block, "right") - 1] = True
+        if unsure.mean() > 0.9:
             lossy |= self._count_stretches(points, flags, counts)
-        elif closer.any():
-            some = CodePoints(points.texts.filter(pa.array(closer)), points.lengths[closer])
-            lossy[closer] |= self._count_stretches(some, some.flags(self.characters.flags), counts)
+        elif unsure.any():
+            subset = CodePoints(points.texts.filter(pa.array(unsure)), points.lengths[unsure])
+            lossy[unsure] |= self._count_stretches(subset, subset.flags(self.characters.flags), counts)
         return lossy
 
-    def count_solos(self, seen: CharacterCounts, counts: ColumnCounts) -> None:
+    def count_lost_alone(self, seen: CharacterCounts, counts: ColumnCounts) -> None:
         """Add the losses of the characters that are always a lost word of their own."""
-        if solos := seen.to_dict(self.characters.flags[seen.points] & SOLO > 0):
-            counts.lost.update(solos)
-            counts.unk_tokens += sum(solos.values())
-            counts.causes["unknown"] += sum(solos.values())
+        if lost_alone := seen.to_dict(self.characters.flags[seen.points] & LOST_ALONE > 0):
+            counts.lost.update(lost_alone)
+            counts.unk_tokens += sum(lost_alone.values())
+            counts.causes["unknown"] += sum(lost_alone.values())
             lead = " " if self.view.family.prefix else ""
-            words = joined(lead, pa.array(list(solos), pa.large_string()))
-            counts.words.add(words, np.fromiter(solos.values(), np.int64))
+            words = joined(lead, pa.array(list(lost_alone), pa.large_string()))
+            counts.words.add(words, np.fromiter(lost_alone.values(), np.int64))
 
     def _longest_safe_word(self) -> int:
         return max((self.view.family.max_word_length - 1) // self.characters.expansion, 1)  # One may be a marker.
@@ -150,27 +163,29 @@ class FastPath:
         cell_starts = points.starts
         if self.characters.hides_added:  # Such as the `<` of `</s>`, which is lost anywhere else.
             for match in self.characters.added_pattern.finditer(points.text):
-                flags[match.start() : match.end()] |= SUSPECT
-        opens = flags & BREAK > 0
+                flags[match.start() : match.end()] |= MAY_FAIL
+        opens = flags & BOUNDARY > 0
         opens[cell_starts] = True
         starts = np.flatnonzero(opens)
         ends = np.append(starts[1:], len(flags))
         summary = _summed_up(flags, starts)
 
-        only_runs = summary & (RUN | PARTS) == RUN  # Beside a script without spaces, any lost word is just the run.
-        suspect = (summary & SUSPECT > 0) | ((summary & (LOST | ROUGH) == LOST | ROUGH) & ~only_runs)
+        # Beside a script without spaces, any lost word is just the run.
+        only_runs = summary & (LOST_UNSPACED | SPLITS_WORD) == LOST_UNSPACED
+        lost_in_altered_word = summary & (LOST_IN_WORD | ALTERS_WORD) == LOST_IN_WORD | ALTERS_WORD
+        may_fail = (summary & MAY_FAIL > 0) | (lost_in_altered_word & ~only_runs)
         if self.view.family.max_word_length:
-            suspect |= ends - starts >= self._longest_safe_word()
-        lossy = ~suspect & (summary & (LOST | RUN) > 0)
+            may_fail |= ends - starts >= self._longest_safe_word()
+        lossy = ~may_fail & (summary & (LOST_IN_WORD | LOST_UNSPACED) > 0)
         if lossy.any():
             self._count_certain(points, flags, starts, ends, lossy, summary, counts)
 
-        # A space stays with its stretch, since a mark after it is normalized with it. Other breaks are counted.
-        first = starts[suspect]
-        first = first + ((flags[first] & BREAK > 0) & (points.points[first] != ord(" ")))
-        stretches = [points.text[a:b] for a, b in zip(first.tolist(), ends[suspect].tolist(), strict=True)]
+        # A space stays with its stretch, since a mark after it is normalized with it. Other boundaries are counted.
+        first = starts[may_fail]
+        first = first + ((flags[first] & BOUNDARY > 0) & (points.points[first] != ord(" ")))
+        stretches = [points.text[a:b] for a, b in zip(first.tolist(), ends[may_fail].tolist(), strict=True)]
         found = self.plain.count(Counter(stretches), counts)
-        lossy[suspect] = [stretch in found for stretch in stretches]
+        lossy[may_fail] = [stretch in found for stretch in stretches]
         return np.logical_or.reduceat(lossy, np.searchsorted(starts, cell_starts))
 
     def _count_certain(
@@ -185,7 +200,7 @@ class FastPath:
     ) -> None:
         """Count the stretches whose only trouble is characters that are always lost. Nothing is tokenized."""
         family = self.view.family
-        positions = np.flatnonzero(flags & (LOST | RUN) > 0)
+        positions = np.flatnonzero(flags & (LOST_IN_WORD | LOST_UNSPACED) > 0)
         owners = np.searchsorted(starts, positions, "right") - 1
         positions, owners = positions[certain[owners]], owners[certain[owners]]
         new_run = np.r_[True, (np.diff(positions) != 1) | (np.diff(owners) != 0)]
@@ -194,19 +209,19 @@ class FastPath:
         if family.unk_token is not None:
             counts.unk_tokens += int(new_run.sum()) if family.fuses_unk else len(positions)
 
-        unspaced = summary[owners] & RUN > 0
+        unspaced = summary[owners] & LOST_UNSPACED > 0
         run_starts, run_ends = (positions[new_run & unspaced], positions[np.r_[new_run[1:], True] & unspaced] + 1)
         counts.words.add(points.slices(run_starts, run_ends))
-        whole = np.flatnonzero(certain & (summary & (LOST | RUN) == LOST))
-        words = points.slices(starts[whole] + (flags[starts[whole]] & BREAK > 0), ends[whole])
+        whole = np.flatnonzero(certain & (summary & (LOST_IN_WORD | LOST_UNSPACED) == LOST_IN_WORD))
+        words = points.slices(starts[whole] + (flags[starts[whole]] & BOUNDARY > 0), ends[whole])
         counts.words.add(joined(" ", words) if self.view.space_marker else words)
 
 
 def _summed_up(flags: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """The flags of each stretch, but for `BREAK`. Where the stretches are words, most have none."""
+    """The flags of each stretch, but for `BOUNDARY`. Where the stretches are words, most have none."""
     if 20 * len(starts) < len(flags):
         return np.bitwise_or.reduceat(flags, starts)
-    places, summary = np.flatnonzero(flags & ~np.uint8(BREAK) > 0), np.zeros(len(starts), np.uint8)
+    places, summary = np.flatnonzero(flags & ~np.uint8(BOUNDARY) > 0), np.zeros(len(starts), np.uint8)
     owners = np.searchsorted(starts, places, "right") - 1
     firsts = np.flatnonzero(np.diff(owners, prepend=-1))
     summary[owners[firsts]] = np.bitwise_or.reduceat(flags[places], firsts) if len(places) else 0

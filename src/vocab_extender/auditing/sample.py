@@ -9,7 +9,7 @@ import pyarrow as pa
 from .fragmentation import WordCosts
 
 NO_LIMIT = np.iinfo(np.int64).max
-LOSSY_EXAMPLES = FEW_EXAMPLES = 300
+LOSSY_EXAMPLES = MEASURED_EXAMPLES = 300
 KEPT_EXAMPLES = 10_000
 
 

@@ -92,7 +92,7 @@ class Scanner:
             counts.seen = Counter(seen.to_dict())
             if self.fast:
                 with self._finding_words(counts):
-                    self.fast.count_solos(seen, counts)
+                    self.fast.count_lost_alone(seen, counts)
         self._start()
         return totals
 
