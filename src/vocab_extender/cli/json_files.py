@@ -112,7 +112,8 @@ def _within(document: Any, reading: Reading) -> list[object]:
         return [dict(zip(map(str, document["columns"]), cells, strict=True)) for cells in document["data"]]
     if {"name", "data"} <= document.keys() <= {"name", "data", "index"} and isinstance(document["data"], list):
         return document["data"]  # The same for a Series.
-    values, lists = list(document.values()), {k: v for k, v in document.items() if isinstance(v, list) and v}
+    values = list(document.values())
+    lists = {key: value for key, value in document.items() if isinstance(value, list) and value}
     tables = {key: items for key, items in lists.items() if all(isinstance(item, dict) for item in items)}
     if len(lists) == len(values) > len(tables) and len(set(map(len, values))) == 1:  # A list for each column.
         return [dict(zip(document, cells, strict=True)) for cells in zip(*values, strict=True)]

@@ -29,6 +29,8 @@ class Reading:
         return any(name.strip().lower() in wanted for name in names)
 
     def choose_split(self, parts: Mapping[str, Part], kind: str) -> Part:
-        if len(parts) == 1 or self.split in parts:
-            return parts.get(self.split or "", next(iter(parts.values())))
+        if self.split is not None and self.split in parts:
+            return parts[self.split]
+        if len(parts) == 1:
+            return next(iter(parts.values()))
         raise VocabExtenderError(f"it has the {kind}s {list(parts)}. Choose one with --split.")

@@ -1,5 +1,6 @@
 """Cutting examples into batches of about the same number of bytes."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -36,12 +37,14 @@ def table_batches(table: pa.Table, numbers: np.ndarray, rows: np.ndarray | None 
         return
     size = table.nbytes
     if size > 1.5 * BATCH_BYTES and len(table) > 1:
-        step = -(-len(table) // (size // BATCH_BYTES + 1))
+        step = math.ceil(len(table) / (size // BATCH_BYTES + 1))
         for offset in range(0, len(table), step):
-            part = slice(*((offset, offset + step) if rows is None else np.searchsorted(rows, [offset, offset + step])))
-            yield from table_batches(
-                table.slice(offset, step), numbers[part], None if rows is None else rows[part] - offset
-            )
+            part = table.slice(offset, step)
+            if rows is None:
+                yield from table_batches(part, numbers[offset : offset + step])
+            else:
+                first, last = np.searchsorted(rows, [offset, offset + step])
+                yield from table_batches(part, numbers[first:last], rows[first:last] - offset)
     elif rows is not None and not np.array_equal(rows, np.arange(len(table))):
         step = max(len(table), len(table) * BATCH_BYTES // (size + 1))  # A row can be there many times.
         for offset in range(0, len(rows), step):

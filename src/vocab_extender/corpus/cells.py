@@ -57,11 +57,9 @@ def bytes_of(texts: pa.LargeStringArray) -> pa.Buffer:
 
 
 def cut_short(texts: pa.LargeStringArray, characters: int) -> pa.LargeStringArray:
-    return (
-        texts
-        if np.diff(offsets_of(texts)).max(initial=0) <= characters
-        else pc.utf8_slice_codeunits(texts, 0, characters)
-    )
+    if np.diff(offsets_of(texts)).max(initial=0) <= characters:
+        return texts
+    return pc.utf8_slice_codeunits(texts, 0, characters)
 
 
 def slices_of(data: pa.Buffer, starts: np.ndarray, ends: np.ndarray) -> pa.LargeStringArray:

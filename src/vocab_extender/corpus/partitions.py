@@ -81,7 +81,10 @@ def _compute(tasks: list[Any], parts: list[Any], first: int = 0) -> Sequence[Any
     except Exception as error:  # Dask does not say where it failed, so the partitions are read again by halves.
         while len(parts) > 1:
             half = len(parts) // 2
-            first, parts = (first + half, parts[half:]) if _failure(parts[:half]) is None else (first, parts[:half])
+            if _failure(parts[:half]) is None:
+                first, parts = first + half, parts[half:]
+            else:
+                parts = parts[:half]
         if (cause := _failure(parts)) is None:
             raise
         raise VocabExtenderError(
