@@ -31,6 +31,11 @@ def test_a_list_or_a_table_gives_its_words(run, name, content):
     assert read_words(Path(name), "utf-8") == WORDS
 
 
+def test_a_json_list_of_symbols_is_known_without_its_suffix(run):
+    Path("w.txt").write_text(json.dumps(["🦊", "<b>"]))
+    assert read_words(Path("w.txt"), "utf-8") == ["🦊", "<b>"]
+
+
 def test_words_with_brackets_or_numbers_stay_as_they_are(run):
     words = ["[zorb]", "quux 12", "{quux}"]
     Path("w.txt").write_text("\n".join(words))

@@ -60,9 +60,9 @@ def _as_shown(cell: object) -> str:
 
 
 def _lines(path: Path, dialect: dict[str, Any], skip: int, *, quoted: bool) -> Iterator[Line]:
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    dialect = dialect | {"quoting": csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE}
     with path.open(encoding="utf-8", newline="") as file:
-        reader = csv.reader(islice(file, skip, None), strict=True, **dialect | {"quoting": quoting})
+        reader = csv.reader(islice(file, skip, None), strict=True, **dialect)
         try:
             for cells in reader:
                 yield Line(skip + reader.line_num, cells)

@@ -7,7 +7,7 @@ from ..errors import VocabExtenderError, warn
 from .headers import is_figure
 from .json_files import check_escapes, parse_json
 
-_STARTS_AS_JSON = re.compile(r"""\s*(\[\s*[\[{]?|\{)\s*["']\w""")
+_STARTS_AS_JSON = re.compile(r"""\s*(\[\s*[\[{]?|\{)\s*(".+"|'.+')""")
 _WITH_COUNT = re.compile(r".*\S\s*[ ,;|]\d+|\d+[ ,;|].+")
 _HEADERS = {"word", "words", "token", "tokens", "term", "terms", "text", "0"}
 _PLAIN_LIST = "Put one word on each line of a .txt file, or in a JSON list of strings."
