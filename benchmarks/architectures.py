@@ -4,23 +4,31 @@
     python benchmarks/architectures.py XLMWithLMHeadModel    # some
 
 A class counts as built if its tiny copy runs on ids alone, saves and loads. It then grows, or is refused with nothing
-changed. Anything else is a fault, and makes the exit code 1.
+changed. One that grows also goes through the command, which must lose no tensor and add none. Anything else is a fault,
+and makes the exit code 1.
 """
 
 import argparse
+import contextlib
+import copy
 import inspect
+import io
+import json
 import re
 import string
 import tempfile
 import warnings
 from collections import defaultdict
+from pathlib import Path
 
 import torch
 import transformers
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers.models.auto import modeling_auto
 
 from vocab_extender import VocabExtenderError, extend
+from vocab_extender.cli.app import app
 
 SIZE = 211  # A prime, so that no other size is the same by chance.
 TASKS = "CAUSAL_LM MASKED_LM SEQ_TO_SEQ_CAUSAL_LM IMAGE_TEXT_TO_TEXT SEQUENCE_CLASSIFICATION TEXT_ENCODING"
@@ -164,6 +172,53 @@ def check(model):
     return None
 
 
+def stored(folder):
+    return {key: value for file in Path(folder).glob("*.safetensors") for key, value in load_file(file).items()}
+
+
+def assert_whole(before, after, size=SIZE):
+    """The same tensors with the same bits, apart from the entries of ids from `size` on."""
+    assert before.keys() == after.keys(), f"lost or added: {sorted(before.keys() ^ after.keys())}"
+    for key, old in before.items():
+        kept = tuple(slice(was if was == now else size) for was, now in zip(old.shape, after[key].shape, strict=True))
+        torch.testing.assert_close(after[key][kept], old[kept], rtol=0, atol=0, equal_nan=True, msg=f"{key} changed")
+
+
+def relative(model):
+    """Another class for this config that reads text: the base of a model with a head, or else one with a head."""
+    if model.base_model is not model:
+        others = [type(model.base_model)]
+    else:
+        tasks = (getattr(transformers, f"MODEL_FOR_{task}_MAPPING") for task in TASKS.split())
+        others = [task[type(model.config)] for task in tasks if type(model.config) in task]
+    for other in others:
+        with contextlib.suppress(Exception), torch.device("meta"):
+            fits = other.config_class is type(model.config) and hasattr(transformers, other.__name__)
+            if other is not type(model) and fits and other(model.config).get_input_embeddings() is not None:
+                return other
+    return None
+
+
+def check_command(model):
+    """Take the model through `vocab-extender extend`, under its own class's name and under a relative's."""
+    for kind in filter(None, [type(model), relative(model)]):
+        with tempfile.TemporaryDirectory() as folder:
+            source, words, output = (f"{folder}/{name}" for name in ("source", "tokenizer", "output"))
+            model.save_pretrained(source)
+            make_tokenizer().save_pretrained(words)
+            config = Path(source, "config.json")
+            config.write_text(json.dumps(json.loads(config.read_bytes()) | {"architectures": [kind.__name__]}))
+            command = ["extend", "--token", "ž", "--model", source, "--tokenizer", words, "--output", output]
+            with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+                app(command, standalone_mode=False)
+            assert_whole(stored(source), stored(output))
+            loaded = type(model).from_pretrained(output).eval()  # It raises if a tensor has not grown with the config.
+            before, after = run(model, OLD_IDS), run(loaded, OLD_IDS)
+            same = [name for name in before if before[name].shape == after[name].shape]
+            torch.testing.assert_close([after[n] for n in same], [before[n] for n in same], atol=1e-4, rtol=1e-4)
+            run(loaded, [5, SIZE, *OLD_IDS[2:]])
+
+
 def all_classes():
     """Those of the text tasks, and the base model of every other architecture that takes ids."""
     tasks = [getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES") for task in TASKS.split()]
@@ -187,7 +242,7 @@ def main():
             if "input_ids" not in inspect.signature(kind.forward).parameters:
                 continue
             model = tiny(kind)
-            reason = check(model)
+            reason = check(copy.deepcopy(model)) or check_command(model)
             outcome = "refused" if reason else "grown"
         except Exception as error:
             outcome, reason = "not built" if model is None else "FAULT", repr(error)[:200]

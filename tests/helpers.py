@@ -187,3 +187,8 @@ def launch(*arguments, ranks=2, config=()):
         "CUDA_VISIBLE_DEVICES": "",
     }
     return python("-m", "accelerate.commands.launch", *(config or ["--multi_gpu"]), *where, *arguments, env=environment)
+
+
+def in_examples(text, count=10):
+    """`count` distinct examples that hold the text. What tells them apart is in every tiny vocabulary."""
+    return [" ".join([text, *("abcdefghij"[int(digit)] for digit in str(index))]) for index in range(count)]

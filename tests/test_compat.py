@@ -51,11 +51,6 @@ def test_other_streams_keep_their_reader(tmp_path):
         assert _compat.with_line_reader(stream, lines_of) is stream
 
 
-def test_shards_end_where_map_ends_them():
-    ranks = DATA.map(lambda example, rank: {"rank": rank}, with_rank=True, num_proc=3)[:]["rank"]
-    assert _compat.shard_ends(7, 3) == {index for index in range(1, 8) if ranks[index - 1] not in ranks[index:]}
-
-
 def test_a_wrapper_gives_its_own_backend():
     wrapper = SentencePieceBPETokenizer()
     _compat.backend_of(wrapper).add_tokens(["zorb"])
@@ -124,7 +119,7 @@ def test_rows_that_are_made_trainable_later_are_as_peft_makes_them():
     assert _compat.add_trainable_rows(ours.lm_head, "default", [4]) == _compat.trainable_rows(theirs.lm_head, "default")
     rows = [{n: p.tolist() for n, p in m.named_parameters() if _compat.TRAINED_ROWS in n} for m in (ours, theirs)]
     assert rows[0] == rows[1] != {}
-    _compat.complete_row_wrapper()
+    _compat.complete_row_wrapper(ours.lm_head, Undo())
     ours.lm_head.token_adapter.trainable_tokens_delta["default"].data += 1
     with ours.disable_adapter():
         assert torch.equal(ours.lm_head.weight, theirs.lm_head.weight)

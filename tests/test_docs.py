@@ -25,7 +25,7 @@ from vocab_extender.cli.app import app, main
 
 ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "src/vocab_extender"
-PAGES = [ROOT / "README.md", ROOT / "recipes/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "recipes/README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, language):
@@ -113,7 +113,7 @@ def test_other_commands_exist_and_take_their_arguments(page, monkeypatch):
         if program == "make":
             subprocess.run([program, "--dry-run", *arguments], check=True, capture_output=True)
         elif program.startswith("llama-"):
-            assert shutil.which(program) is None or not subprocess.run([program, *arguments, "--help"]).returncode
+            continue  # The next test has these.
         elif words[:2] == ["vocab-extender", "export"]:
             get_command(app).commands["export"].make_context("export", arguments[1:])
         elif words[:2] == ["python", "-c"]:
@@ -126,6 +126,12 @@ def test_other_commands_exist_and_take_their_arguments(page, monkeypatch):
             assert_script_takes(launch.training_script, launch.training_script_args, monkeypatch)
         elif program != "vocab-extender":
             assert os.access(program, os.X_OK) and all(Path(path).is_file() for path in arguments[:2])
+
+
+@pytest.mark.skipif(not shutil.which("llama-tokenize"), reason="llama.cpp is not on the path")
+def test_llama_cpps_programs_take_their_arguments():
+    found = [words for page in PAGES for words in commands(page) if words[0].startswith("llama-")]
+    assert found and all(subprocess.run([*words, "--help"], capture_output=True).returncode == 0 for words in found)
 
 
 @each_page()
@@ -153,7 +159,7 @@ def test_troubleshooting_has_every_message_and_no_other():
         for path, tree in trees.items()
         for node in ast.walk(tree)
         if isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("VocabExtenderError", "warn")
-        if path.name != "config.py" and path.parent.name != "cli"
+        if path.name != "options.py" and path.parent.name != "cli"
     ]
     assert [message for message in messages if message and not any(text in message for text in quoted)] == []
 
@@ -169,4 +175,4 @@ def test_imports_go_one_way_as_the_layout_says():
         for name in re.findall(rf"from \.{{{len(parts)}}}(\w+)", path.read_text("utf-8"))
         if level[name] > level[parts[0]]
     ]
-    assert upward == [("plan.py", "job")]
+    assert upward == []

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from datasets import Dataset
-from helpers import LOSSY, ids, make_model, make_tokenizer, make_trainer, snapshot
+from helpers import LOSSY, ids, in_examples, make_model, make_tokenizer, make_trainer, snapshot
 from peft import LoraConfig, get_peft_model
 
 from vocab_extender import VocabExtender, VocabExtenderError, VocabExtenderWarning, audit, extend, propose
@@ -150,11 +150,11 @@ def test_the_curve_gives_what_each_smaller_budget_saves(tmp_path):
 
 def test_words_are_those_between_spaces_and_the_finding_gives_a_gain_that_is_reached():
     tokenizer = make_tokenizer("fallback")
-    report = audit(["किताब पढ़ो"] * 9, tokenizer)
-    assert report.fragmentation.tokens_per_word == len(ids(tokenizer, "किताब पढ़ो")) / 2
-    promised = int(report.findings[0].message.split("save about ")[1].split("%")[0])
+    texts = in_examples("किताब पढ़ो")
+    assert audit(["किताब पढ़ो"], tokenizer).fragmentation.tokens_per_word == len(ids(tokenizer, "किताब पढ़ो")) / 2
+    promised = int(audit(texts, tokenizer).findings[0].message.split("save about ")[1].split("%")[0])
     with pytest.warns(VocabExtenderWarning, match="yields only"):
-        assert 50 < promised <= 100 * extend(["किताब पढ़ो"] * 9, tokenizer, compress=2000).compression_curve[-1][1]
+        assert 50 < promised <= 100 * extend(texts, tokenizer, compress=2000).compression_curve[-1][1]
 
 
 @pytest.mark.parametrize("init", ["mean", "fitted"])

@@ -4,6 +4,7 @@ import signal
 import sys
 import warnings
 from pathlib import Path
+from traceback import walk_stack
 from types import SimpleNamespace
 
 import pytest
@@ -13,24 +14,20 @@ from helpers import CLEAN, LOSSY, make_model, make_tokenizer, make_trainer, snap
 from peft import LoraConfig, get_peft_model
 
 from vocab_extender import VocabExtender, VocabExtenderError, VocabExtenderWarning, extend, extend_and_tokenize, propose
-from vocab_extender.cli import models
-from vocab_extender.cli.app import main
+from vocab_extender.apply import Staged
 from vocab_extender.embeddings import edit
-from vocab_extender.integrations.tokenizing_job import TokenizingJob
-from vocab_extender.integrations.trainer_job import TrainerJob
-from vocab_extender.job import Job
 from vocab_extender.undo import Undo
 
-STEPS = ["validate", "audit", "plan", "prepare", "commit", "publish"]
-JOBS = {"extend": Job, "apply": Job, "extend_and_tokenize": TokenizingJob, "callback": TrainerJob, "command": Job}
+ENTRIES = ["extend", "apply", "extend_and_tokenize", "callback"]
+STEPS = ["check_can_extend", "scan", "plan_rows", "start_rows", "stage"]
 TOKENS = ["zorb", "lazy dog"]
 
 
 class Scene:
     """All that a user holds, and each way in."""
 
-    def __init__(self, folder, monkeypatch, lora=False):
-        self.folder, self.monkeypatch, self.tokenizer = folder, monkeypatch, make_tokenizer("bpe")
+    def __init__(self, folder, lora=False):
+        self.tokenizer = make_tokenizer("bpe")
         self.model = make_model(self.tokenizer)
         if lora:
             self.model = get_peft_model(self.model, LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"]))
@@ -39,7 +36,7 @@ class Scene:
         self.optimizer = torch.optim.AdamW([p for p in self.model.parameters() if p.requires_grad])
         self.model(torch.tensor([[3, 4]]), labels=torch.tensor([[3, 4]])).loss.backward()
         self.optimizer.step()
-        train = self.raw.map(lambda example: self.tokenizer(example["text"]))
+        train = Dataset.from_dict({"text": LOSSY + CLEAN, **self.tokenizer(LOSSY + CLEAN)})
         more = {"eval_dataset": {"dev": train}, "optimizers": (self.optimizer, None)}
         self.trainer = make_trainer(folder / "run", self.tokenizer, self.model, train, None, **more)
 
@@ -65,40 +62,60 @@ class Scene:
     def callback(self):
         VocabExtender(tokens=TOKENS).attach(self.trainer)
 
-    def command(self):
-        self.raw.to_json(self.folder / "data.jsonl")
-        self.monkeypatch.setattr(models, "load_tokenizer", lambda name: self.tokenizer)
-        self.monkeypatch.setattr(models, "load_model", lambda name: self.model)
-        self.monkeypatch.setattr(warnings, "showwarning", warnings.showwarning)
-        self.monkeypatch.chdir(self.folder)
-        self.monkeypatch.setattr(sys, "argv", ["", "extend", "data.jsonl", "--model", "m", "--output", "out"])
-        main()
+
+def fail_after(patch, owners, name, check):
+    for owner in owners:
+        real = vars(owner)[name]
+
+        def failing(*arguments, real=real):
+            real(*arguments)
+            check()
+            raise ZeroDivisionError
+
+        patch.setattr(owner, name, failing)
 
 
 @pytest.mark.parametrize("lora", [False, pytest.param(True, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("step", STEPS)
-@pytest.mark.parametrize("entry", JOBS)
-def test_a_failure_at_the_end_of_any_step_changes_nothing(entry, step, lora, tmp_path, monkeypatch):
-    scene, real = Scene(tmp_path, monkeypatch, lora), getattr(JOBS[entry], step)
-    before = scene.state()
-
-    def failing(*arguments):
-        real(*arguments)
-        assert (scene.state() != before) == (step in ("commit", "publish")), "only commit may change anything"
-        raise ZeroDivisionError
-
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(JOBS[entry], step, failing)
-        getattr(scene, entry)()
-    assert scene.state() == before and not (tmp_path / "out").exists()
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_a_failure_at_the_end_of_any_step_changes_nothing(entry, lora, tmp_path, monkeypatch):
+    scene, changed = Scene(tmp_path, lora), []
+    before, ours = scene.state(), [m for name, m in sys.modules.items() if name.startswith("vocab_extender.")]
+    for step in [*STEPS, "commit"]:
+        owners = [Staged] if step == "commit" else [module for module in ours if callable(vars(module).get(step))]
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            fail_after(patch, owners, step, lambda: changed.append(scene.state()[:2] != before[:2]))
+            getattr(scene, entry)()
+        assert scene.state() == before
+    assert changed == [False] * len(STEPS) + [True]
     scene.callback()
     assert scene.trainer.train_dataset["input_ids"] == scene.tokenizer(LOSSY + CLEAN).input_ids
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_the_tokenizer_and_the_model_change_once_and_only_in_the_commit(entry, tmp_path):
+    scene = Scene(tmp_path)
+    backend, matrix = scene.tokenizer.backend_tokenizer, scene.model.get_input_embeddings().weight
+    sizes, changed_in = [(backend.get_vocab_size(), len(matrix))], set()
+
+    def watch(frame, event, _):
+        is_ours = event == "return" and frame.f_globals.get("__name__", "").startswith("vocab_extender")
+        if is_ours and (now := (backend.get_vocab_size(), len(matrix))) != sizes[-1]:
+            sizes.append(now)
+            changed_in.add(Staged.commit.__code__ in [caller.f_code for caller, _ in walk_stack(frame)])
+
+    sys.setprofile(watch)
+    try:
+        getattr(scene, entry)()
+    finally:
+        sys.setprofile(None)
+    tokens = [size for size, _ in sizes]
+    assert changed_in == {True} and tokens == sorted(tokens) and sizes[-1] == (len(scene.tokenizer),) * 2
 
 
 @pytest.mark.parametrize("place", ["starting_rows", "replace_data"])
 @pytest.mark.parametrize("entry", ["extend", "extend_and_tokenize", "callback"])
 def test_ctrl_c_between_two_matrices_changes_nothing(entry, place, tmp_path, monkeypatch):
-    scene, real, calls = Scene(tmp_path, monkeypatch), getattr(edit, place), []
+    scene, real, calls = Scene(tmp_path), getattr(edit, place), []
     before = scene.state()
 
     def interrupted(*arguments):
@@ -113,10 +130,10 @@ def test_ctrl_c_between_two_matrices_changes_nothing(entry, place, tmp_path, mon
     assert scene.state() == before and scene.trainer.train().global_step == 3
 
 
-@pytest.mark.parametrize("entry", ["extend", "apply", "extend_and_tokenize", "callback"])
+@pytest.mark.parametrize("entry", ENTRIES)
 @pytest.mark.filterwarnings("error::vocab_extender.VocabExtenderWarning")
-def test_a_warning_that_is_turned_into_an_error_changes_nothing(entry, tmp_path, monkeypatch):
-    scene = Scene(tmp_path, monkeypatch)
+def test_a_warning_that_is_turned_into_an_error_changes_nothing(entry, tmp_path):
+    scene = Scene(tmp_path)
     scene.model.get_input_embeddings().requires_grad_(False)
     before = scene.state()
     with pytest.raises(VocabExtenderWarning, match="frozen"):
@@ -124,8 +141,8 @@ def test_a_warning_that_is_turned_into_an_error_changes_nothing(entry, tmp_path,
     assert scene.state() == before
 
 
-def test_an_unwritable_report_is_a_warning_and_the_job_is_whole(tmp_path, monkeypatch):
-    scene = Scene(tmp_path, monkeypatch)
+def test_an_unwritable_report_is_a_warning_and_the_extension_is_whole(tmp_path):
+    scene = Scene(tmp_path)
     (tmp_path / "run/vocab_report.json").mkdir(parents=True)
     before = scene.state()
     with warnings.catch_warnings(action="error", category=VocabExtenderWarning), pytest.raises(VocabExtenderWarning):

@@ -15,6 +15,7 @@ from helpers import (
     T5,
     VARIANTS,
     ids,
+    in_examples,
     load,
     make_model,
     make_tokenizer,
@@ -159,7 +160,7 @@ def test_a_file_that_an_editor_only_laid_out_anew_still_loads(tmp_path):
 
 def test_a_printed_plan_shows_readable_tokens_with_counts_and_gains():
     old = make_tokenizer("wordpiece")
-    plan = propose(["the žluť zorb"] * 12, old, tokens="zorb")
+    plan = propose(in_examples("the žluť zorb", 12), old, tokens="zorb")
     lines = [line.split() for line in str(plan).splitlines()]
     assert ["ž", "12", "no", "longer", "lost", "##ž"] in lines
     assert ["žluť", "12", "lost", "word", "->", "1", "token", "žluť"] in lines
@@ -170,7 +171,7 @@ def test_a_printed_plan_shows_readable_tokens_with_counts_and_gains():
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.filterwarnings("ignore:compress=")
 def test_no_new_token_holds_excluded_text(variant):
-    tokenizer, texts = make_tokenizer(variant), ["a🦊 🦊🦊 žluť ñandu abcabc"] * 12
+    tokenizer, texts = make_tokenizer(variant), in_examples("a🦊 🦊🦊 žluť ñandu abcabc", 12)
     plan = propose(texts, tokenizer, exclude=["🦊", "žluť", "bca"], tokens=["x🦊", "zorb"], compress=60)
     plan.apply(tokenizer)
     surfaces = {token.surface or "" for token in plan.new_tokens}
@@ -181,7 +182,7 @@ def test_no_new_token_holds_excluded_text(variant):
 
 @pytest.mark.downloads
 def test_excluded_text_is_matched_as_the_normalizer_leaves_it():
-    plan = propose(["Nice🦊 day"] * 10, load(BERT), exclude="NICE🦊")
+    plan = propose(in_examples("Nice🦊 day"), load(BERT), exclude="NICE🦊")
     assert {token.surface for token in plan.new_tokens} == {"🦊"}
     assert propose(None, load(BERT), tokens=["rustacean", "zorbcat"], exclude=["ř", "zorb cat"]).new_tokens[1]
 

@@ -1,17 +1,22 @@
-"""Files that earlier releases saved keep opening. released/format-1 was written by commit 4eec415."""
+"""Files that earlier releases saved keep opening. Commit 4eec415 wrote format-1, and ac6df14 wrote plan-1."""
 
 import json
 from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from datasets import Dataset
 from helpers import CLEAN, LOSSY, make_model, make_tokenizer, make_trainer, round_trip, snapshot
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file
+from tokenizers import normalizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from vocab_extender import VocabExtender, VocabExtenderError, extend
+from vocab_extender import Plan, VocabExtender, VocabExtenderError, extend
 
 FILES = Path(__file__).parent / "released/format-1"
+PLANS = FILES.with_name("plan-1")
 
 
 def test_a_tokenizers_record_still_gives_a_model_its_rows_and_stops_a_second_run(family):
@@ -49,15 +54,84 @@ def test_a_checkpoint_still_resumes_with_its_own_tokens_only(tmp_path):
         build(tmp_path, ["ø"])[0].train(str(FILES / "checkpoint-2"))
 
 
-def test_a_report_keeps_every_key_and_value(tmp_path):
-    def within(old, new):
-        if isinstance(old, dict):
-            return all(within(value, new[key]) for key, value in old.items() if key not in corrected)
-        if isinstance(old, list):
-            return len(old) == len(new) and all(map(within, old, new))
-        return old == new
+def within(old, new, but=()):
+    if isinstance(old, dict):
+        return all(within(value, new[key], but) for key, value in old.items() if key not in but)
+    if isinstance(old, list):
+        return len(old) == len(new) and all(within(*pair, but) for pair in zip(old, new, strict=True))
+    return old == new
 
+
+def test_a_report_keeps_every_key_and_value(tmp_path):
     corrected = {"tokens_per_word", "findings"}  # They once counted pre-tokens as words.
     saved = json.loads((FILES / "vocab_report.json").read_bytes())
     del saved["fingerprint"]  # A cache key, which follows the version of `tokenizers`.
-    assert within(saved, build(tmp_path, LOSSY + CLEAN)[1].extension.to_dict())
+    assert within(saved, build(tmp_path, LOSSY + CLEAN)[1].extension.to_dict(), but=corrected)
+
+
+TEXTS = (LOSSY + CLEAN) * 6
+PLANNED_IDS = {  # As that commit gave them.
+    "wordpiece": "81 98 82 26 48 61 9 104 0 17 61 9 102 40 77 95 76 78 98 22 93 103 98 99 101 100",
+    "unigram": "43 55 44 3 27 10 23 3 10 61 3 0 3 18 23 3 10 60 3 41 39 53 38 40 55 3 23 52 62 13 55 56 3 59 3 58",
+    "bpe": "45 160 62 170 66 105 36 0 142 22 66 101 61 39 154 94 160 144 153 113 160 163 36 167 36 166",
+}
+PLANNED_TEXT = " ".join([*LOSSY, "zorb <tag> lazy dog"])
+
+
+@pytest.mark.parametrize("family", PLANNED_IDS)
+def test_a_plan_opens_whole_and_gives_the_ids_that_it_gave(family, tmp_path):
+    saved, plan = json.loads((PLANS / f"{family}.json").read_bytes())["plan"], Plan.load(PLANS / f"{family}.json")
+    assert within(saved, json.loads(json.dumps(plan.to_dict())))
+    tokenizer = make_tokenizer(family)
+    tokenizer.backend_tokenizer.normalizer = normalizers.Sequence([normalizers.NFD(), normalizers.StripAccents()])
+    plan.apply(tokenizer, make_model(tokenizer))
+    assert tokenizer(PLANNED_TEXT).input_ids == list(map(int, PLANNED_IDS[family].split()))
+    assert not extend(["🦊"], tokenizer).new_tokens, "its exclusions hold"
+    plan.save(tmp_path / "again.json")
+    assert Plan.load(tmp_path / "again.json") == plan and "liquor" not in (tmp_path / "again.json").read_text("utf-8")
+
+
+@pytest.mark.skipif(transformers.__version__ < "5", reason="that release saved it in words that only 5 reads")
+def test_a_tokenizer_that_keeps_marks_keeps_its_ids_through_another_round():
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(PLANS / "marks")
+    assert extend(["mà žluť"], tokenizer, keep_marks=True).new_tokens
+    assert tokenizer(PLANNED_TEXT).input_ids == list(map(int, PLANNED_IDS["bpe"].split()))
+
+
+def resumable(folder, kind, texts=TEXTS, **options):
+    tokenizer, callback = make_tokenizer("bpe"), VocabExtender(compress=3, **options)
+    train = Dataset.from_dict({"text": texts}).map(lambda example: tokenizer(example["text"]))
+    model = make_model(tokenizer, tied=True)
+    if kind == "adapter":
+        model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=["q_proj"]))
+    more = {"model_init": lambda: make_model(make_tokenizer("bpe"), tied=True)} if kind == "model_init" else {}
+    trainer = make_trainer(folder, tokenizer, None if more else model, train, callback, {"learning_rate": 0}, **more)
+    return trainer, callback
+
+
+@pytest.mark.filterwarnings("ignore:compress=", "ignore:This run is too short")
+@pytest.mark.parametrize("min_word_count", [10, 1], ids=["fewer tokens", "more tokens"])
+@pytest.mark.parametrize("kind", ["whole", "adapter", "model_init"])
+def test_a_checkpoint_resumes_with_its_own_tokens_though_the_rule_now_chooses_others(kind, min_word_count, tmp_path):
+    checkpoint = PLANS / f"checkpoint-{'adapter' if kind == 'adapter' else 'whole'}"
+    trainer, callback = resumable(tmp_path, kind, min_word_count=min_word_count)
+    theirs, ours = PreTrainedTokenizerFast.from_pretrained(checkpoint), trainer.processing_class
+    assert (len(ours) > len(theirs)) == (min_word_count == 1) and len(ours) != len(theirs)
+    assert trainer.train(str(checkpoint)).global_step == 3
+
+    assert ours.get_vocab() == theirs.get_vocab() and len(callback.extension.new_tokens) == 12
+    assert trainer.train_dataset[:]["input_ids"] == theirs(TEXTS).input_ids
+    saved = load_file(next(checkpoint.glob("*.safetensors")))
+    rows = next(value for name, value in saved.items() if "embed_tokens" in name)
+    assert torch.equal(trainer.model.get_input_embeddings().weight[-len(rows) :], rows)
+    assert trainer.model.config.vocab_extender["tokens"] == 12
+    assert ours.init_kwargs["vocab_extender"] == theirs.init_kwargs["vocab_extender"]
+
+
+@pytest.mark.filterwarnings("ignore:compress=")
+def test_a_checkpoint_of_other_data_is_still_refused(tmp_path):
+    trainer, _ = resumable(tmp_path, "whole", [*TEXTS, "the dog"])
+    before = snapshot(trainer.processing_class, trainer.model)
+    with pytest.raises(VocabExtenderError, match="would mean other tokens"):
+        trainer.train(str(PLANS / "checkpoint-whole"))
+    assert snapshot(trainer.processing_class, trainer.model) == before

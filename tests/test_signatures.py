@@ -10,7 +10,7 @@ import pytest
 
 import vocab_extender
 from vocab_extender import Plan, Report, VocabExtender, api, audit, extend, extend_and_tokenize, propose
-from vocab_extender.config import Options
+from vocab_extender.options import checked
 
 CALLS = [audit, propose, extend, extend_and_tokenize, VocabExtender]
 METHODS = [VocabExtender.attach, Plan.apply, Plan.save, Plan.load, Report.save]
@@ -28,13 +28,13 @@ def test_every_argument_is_in_the_signature_and_under_args(call):
 def test_the_calls_share_every_option_and_its_default(call):
     defaults = {name: item.default for name, item in inspect.signature(call).parameters.items()}
     defaults |= {"init": None, "pad_to_multiple_of": None} if call.__name__ == "propose" else {}  # It has no model.
-    assert vars(Options()).items() <= defaults.items()
+    assert checked({}).items() <= defaults.items()
 
 
 @pytest.mark.downloads
 def test_the_docstring_examples_give_what_they_show():
-    result = doctest.testmod(api)
-    assert result.failed == 0 and result.attempted > 8
+    results = [doctest.testmod(module) for module in (api, inspect.getmodule(audit))]
+    assert all(result.failed == 0 and result.attempted > 2 for result in results)
 
 
 def test_the_version_is_the_packages():

@@ -7,9 +7,9 @@ from .errors import VocabExtenderError, VocabExtenderWarning
 from .report.results import Example, Extension, Finding, Fragmentation, NewToken, Report, Skipped
 
 if TYPE_CHECKING:
-    from .api import audit, extend, extend_and_tokenize, propose
-    from .integrations.callback import VocabExtender
-    from .planning.plan import Plan
+    from .api import Plan, extend, extend_and_tokenize, propose
+    from .auditing.audit import audit
+    from .trainer.callback import VocabExtender
 
 __all__ = [
     "Example",
@@ -37,7 +37,7 @@ def __getattr__(name: str) -> object:
         return import_module("importlib.metadata").version("vocab-extender")
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = {"VocabExtender": ".integrations.callback", "Plan": ".planning.plan"}.get(name, ".api")
+    module = {"VocabExtender": ".trainer.callback", "audit": ".auditing.audit"}.get(name, ".api")
     return getattr(import_module(module, __name__), name)
 
 

@@ -1,4 +1,4 @@
-"""Every private name or patch of another library. Each has a test in test_compat.py that fails when upstream moves."""
+"""Every private name of another library. Each has a test in test_compat.py that fails when upstream moves."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ import inspect
 import re
 import traceback
 from collections.abc import Callable, Iterator
-from copy import copy
-from functools import cache, partial, wraps
-from itertools import accumulate, chain
+from copy import copy, deepcopy
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import chain
 from types import FrameType
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -27,10 +28,16 @@ if TYPE_CHECKING:
 
 TRAINED_ROWS = "trainable_tokens_delta"
 """What PEFT calls the parameter that holds single trainable rows."""
+SAVES_TOKENIZER = "_save_pretrained"
+"""The last step of a tokenizer's `save_pretrained`, before any upload."""
 
 
 def fingerprint_of(dataset: Dataset) -> str:
     return dataset._fingerprint
+
+
+def set_fingerprint(dataset: Dataset, fingerprint: str, undo: Undo) -> None:
+    undo.set(dataset, "_fingerprint", fingerprint)
 
 
 def stored_rows(dataset: Dataset) -> np.ndarray | None:
@@ -69,11 +76,6 @@ def with_line_reader(stream: IterableDataset, lines_of: Callable[[BinaryIO], Ite
     stream._ex_iterable = copy(stream._ex_iterable)
     stream._ex_iterable.generate_tables_fn = tables
     return stream
-
-
-def shard_ends(size: int, num_proc: int) -> set[int]:
-    """Where each worker's share of a `Dataset.map` ends."""
-    return set(accumulate(size // num_proc + (index < size % num_proc) for index in range(num_proc)))
 
 
 def backend_of(wrapper: BaseTokenizer) -> Tokenizer:
@@ -165,44 +167,44 @@ def on_reference(trainer: Trainer, edit: Callable[[Any], None], undo: Undo) -> N
     """Call `edit` on the reference model that TRL is about to load. No event comes before it is sharded and used."""
     kind = type(trainer)
 
-    def remove() -> None:
-        if "ref_model" in vars(kind):
-            delattr(kind, "ref_model")
+    def assign(_: Trainer, model: Any) -> None:
+        trainer.__class__ = kind
+        vars(trainer)["ref_model"] = model
+        if model is not None:
+            edit(model)
 
-    def assign(owner: Trainer, model: Any) -> None:
-        vars(owner)["ref_model"] = model
-        if owner is trainer:
-            remove()
-            if model is not None:
-                edit(model)
-
-    undo.callback(remove)
-    kind.ref_model = property(lambda owner: vars(owner).get("ref_model"), assign)  # type: ignore[attr-defined]
+    # Only a class can watch an attribute, so this one trainer has a subclass of its own until then.
+    watching = property(lambda _: None, assign)
+    undo.set(trainer, "__class__", type(kind.__name__, (kind,), {"ref_model": watching, "__module__": kind.__module__}))
 
 
-def wrap_method(owner: object, name: str, wrapper: Callable[..., Any], undo: Undo) -> None:
-    """Make `owner.name(...)` call `wrapper(method, ...)`. Unlike a closure, this follows `owner` into a copy."""
-    undo.remember(owner)
-    vars(owner)[name] = partial(wrapper, vars(owner).get(name) or partial(getattr(type(owner), name), owner))
+@dataclass(eq=False)
+class Hook:
+    """Our `function` on a user's object. A copy of the object keeps it, and a pickle holds only `unpickled`.
 
-
-@cache
-def after_saving_tokenizers(finish: Callable[[Any, str, str], list[str]]) -> None:
-    """From now on, `finish(tokenizer, folder, prefix)` follows each save, and comes before any upload.
-
-    The class is patched, since a tokenizer that held a hook would need this package to be unpickled.
+    So the pickle loads without this package.
     """
-    from transformers import PreTrainedTokenizerFast
 
-    save = PreTrainedTokenizerFast._save_pretrained
+    function: Callable[..., Any]
+    unpickled: Callable[..., Any]
 
-    @wraps(save)
-    def saving(self: Any, save_directory: Any, *args: Any, **kwargs: Any) -> tuple[str, ...]:
-        files = save(self, save_directory, *args, **kwargs)
-        prefix = kwargs.get("filename_prefix")
-        return tuple(dict.fromkeys([*files, *finish(self, str(save_directory), f"{prefix}-" if prefix else "")]))
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
 
-    PreTrainedTokenizerFast._save_pretrained = saving  # type: ignore[method-assign]
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, (self.unpickled,)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Hook:
+        memo[id(self)] = twin = Hook(self.function, self.unpickled)
+        twin.function, twin.unpickled = deepcopy((self.function, self.unpickled), memo)
+        return twin
+
+
+def wrap_method(owner: object, name: str, wrapper: Callable[..., Any], undo: Undo, *, pickles: bool = False) -> None:
+    """Make `owner.name(...)` call `wrapper(method, ...)`, in a copy of `owner` too, and in a pickle if it `pickles`."""
+    undo.remember(owner)
+    method = vars(owner).get(name) or partial(getattr(type(owner), name), owner)
+    vars(owner)[name] = partial(wrapper, method) if pickles else Hook(partial(wrapper, method), method)
 
 
 def add_special_tokens(wrapper: Any, texts: list[str], undo: Undo) -> None:
@@ -235,19 +237,30 @@ def trainable_rows(layer: Any, adapter: str) -> list[int] | None:
     return layer.token_adapter.token_indices.get(adapter) if hasattr(layer, "token_adapter") else None
 
 
-def add_trainable_rows(layer: Any, adapter: str, ids: list[int]) -> list[int]:
-    """Let a layer that trains some rows train these as well, and return them all. What it has learned is kept."""
+def add_trainable_rows(layer: Any, adapter: str, ids: list[int], replaced_from: int | None = None) -> list[int]:
+    """Let a layer that trains some rows train these too, and return them all. It keeps what it has learned."""
     import torch
 
     inner = layer.token_adapter
-    if more := sorted(set(ids) - set(inner.token_indices[adapter])):
+    held = inner.token_indices[adapter]
+    places = [place for place, index in enumerate(held) if replaced_from is None or index < replaced_from]
+    kept = [held[place] for place in places]
+    if (more := sorted(set(ids) - set(kept))) or kept != held:
         rows = inner.base_layer.weight.detach()[more]
         delta, original = inner.trainable_tokens_delta[adapter], inner.trainable_tokens_original[adapter]
-        grown = torch.cat([delta.detach(), rows.to(delta)])
+        grown = torch.cat([delta.detach()[places], rows.to(delta)])
         inner.trainable_tokens_delta[adapter] = torch.nn.Parameter(grown, delta.requires_grad)
-        inner.trainable_tokens_original[adapter] = torch.cat([original, rows.to(original)])
-        inner.token_indices[adapter] = [*inner.token_indices[adapter], *more]
-    return list(inner.token_indices[adapter])
+        inner.trainable_tokens_original[adapter] = torch.cat([original[places], rows.to(original)])
+        inner.token_indices[adapter] = kept + more
+    return kept + more
+
+
+def unwrap_trainable_rows(model: PeftModel) -> None:
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if hasattr(child, "token_adapter"):
+                setattr(parent, name, child.original_module)
+    model.active_peft_config.trainable_token_indices = None
 
 
 def copy_trainable_rows(model: Any, source: str, target: str, undo: Undo) -> None:
@@ -258,22 +271,22 @@ def copy_trainable_rows(model: Any, source: str, target: str, undo: Undo) -> Non
             undo.set(parameter, "data", trained.data[: len(parameter)].clone())
 
 
-def complete_row_wrapper() -> None:
+def complete_row_wrapper(layer: Any, undo: Undo) -> None:
     """TRL reads the head's tensors itself. PEFT's wrapper has no `bias`, and a `weight` that cannot be switched off."""
-    from peft.utils.other import TrainableTokensWrapper
+    if "_getattr_wrapped" not in vars(layer):
+        wrap_method(layer, "_getattr_wrapped", partial(_active_weight, layer), undo)
+        vars(layer)["bias"] = getattr(layer.token_adapter.base_layer, "bias", None)
 
-    def weight(wrapper: Any) -> torch.Tensor:
-        inner = wrapper.token_adapter
-        names = [] if inner.disable_adapters else inner.active_adapters
-        return inner.get_merged_weights([name for name in names if name in inner.trainable_tokens_delta])
 
-    TrainableTokensWrapper.weight = property(weight)  # type: ignore[attr-defined]
-    TrainableTokensWrapper.bias = property(lambda w: w.token_adapter.base_layer.bias)  # type: ignore[attr-defined]
+def _active_weight(layer: Any, *_: object) -> torch.Tensor:
+    inner = layer.token_adapter
+    names = [] if inner.disable_adapters else inner.active_adapters
+    return inner.get_merged_weights([name for name in names if name in inner.trainable_tokens_delta])
 
 
 def show_ties_to_fsdp(trainer: Trainer, undo: Undo) -> None:
     """accelerate shards tied layers together if their `weight` is one object, as it is while the adapter is off."""
-    wrap_method(trainer.accelerator, "prepare", partial(_with_rows_off, trainer), undo)
+    wrap_method(trainer.accelerator, "prepare", partial(_with_rows_off, trainer), undo, pickles=True)
 
 
 def _with_rows_off(trainer: Any, prepare: Callable[..., object], *args: Any, **kwargs: Any) -> object:

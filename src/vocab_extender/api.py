@@ -1,142 +1,61 @@
-"""The public functions. They never talk to other processes."""
+"""The public calls that choose and add tokens. They never talk to other processes."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass
+from os import PathLike
+from typing import Unpack
 
-from datasets import Dataset
-
-from .auditing.build_report import report_of, report_of_splits, subject_of
-from .auditing.counts import Counts
+from .apply import check_can_extend, stage, stage_with_rows, view_and_model
 from .auditing.scan import scan
-from .config import (
+from .embeddings.matching import plan_rows
+from .finishing import finish
+from .fitting.start import start_rows
+from .options import (
     AnyDataset,
     AnyModel,
     AnyTokenizer,
-    Init,
+    ApplyOptions,
+    Options,
     Preprocess,
-    Segmenter,
-    Strings,
+    ProposeOptions,
     TextData,
-    explains_unknown_options,
-    options_in,
+    checked,
+    takes,
 )
-from .corpus.columns import columns_to_audit
-from .corpus.corpus import Corpus
-from .corpus.split import Split, splits_of
-from .integrations.tokenizing_job import TokenizingJob
-from .job import Job
-from .planning.plan import Plan
-from .ranks import Ranks
-from .report.results import Extension, Report
+from .plan import PlanData, read_plan, write_plan
+from .planning.given_plan import measured_on, part_not_applied
+from .planning.planner import choose
+from .planning.train_text import train_text, without_learning
+from .report.results import Extension
+from .retokenize.first_encoding import encoding_for, tokenized
 from .tokenizer.view import TokenizerView
+from .undo import all_or_nothing
 
 
-@explains_unknown_options
-def audit(
-    dataset: TextData,
-    tokenizer: AnyTokenizer,
-    *,
-    columns: Strings | None = None,
-    max_rows: int | None = None,
-    sample_size: int | None = 10_000,
-    segmenter: str | Segmenter | None = None,
-    num_proc: int | None = None,
-) -> Report:
-    """Find the text that `tokenizer` destroys in `dataset`, and change nothing.
-
-    Args:
-        dataset: A `datasets` object, or an iterable of strings or of dicts.
-        tokenizer: A tokenizer of `transformers` or `tokenizers`, or a processor that holds one.
-        columns: The column or columns to read. By default, all that hold text.
-        max_rows: Read only the first examples. A stream that never ends needs it.
-        sample_size: The examples on which tokens are counted, or None for all. Loss is always counted on all.
-        segmenter: "jieba", "cantonese" or a function from text to words, for scripts without spaces.
-        num_proc: The processes that scan a `Dataset`.
-
-    >>> from transformers import AutoTokenizer
-    >>> tokenizer = AutoTokenizer.from_pretrained("google-t5/t5-small")
-    >>> audit(["mañana", "today"], tokenizer).lost_words
-    {'mañana': 1}
-    """
-    options, view = options_in(locals()), TokenizerView(tokenizer)
-
-    def count(data: TextData) -> Counts:
-        split = Split(data, options.max_rows)
-        return scan(Corpus(split, columns_to_audit(split, options.columns)), view, options, Ranks())
-
-    if (splits := splits_of(dataset)) is None:
-        report = report_of(count(dataset), view)
-    else:
-        filled = {name: split for name, split in splits.items() if not isinstance(split, Dataset) or len(split)}
-        report = report_of_splits({name: count(split) for name, split in (filled or splits).items()}, view)
-    return replace(report, subject=subject_of(view, dataset))
-
-
-@explains_unknown_options
-def propose(
-    dataset: TextData | None,
-    tokenizer: AnyTokenizer,
-    *,
-    columns: Strings | None = None,
-    max_rows: int | None = None,
-    sample_size: int | None = 10_000,
-    segmenter: str | Segmenter | None = None,
-    num_proc: int | None = None,
-    min_word_count: int = 10,
-    max_words: int | None = 1000,
-    tokens: Strings = (),
-    exclude: Strings = (),
-    compress: int = 0,
-    special_tokens: Strings = (),
-    keep_marks: bool = False,
-) -> Plan:
+@takes(ProposeOptions)
+def propose(dataset: TextData | None, tokenizer: AnyTokenizer, **options: Unpack[ProposeOptions]) -> Plan:
     """Choose the tokens that `extend` would add, as a plan to review, save and apply. Nothing changes.
 
     Args:
         dataset: The text to learn from, or None for `tokens` alone. Of a dict of splits, only `train` is read.
         tokenizer: The tokenizer that the plan is for.
-        columns: The column or columns to read. By default, the one that holds the model's text.
-        max_rows: Read only the first examples. A stream that never ends needs it.
-        sample_size: The examples on which tokens are counted, or None for all. Loss is always counted on all.
-        segmenter: "jieba", "cantonese" or a function from text to words, for scripts without spaces.
-        num_proc: The processes that scan a `Dataset`.
-        min_word_count: A lost word that is seen this often becomes one token. Lost characters always do.
-        max_words: The most such words, best savings first, or None for no limit.
-        tokens: Words to have as single tokens, lost or not.
-        exclude: Characters or words that no new token may hold.
-        compress: Learn up to this many more tokens that shorten the text.
-        special_tokens: Markers such as "<tool_call>" or a language code, which are never split or normalized.
-        keep_marks: Keep the text's accents and vowel signs, and keep them inside their words.
+        **options
 
     >>> from transformers import AutoTokenizer
     >>> tokenizer = AutoTokenizer.from_pretrained("google-t5/t5-small")
     >>> [token.surface for token in propose(["a{b} 😂"], tokenizer, exclude="😂").new_tokens]
     ['{', '}']
     """
-    return Job(dataset, tokenizer, None, options_in(locals())).propose()
+    settings, view = checked(options), TokenizerView(tokenizer)
+    corpus = train_text(dataset, settings)
+    check_can_extend(view, None, corpus, settings)
+    return Plan(**vars(choose(scan(corpus, view, settings), corpus, view, settings)))
 
 
-@explains_unknown_options
+@takes(Options)
 def extend(
-    dataset: TextData | None,
-    tokenizer: AnyTokenizer,
-    model: AnyModel | None = None,
-    *,
-    columns: Strings | None = None,
-    max_rows: int | None = None,
-    sample_size: int | None = 10_000,
-    segmenter: str | Segmenter | None = None,
-    num_proc: int | None = None,
-    min_word_count: int = 10,
-    max_words: int | None = 1000,
-    tokens: Strings = (),
-    exclude: Strings = (),
-    compress: int = 0,
-    special_tokens: Strings = (),
-    keep_marks: bool = False,
-    init: Init | None = None,
-    pad_to_multiple_of: int | None = None,
+    dataset: TextData | None, tokenizer: AnyTokenizer, model: AnyModel | None = None, **options: Unpack[Options]
 ) -> Extension:
     """Give the text that `tokenizer` destroys tokens, and give `model` rows for them, both in place.
 
@@ -144,20 +63,7 @@ def extend(
         dataset: The text to learn from, or None for `tokens` alone. Of a dict of splits, only `train` is read.
         tokenizer: The tokenizer to extend.
         model: The model that reads its ids. If you leave it out, a later call can give it its rows.
-        columns: The column or columns to read. By default, the one that holds the model's text.
-        max_rows: Read only the first examples. A stream that never ends needs it.
-        sample_size: The examples on which tokens are counted, or None for all. Loss is always counted on all.
-        segmenter: "jieba", "cantonese" or a function from text to words, for scripts without spaces.
-        num_proc: The processes that scan a `Dataset`.
-        min_word_count: A lost word that is seen this often becomes one token. Lost characters always do.
-        max_words: The most such words, best savings first, or None for no limit.
-        tokens: Words to have as single tokens, lost or not.
-        exclude: Characters or words that no new token may hold.
-        compress: Learn up to this many more tokens that shorten the text.
-        special_tokens: Markers such as "<tool_call>" or a language code, which are never split or normalized.
-        keep_marks: Keep the text's accents and vowel signs, and keep them inside their words.
-        init: How new rows start: "mean" of their pieces, or "fitted" to the text. By default, a quick fit if it helps.
-        pad_to_multiple_of: Give the model's matrices a multiple of this many rows.
+        **options
 
     >>> from transformers import AutoTokenizer
     >>> tokenizer = AutoTokenizer.from_pretrained("google-t5/t5-small")
@@ -166,10 +72,23 @@ def extend(
     >>> tokenizer.decode(tokenizer("Dvořák").input_ids)
     'Dvořák</s>'
     """
-    return Job(dataset, tokenizer, model, options_in(locals())).run()
+    view, model = view_and_model(tokenizer, model)
+    text, settings = without_learning(dataset, checked(options))
+    corpus = train_text(text, settings)
+    check_can_extend(view, model, corpus, settings)
+
+    counts = scan(corpus, view, settings)
+    plan = choose(counts, corpus, view, settings)
+    plan = plan_rows(plan, view, model, settings)
+    rows = start_rows(model, plan, view, corpus, settings)
+    staged = stage(plan, view, model, rows)
+    with all_or_nothing() as undo:
+        staged.commit(undo)
+        finish(staged, dataset, settings, undo)
+    return staged.extension
 
 
-@explains_unknown_options
+@takes(Options)
 def extend_and_tokenize(
     dataset: AnyDataset,
     tokenizer: AnyTokenizer,
@@ -178,20 +97,7 @@ def extend_and_tokenize(
     target: str | None = None,
     max_length: int | None = None,
     preprocess: Preprocess | None = None,
-    columns: Strings | None = None,
-    max_rows: int | None = None,
-    sample_size: int | None = 10_000,
-    segmenter: str | Segmenter | None = None,
-    num_proc: int | None = None,
-    min_word_count: int = 10,
-    max_words: int | None = 1000,
-    tokens: Strings = (),
-    exclude: Strings = (),
-    compress: int = 0,
-    special_tokens: Strings = (),
-    keep_marks: bool = False,
-    init: Init | None = None,
-    pad_to_multiple_of: int | None = None,
+    **options: Unpack[Options],
 ) -> AnyDataset:
     """Call `extend`, then return `dataset` tokenized, with its columns kept and no padding.
 
@@ -202,20 +108,7 @@ def extend_and_tokenize(
         target: A column that is scanned too, and encoded as the labels of an encoder-decoder model.
         max_length: Truncate to this many tokens.
         preprocess: Your own batched function for `dataset.map`, in place of `target` and `max_length`.
-        columns: The column or columns to read. By default, the one that holds the model's text.
-        max_rows: Read only the first examples. A stream that never ends needs it.
-        sample_size: The examples on which tokens are counted, or None for all. Loss is always counted on all.
-        segmenter: "jieba", "cantonese" or a function from text to words, for scripts without spaces.
-        num_proc: The processes that scan a `Dataset`.
-        min_word_count: A lost word that is seen this often becomes one token. Lost characters always do.
-        max_words: The most such words, best savings first, or None for no limit.
-        tokens: Words to have as single tokens, lost or not.
-        exclude: Characters or words that no new token may hold.
-        compress: Learn up to this many more tokens that shorten the text.
-        special_tokens: Markers such as "<tool_call>" or a language code, which are never split or normalized.
-        keep_marks: Keep the text's accents and vowel signs, and keep them inside their words.
-        init: How new rows start: "mean" of their pieces, or "fitted" to the text. By default, a quick fit if it helps.
-        pad_to_multiple_of: Give the model's matrices a multiple of this many rows.
+        **options
 
     >>> from datasets import Dataset
     >>> from transformers import AutoTokenizer
@@ -224,7 +117,79 @@ def extend_and_tokenize(
     >>> tokenizer.decode(dataset[0]["input_ids"])
     'a{b}</s>'
     """
-    options = options_in(locals())
-    job = TokenizingJob(dataset, tokenizer, model, options, target=target, max_length=max_length, preprocess=preprocess)
-    job.run()
-    return job.tokenized
+    view, model = view_and_model(tokenizer, model)
+    text, settings = without_learning(dataset, checked(options))
+    encode, columns = encoding_for(dataset, view, model, settings, target, max_length, preprocess)
+    corpus = train_text(text, settings | {"columns": columns})
+    check_can_extend(view, model, corpus, settings)
+
+    plan = choose(scan(corpus, view, settings), corpus, view, settings)
+    staged = stage_with_rows(plan, view, model, corpus, settings)
+    with all_or_nothing() as undo:
+        staged.commit(undo)
+        result = tokenized(dataset, encode, staged.tokenizer.new, settings)
+        finish(staged, dataset, settings, undo)
+    return result
+
+
+@dataclass(frozen=True, repr=False)
+class Plan(PlanData):
+    """What `propose` would add. Print it to review it.
+
+    Attributes:
+        new_tokens: The tokens, in the order of their ids.
+        skipped: What gets no token, and why.
+        before: The audit of the text with the tokenizer as it is.
+        after: The audit of the text with the new tokens.
+        num_held_back: The tokens that were left out because too few examples hold them.
+        compression_curve: Pairs of a budget and the share of tokens that it saves. The other attributes are private.
+    """
+
+    @takes(ApplyOptions)
+    def apply(
+        self,
+        tokenizer: AnyTokenizer,
+        model: AnyModel | None = None,
+        *,
+        dataset: TextData | None = None,
+        **options: Unpack[ApplyOptions],
+    ) -> Extension:
+        """Add the tokens to `tokenizer`, and their rows to `model`, both in place.
+
+        Args:
+            tokenizer: The one that the plan was made for. If it has the tokens already, it is left alone.
+            model: The model that reads the tokenizer's ids. It gets the rows that it lacks.
+            dataset: The text to fit the new rows to. The result's audits are then of this text.
+            **options
+        """
+        view, model = view_and_model(tokenizer, model)
+        text, settings = without_learning(dataset, checked(options))
+        plan, corpus = part_not_applied(self, view, settings), train_text(text, settings)
+        check_can_extend(view, model, corpus, settings, plan)
+
+        plan = measured_on(plan, scan(corpus, view, settings), corpus, view, settings)
+        staged = stage_with_rows(plan, view, model, corpus, settings)
+        with all_or_nothing() as undo:
+            staged.commit(undo)
+            finish(staged, dataset, settings, undo)
+        return staged.extension
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the plan as JSON, without the examples, the words that got no token and what is excluded.
+
+        Args:
+            path: The file to write.
+        """
+        write_plan(self, path)
+
+    @classmethod
+    def load(cls, path: str | PathLike[str]) -> Plan:
+        """Read a plan.
+
+        Args:
+            path: A file that `save` or `--save-plan` wrote.
+        """
+        return cls(**vars(read_plan(path)))
+
+    def __repr__(self) -> str:
+        return f"<Plan: {len(self.new_tokens):,} tokens to add>"

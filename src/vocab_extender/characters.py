@@ -26,6 +26,8 @@ _IDEOGRAPHIC = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}]+")
 _SPACED_START = regex.compile(rf"(?<!\S)[\S--{UNSPACED.pattern}]", regex.V1)
 _UNSPACED_RUN = regex.compile(f"{UNSPACED.pattern}+")
 
+_MARK = regex.compile(r"[\p{M}--\p{Default_Ignorable_Code_Point}--\p{Me}]", regex.V1)
+
 REPLACEMENT = "\ufffd"
 
 
@@ -35,6 +37,11 @@ def quarter_words(text: str) -> int:
         return 4 * len(text.split())
     spaced = len(_SPACED_START.findall(text))
     return 4 * spaced + sum(map(len, _UNSPACED_RUN.findall(text))) + sum(map(len, _IDEOGRAPHIC.findall(text)))
+
+
+def marks_of(text: str) -> list[str]:
+    """Its accents and vowel signs, also where they are part of a letter."""
+    return _MARK.findall(unicodedata.normalize("NFD", text))
 
 
 @cache

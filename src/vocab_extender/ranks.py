@@ -1,4 +1,4 @@
-"""Sharing a job between processes, so that one's failure stops them all."""
+"""Sharing the work between processes, so that one's failure stops them all."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,18 +10,16 @@ from .errors import VocabExtenderError
 Value = TypeVar("Value")
 
 
-@dataclass(frozen=True, slots=True)
-class _Failure:
-    message: str
+class _KnownToAll(VocabExtenderError):
+    """Every rank raises this at the same point, so none needs to be told."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Ranks:
     """All talk between ranks is one kind of gather. So a rank that fails can say so at whichever one comes next."""
 
-    rank: int = 0
-    size: int = 1
-    _all_know: bool = False
+    rank: int
+    size: int
 
     def gather(self, value: Value) -> list[Value]:
         if self.size == 1:
@@ -30,23 +28,25 @@ class Ranks:
 
         values = gather_object([value])
         for rank, item in enumerate(values):
-            if isinstance(item, _Failure):
-                self._all_know = True
-                raise VocabExtenderError(f"Process {rank} failed: {item.message}")
+            if isinstance(item, _KnownToAll):
+                raise _KnownToAll(f"Process {rank} failed: {item}")
         return values
 
     def require_same(self, value: object, problem: str) -> None:
         if any(other != value for other in self.gather(value)):
-            self._all_know = True
-            raise VocabExtenderError(problem)
+            raise _KnownToAll(problem)
 
     @contextmanager
     def together(self) -> Iterator[None]:
         try:
             yield
             self.gather(None)
-        except Exception as error:
-            if not self._all_know:
-                with suppress(VocabExtenderError):
-                    self.gather(_Failure(str(error) if isinstance(error, VocabExtenderError) else repr(error)))
+        except _KnownToAll:
             raise
+        except Exception as error:
+            with suppress(_KnownToAll):
+                self.gather(_KnownToAll(str(error) if isinstance(error, VocabExtenderError) else repr(error)))
+            raise
+
+
+ONE_PROCESS = Ranks(0, 1)

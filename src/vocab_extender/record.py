@@ -50,13 +50,18 @@ def read_rounds(tokenizer_config: Mapping[str, Any]) -> tuple[Round, ...]:
     )
 
 
-def tokenizer_record(rounds: Sequence[Round]) -> dict[str, Any]:
+def read_excluded(tokenizer_config: Mapping[str, Any]) -> tuple[str, ...]:
+    """The fingerprints of what its extensions were told to exclude."""
+    return tuple((tokenizer_config.get(KEY) or {}).get("excluded", ()))
+
+
+def tokenizer_record(rounds: Sequence[Round], excluded: Sequence[str] = ()) -> dict[str, Any]:
     entries = [
         {"compressed": dict(r.compressed), "tokens": list(map(_token_as_json, r.tokens))}
         | ({"pipeline": dict(r.pipeline)} if r.pipeline else {})
         for r in rounds
     ]
-    return {"version": VERSION, "rounds": entries}
+    return {"version": VERSION, "rounds": entries} | ({"excluded": list(excluded)} if excluded else {})
 
 
 def read_model_record(config: object) -> tuple[int, str]:

@@ -141,6 +141,7 @@ def test_the_paths_agree_where_a_lost_sign_meets_a_script_without_spaces(name):
     assert_paths_agree([f"{a}{bit}{b}" for bit in BITS for a, b in [("𠝹", "a{🦊"), ("a{b", "𠝹。x")]], shared(name))
 
 
+@pytest.mark.downloads
 def test_the_paths_drop_the_same_words_past_the_cap(monkeypatch):
     monkeypatch.setattr(counts, "MAX_LOST_WORDS", 20)
     monkeypatch.setattr(batches, "BATCH_BYTES", 500)

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 from datasets import Dataset
-from helpers import MBERT, XLMR, ids, load, make_tokenizer, round_trip, shared
+from helpers import MBERT, XLMR, ids, in_examples, load, make_tokenizer, round_trip, shared
 from tokenizers import SentencePieceBPETokenizer, decoders, normalizers, pre_tokenizers
 from transformers import AutoTokenizer
 
@@ -57,7 +57,7 @@ def test_a_cut_alphabet_is_explained_and_retraining_as_told_ends_the_loss():
 def test_a_python_pre_tokenizers_word_becomes_one_token_and_the_components_stay():
     tokenizer, name = trained(), HAN[0] + "".join(HAN[1000:1002])
     old = tokenizer.get_vocab()
-    extend(CORPUS, tokenizer, min_word_count=3, tokens=["巢", "a phrase"])
+    extend(CORPUS, tokenizer, min_word_count=1, tokens=["巢", "a phrase"])
     text = "".join(HAN[:4]) + name
     assert tokenizer.encode(text).tokens == [text[:4], name]
     assert tokenizer.decode(tokenizer.encode(text + "巢").ids) == text + "巢"
@@ -93,7 +93,7 @@ def test_a_segmenters_lost_word_becomes_one_token_without_needing_it_later(name,
         seen.append(text)
         return re.findall("搭𨋢|.", text)
 
-    extension = extend(["我去搭𨋢上去 今日", "今日上去"] * 10, tokenizer, segmenter=segmenter)
+    extension = extend([*in_examples("我去搭𨋢上去 今日"), "今日上去"], tokenizer, segmenter=segmenter)
     assert extension.before.lost_words == {"搭𨋢": 10} and extension.before.lost_characters == {"𨋢": 10}
     assert set(seen) == {"我去搭𨋢上去"}
     tokenizer.save_pretrained(tmp_path)

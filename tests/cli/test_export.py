@@ -11,7 +11,8 @@ import pytest
 import torch
 import transformers
 from helpers import CLEAN, LOSSY, SMOL, ids, load, make_model, make_tokenizer
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.convert_slow_tokenizer import import_protobuf
 
@@ -31,6 +32,10 @@ def adapter(tokenizer, base, texts, lora=(), **options):
     config = LoraConfig(**{"task_type": "CAUSAL_LM", "target_modules": ["q_proj"]} | dict(lora))
     model = get_peft_model(type(base).from_pretrained("base"), config)
     extend(texts, tokenizer, model, **options)
+    return train_and_save(model, tokenizer)
+
+
+def train_and_save(model, tokenizer):
     torch.manual_seed(0)
     for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
         parameter.data += torch.randn_like(parameter) / 10
@@ -56,6 +61,126 @@ def test_a_merged_adapter_gives_the_same_outputs_and_keeps_its_record(run, case)
     rows = merged.get_input_embeddings().weight.clone()
     assert not extend(LOSSY, loaded, merged).new_tokens and torch.equal(merged.get_input_embeddings().weight, rows)
     assert merged.config.vocab_extender["tokens"] == size - len(make_tokenizer("bpe"))
+
+
+def small(kind, tokenizer):
+    sizes = {"vocab_size": len(tokenizer), "pad_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
+    if kind == "gpt2":
+        return transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=16, n_layer=1, n_head=1, **sizes))
+    if kind == "t5":
+        config = transformers.T5Config(d_model=16, d_ff=16, d_kv=8, num_layers=1, num_heads=2, **sizes)
+        return transformers.T5ForConditionalGeneration(config)
+    if kind == "bart":
+        config = transformers.BartConfig(d_model=16, encoder_layers=1, decoder_layers=1, **sizes)
+        return transformers.BartForConditionalGeneration(config)
+    return make_model(tokenizer, tied=True)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("kind", "target", "whole"),
+    [
+        ("llama", ["q_proj"], ["embed_tokens", "lm_head"]),
+        ("llama", ["q_proj"], ["embed_tokens"]),
+        ("llama", ["q_proj", "lm_head"], None),
+        ("gpt2", ["c_attn"], ["wte", "lm_head"]),
+        ("t5", ["q"], ["lm_head"]),
+        ("bart", ["q_proj"], ["lm_head"]),
+    ],
+)
+def test_a_tied_head_that_was_trained_apart_is_kept_and_the_config_says_so(run, kind, target, whole):
+    """As in the recipes: extend first, and then train the matrices under the adapter."""
+    base = small(kind, make_tokenizer("bpe"))
+    (base.transformer if kind == "gpt2" else base).save_pretrained("tok")  # GPT-2 is published without the prefix.
+    assert run("extend data.txt --model tok --output base")[0] == 0
+    task = "SEQ_2_SEQ_LM" if base.config.is_encoder_decoder else "CAUSAL_LM"
+    config, tokenizer = LoraConfig(task_type=task, target_modules=target, modules_to_save=whole), load("base")
+    model = train_and_save(get_peft_model(type(base).from_pretrained("base"), config), tokenizer)
+    assert run("export adapter --format merged --output out")[0] == 0
+    assert json.loads(Path("out/config.json").read_bytes())["tie_word_embeddings"] is False
+    batch = torch.tensor([ids(tokenizer, LOSSY[0])])
+    merged, inputs = type(base).from_pretrained("out"), {"input_ids": batch, "labels": batch}
+    torch.testing.assert_close(merged(**inputs).logits, model(**inputs).logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_what_the_adapter_leaves_alone_keeps_its_bits_unless_dtype_is_given(run):
+    tokenizer = make_tokenizer("bpe")
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 16}
+    config = transformers.BertConfig(vocab_size=len(tokenizer), **sizes)
+    transformers.BertForPreTraining(config).half().save_pretrained("base")
+    base = transformers.BertForSequenceClassification.from_pretrained("base", num_labels=3, dtype="float32")
+    model = get_peft_model(base, LoraConfig(task_type="SEQ_CLS", target_modules=["query"]))
+    extend(LOSSY, tokenizer, model)
+    train_and_save(model, tokenizer)
+    assert run("export adapter --format merged --output out")[0] == 0
+    old, new = load_file("base/model.safetensors"), load_file("out/model.safetensors")
+    assert new.keys() == old.keys() | {"classifier.weight", "classifier.bias"}
+    changed = {
+        key.split(".")[-2] for key in old if new[key].dtype != old[key].dtype or not torch.equal(new[key], old[key])
+    }
+    assert changed == {"query", "word_embeddings", "predictions"} and len(new["cls.predictions.bias"]) == len(tokenizer)
+    merged, batch = (
+        transformers.AutoModelForSequenceClassification.from_pretrained("out"),
+        torch.tensor([ids(tokenizer, LOSSY[0])]),
+    )
+    torch.testing.assert_close(merged(batch).logits, model(batch).logits)
+    assert run("export adapter --format merged --output out --dtype bfloat16 --overwrite")[0] == 0
+    assert {tensor.dtype for tensor in load_file("out/model.safetensors").values()} == {torch.bfloat16}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_an_adapter_on_experts_is_written_under_the_sources_names(run):
+    tokenizer = make_tokenizer("bpe")
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.MixtralConfig(vocab_size=len(tokenizer), num_key_value_heads=1, num_local_experts=2, **sizes)
+    lora = {"target_parameters": ["experts.gate_up_proj"]}
+    model = adapter(tokenizer, transformers.MixtralForCausalLM(config), LOSSY, lora)
+    assert run("export adapter --format merged --output out")[0] == 0
+    assert load_file("out/model.safetensors").keys() == load_file("base/model.safetensors").keys()
+    batch = torch.tensor([ids(tokenizer, LOSSY[0])])
+    torch.testing.assert_close(AutoModelForCausalLM.from_pretrained("out")(batch).logits, model(batch).logits)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("bits", ["load_in_4bit", "load_in_8bit"])
+def test_an_adapter_on_a_quantized_base_merges_into_that_or_into_another(run, bits):
+    pytest.importorskip("bitsandbytes")
+    tokenizer = make_tokenizer("bpe")
+    tiny(tokenizer, width=64).save_pretrained("plain")  # The size of a block that is quantized together.
+    settings = transformers.BitsAndBytesConfig(
+        **{bits: True}, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+    )
+    AutoModelForCausalLM.from_pretrained("plain", quantization_config=settings).save_pretrained("base")
+    assert run("extend data.txt --model base --tokenizer tok --output extended")[0] == 0
+    assert load_file("extended/model.safetensors").keys() == load_file("base/model.safetensors").keys()
+    config = LoraConfig(task_type="CAUSAL_LM", target_modules=["v_proj"])
+    model = train_and_save(get_peft_model(AutoModelForCausalLM.from_pretrained("base"), config), tokenizer)
+    plain = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("plain"), "adapter")
+    batch = torch.tensor([ids(tokenizer, CLEAN[0])])
+    for flag, expected in ("", model), ("--base plain", plain):
+        code, _, errors = run(f"export adapter --format merged --output out --overwrite {flag}")
+        assert code == 0, errors
+        assert load_file("out/model.safetensors").keys() == load_file("plain/model.safetensors").keys()
+        assert "quantization_config" not in Path("out/config.json").read_text()
+        logits = AutoModelForCausalLM.from_pretrained("out")(batch).logits
+        torch.testing.assert_close(logits, expected(batch).logits, atol=1e-5 if flag else 5e-3, rtol=0)
+
+
+@pytest.mark.slow
+def test_the_converter_gets_the_weights_where_no_link_can_be_made(run, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError("A required privilege is not held")
+
+    make_model(make_tokenizer("bpe")).save_pretrained("tok")
+    Path("copies.py").write_text("import shutil, sys; shutil.copy(sys.argv[1] + '/model.safetensors', sys.argv[3])")
+    for name in "symlink", "link":
+        monkeypatch.setattr(os, name, refuse)
+    monkeypatch.setenv("PATH", "")
+    assert run("export tok --format gguf --converter copies.py --output out.gguf")[0] == 0
+    assert Path("out.gguf").read_bytes() == Path("tok/model.safetensors").read_bytes()
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -135,8 +260,8 @@ def llama_ids(file, text):
     return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
-def tiny(tokenizer, kind="Llama"):
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
+def tiny(tokenizer, kind="Llama", width=32):
+    sizes = {"hidden_size": width, "intermediate_size": width, "num_hidden_layers": 1, "num_attention_heads": 1}
     torch.manual_seed(0)
     config = getattr(transformers, f"{kind}Config")(vocab_size=len(tokenizer), num_key_value_heads=1, **sizes)
     return AutoModelForCausalLM.from_config(config)

@@ -1,11 +1,13 @@
 """The command destroys nothing that it did not write, and leaves no litter."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import pyarrow
 import pytest
 from helpers import make_model, make_tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -51,7 +53,7 @@ def test_what_appears_during_the_run_is_left_alone(run, monkeypatch, target, nam
         seen.update({path: content for path, content in files().items() if ".vocab-extender-" not in path})
         copy(*arguments, **options)
 
-    monkeypatch.setattr(models, "copy_companions", meanwhile)
+    monkeypatch.setattr("vocab_extender.cli.extend.copy_companions", meanwhile)
     code, _, errors = run(f"extend data.txt --model tok --output {target}")
     assert code == 2 and "during the run" in errors and files() == seen
 
@@ -62,7 +64,13 @@ def test_what_appears_during_the_run_is_left_alone(run, monkeypatch, target, nam
         ("audit d.json --output d.json", "is an input"),
         ("audit d.json --output link.json", "is an input"),
         ("audit *.json --output ./d.json", "is an input"),
-        ("audit data.txt --output tok/config.json", "no report or plan"),
+        ("audit data.txt --output tok/config.json", "is no report"),
+        ("audit data.txt --output theirs.json", "is no report"),
+        ("extend data.txt --save-plan theirs.json", "is no plan"),
+        ("extend data.txt --model none --output o --save-plan o/tokenizer.json", "what --output writes"),
+        ("extend data.txt --model none --output o --save-plan tok/../o/Config.json", "what --output writes"),
+        ("extend data.txt --model none --output o.json --save-plan o.json", "what --output writes"),
+        ("extend tok/vocab.txt --output tok --overwrite", "is an input"),
         ("extend data.txt --save-plan data.txt", "is an input"),
         ("extend --tokens-file data.txt --save-plan data.txt", "is an input"),
         ("extend tok/vocab_report.json --output tok --overwrite", "is an input"),
@@ -71,6 +79,7 @@ def test_what_appears_during_the_run_is_left_alone(run, monkeypatch, target, nam
 )
 def test_no_input_and_no_file_of_the_users_is_overwritten(run, command, says):
     write(**{"d.json": '[{"text": "ž"}]', "tok/vocab_report.json": '[{"text": "ž"}]', "project/config.json": "mine"})
+    write(**{"theirs.json": '{"format_version": 1, "metrics": {}}', "tok/vocab.txt": "ž"})
     Path("link.json").symlink_to("d.json")
     before = files()
     code, _, errors = run(f"{command} --tokenizer tok")
@@ -81,6 +90,93 @@ def test_a_report_replaces_an_earlier_one(run):
     for name in "r.json", "r.html", "r.json", "r.html":
         assert run(f"audit data.txt --tokenizer tok --output {name}")[0] == 0
     assert "tok on data.txt" in Path("r.html").read_text("utf-8")
+
+
+def test_a_plan_and_a_report_replace_only_their_own_kind(run):
+    audit, plan = "audit data.txt --tokenizer tok --output", "extend data.txt --tokenizer tok --save-plan"
+    for command in [f"{plan} p.json", f"{audit} r.json --tokenizer ./tok", f"{audit} r.json"] * 2:
+        assert run(command)[0] == 0
+    before = files()
+    assert run(f"{plan} r.json")[0] == run(f"{audit} p.json")[0] == 2 and files() == before
+
+
+def another_model():
+    tokenizer = make_tokenizer("wordpiece")
+    tokenizer.chat_template = {"default": "old", "tools": "older"}
+    tokenizer.save_pretrained("out")
+    make_model(tokenizer).save_pretrained("out", max_shard_size=5000)
+    stale = ["pytorch_model.bin", "adapter_config.json", "adapter_model.safetensors", "spiece.model", "vocab.txt"]
+    stale += ["added_tokens.json", "preprocessor_config.json", "1_Pooling/config.json"]
+    write(**{f"out/{name}": "{}" for name in stale}, **{"out/modules.json": '[{"path": "1_Pooling"}]'})
+
+
+def test_an_overwritten_folder_holds_the_new_model_alone_and_the_users_files(run):
+    another_model()
+    mine = ["README.md", "model-best.safetensors", "runs/config.json", "checkpoint-5/model.safetensors"]
+    write(**{f"{folder}/{name}": "mine" for name in mine for folder in ("out", "expected")})
+    for target in "out", "expected":
+        assert run(f"extend data.txt --model tok --output {target} --overwrite")[0] == 0
+    assert {name.replace("out", "expected", 1): data for name, data in files("out").items()} == files("expected")
+    assert AutoTokenizer.from_pretrained("out").chat_template is None and Path("out/runs/config.json").exists()
+
+
+def test_a_failure_brings_the_other_model_back(run):
+    another_model()
+    Path("out/vocab_report.json").mkdir()  # The last file cannot be put in place.
+    before = files()
+    assert run("extend data.txt --model tok --output out --overwrite")[0] == 2 and files() == before
+
+
+@pytest.fixture
+def windows(monkeypatch, tmp_path):
+    """A file that this process has open or mapped cannot be deleted, renamed or replaced."""
+
+    def guarded(call):
+        def wrapper(*paths, dir_fd=None, **options):
+            folder = "." if dir_fd is None else os.readlink(f"/proc/self/fd/{dir_fd}")
+            held = {line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
+            held |= {os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()}
+            if held & {os.path.realpath(Path(folder, path)) for path in paths}:
+                raise PermissionError(13, "The file is being used", str(paths[0]))
+            return call(*paths, **options, **({} if dir_fd is None else {"dir_fd": dir_fd}))
+
+        return wrapper
+
+    (tmp_path / "temp").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "temp"))
+    for name in "unlink", "remove", "rename", "replace":
+        monkeypatch.setattr(os, name, guarded(getattr(os, name)))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize(
+    ("command", "code"),
+    [
+        ("audit c.csv --tokenizer tok --output r.json", 0),
+        ("audit c.csv --tokenizer tok --column none", 2),
+        ("extend c.csv --model tok --output tok --overwrite", 0),
+    ],
+)
+def test_under_windows_rules_it_works_and_leaves_no_litter(run, windows, command, code):
+    write(**{"c.csv": "text,label\nthe ž dog,1\nthe fox,0\n"})
+    result = run(command)
+    assert result[0] == code and "being used" not in result[2]
+    assert not list(Path().rglob(".vocab-extender-*")) and not list(Path("temp").rglob("*.arrow"))
+
+
+@pytest.mark.parametrize("flag", [r"--token \n", r"--special-token \r\n", r"--token a --exclude \t"])
+def test_an_escape_that_the_shell_left_alone_is_explained(run, flag):
+    code, _, errors = run(f"extend {flag} --tokenizer tok --output out")
+    assert code == 2 and f"$'{flag.split()[-1]}'" in errors and not Path("out").exists()
+    assert run(r"extend --token \nabla --tokenizer tok --output out")[0] == 0
+
+
+@pytest.mark.parametrize("place", ["models.load_tokenizer", "data._load"])
+@pytest.mark.parametrize("allocate", [bytearray, pyarrow.allocate_buffer])
+def test_running_out_of_memory_gives_one_line_with_the_cause(run, monkeypatch, place, allocate):
+    monkeypatch.setattr(f"vocab_extender.cli.{place}", lambda *_: allocate(2**60))
+    code, _, errors = run("audit data.txt --tokenizer tok")
+    assert (code, errors.count("\n")) == (2, 1) and "out of memory" in errors
 
 
 def test_the_folder_carries_the_sources_companions_and_nothing_private(run):

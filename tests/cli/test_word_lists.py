@@ -28,18 +28,18 @@ WORDS = ["quux", "Dvořák", "lazy dog"]
 )
 def test_a_list_or_a_table_gives_its_words(run, name, content):
     Path(name).write_text(content, encoding="utf-8", newline="")
-    assert read_words(Path(name), "utf-8") == WORDS
+    assert read_words(Path(name)) == WORDS
 
 
 def test_a_json_list_of_symbols_is_known_without_its_suffix(run):
     Path("w.txt").write_text(json.dumps(["🦊", "<b>"]))
-    assert read_words(Path("w.txt"), "utf-8") == ["🦊", "<b>"]
+    assert read_words(Path("w.txt")) == ["🦊", "<b>"]
 
 
 def test_words_with_brackets_or_numbers_stay_as_they_are(run):
     words = ["[zorb]", "quux 12", "{quux}"]
     Path("w.txt").write_text("\n".join(words))
-    assert read_words(Path("w.txt"), "utf-8") == words
+    assert read_words(Path("w.txt")) == words
 
 
 @pytest.mark.parametrize(

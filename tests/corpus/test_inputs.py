@@ -101,7 +101,6 @@ def test_ids_and_labels_never_become_tokens(tokenizer, row):
         (LOSSY, {"columns": "txt"}, "no column 'txt'"),
         (Dataset.from_dict({"text": ["ž"], "n": [1]}), {"columns": "n"}, "'n' holds no text"),
         ([{"word": "ž", "kind": "ñ"}], {}, r"\['word', 'kind'\]"),
-        (DatasetDict(test=Dataset.from_dict({"text": LOSSY})), {}, "'train' split"),
         (LOSSY, {"max_rows": 0}, "max_rows must be"),
         (LOSSY, {"min_word_count": 1.5}, "min_word_count must be"),
         (LOSSY, {"compress": True}, "compress must be"),
@@ -158,3 +157,13 @@ def test_a_bare_tokenizer_is_extended_but_cannot_keep_a_record(tokenizer):
             extend(LOSSY, bare, **arguments)
     extend(LOSSY, bare)
     assert [bare.decode(bare.encode(text).ids) for text in LOSSY] == LOSSY
+
+
+@pytest.mark.parametrize("options", [{}, {"compress": 5, "init": "fitted"}])
+def test_a_script_that_only_evaluates_learns_nothing_and_goes_on(options):
+    tokenizer, raw = make_tokenizer("bpe"), DatasetDict(validation=Dataset.from_dict({"text": LOSSY}))
+    model = make_model(tokenizer)
+    before = snapshot(tokenizer, model)
+    with pytest.warns(UserWarning, match="no 'train' split"):
+        assert not extend(raw, tokenizer, model, **options).new_tokens
+    assert snapshot(tokenizer, model) == before

@@ -34,6 +34,12 @@ def test_it_grows_runs_and_loads_again(name):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", GROWN.split())
+def test_the_command_loses_no_tensor_and_adds_none(name):
+    sweep["check_command"](tiny(name))
+
+
+@pytest.mark.slow
 def test_gemma_3n_grows_the_matrix_that_is_shorter_than_its_vocabulary():
     config = tiny("Gemma3nForCausalLM").config
     config.vocab_size_per_layer_input -= 11

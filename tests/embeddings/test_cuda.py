@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from vocab_extender import NewToken
 from vocab_extender.embeddings.edit import ModelEdit
-from vocab_extender.embeddings.matching import Vocabulary
+from vocab_extender.plan import RowPlan
 from vocab_extender.record import Round
 from vocab_extender.undo import all_or_nothing
 
@@ -22,7 +22,8 @@ def grow(model):
     bases = ["spelling", "spelling", "description", "usage", "usage"]
     tokens = [NewToken(f"t{i}", size + i, 1, *start) for i, start in enumerate(zip(pieces, bases, strict=True))]
     with all_or_nothing() as undo:
-        ModelEdit(model, Vocabulary([Round(tuple(tokens), {})], size)).commit(undo)
+        plan = RowPlan((Round(tuple(tokens), {}),), size + len(tokens), frozenset(token.id for token in tokens))
+        ModelEdit(model, plan).commit(undo)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

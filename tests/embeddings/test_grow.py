@@ -181,6 +181,8 @@ def test_whisper_is_refused_with_its_reason():
 @pytest.mark.parametrize("spare", [0, 40])
 def test_a_model_is_caught_up_with_a_tokenizer_that_was_extended_alone(tokenizer, spare, resized, tmp_path):
     alone, late = copy.deepcopy(tokenizer), make_model(tokenizer, spare=spare)
+    for matrix in late.get_input_embeddings().weight, late.lm_head.weight:
+        matrix.data[len(tokenizer) :] = 0  # Spare rows with other values might have been trained.
     together = copy.deepcopy(late)
     for texts in LOSSY, ["ø žø"] * 10:
         extend(texts, tokenizer, together)

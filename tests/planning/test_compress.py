@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 import pytest
-from helpers import CLEAN, SMOL, VARIANTS, ids, load, make_tokenizer, round_trip, shared
+from helpers import CLEAN, SMOL, VARIANTS, ids, in_examples, load, make_tokenizer, round_trip, shared
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
@@ -54,7 +54,7 @@ def test_the_repair_is_not_capped_by_it(tokenizer):
 
 def test_byte_fallback_gets_whole_characters_and_words():
     tokenizer, texts = make_tokenizer("fallback"), ["睇演唱會", "演唱會 🦊", "去演唱會"] * 5
-    tokens = {token.text: token for token in extend(texts, tokenizer, compress=7).new_tokens}
+    tokens = {token.text: token for token in extend(texts, tokenizer, compress=7, min_word_count=1).new_tokens}
     assert len(tokens) == 7 and "演唱會" in tokenizer.tokenize("我演唱會")
     assert tokenizer.convert_ids_to_tokens(tokens["演"].pieces) == ["<0xE6>", "<0xBC>", "<0x94>"]
     assert [round_trip(tokenizer, text) for text in texts] == texts
@@ -63,7 +63,7 @@ def test_byte_fallback_gets_whole_characters_and_words():
 @pytest.mark.downloads
 def test_digits_special_tokens_and_the_chat_template_stay_as_they_were():
     tokenizer, chat = load(SMOL), [{"role": "user", "content": "hello"}]
-    extension = extend(["<|im_start|>我哋 20242024<|im_end|>"] * 9, tokenizer, compress=3)
+    extension = extend(in_examples("<|im_start|>我哋 20242024<|im_end|>"), tokenizer, compress=3)
     assert len(extension.new_tokens) == 3
     assert ids(tokenizer, " 20242024") == ids(shared(SMOL), " 20242024")
     assert tokenizer.apply_chat_template(chat) == shared(SMOL).apply_chat_template(chat)
@@ -71,10 +71,10 @@ def test_digits_special_tokens_and_the_chat_template_stay_as_they_were():
 
 def test_a_small_corpus_adds_fewer_and_says_so(tokenizer):
     with pytest.warns(UserWarning, match="yields only"):
-        extension = extend(["abcabc the"] * 3, tokenizer, compress=500)
+        extension = extend(in_examples("abcabc the"), tokenizer, compress=500)
     assert 0 < len(extension.new_tokens) < 10
     assert [item.text for item in extension.skipped] == ["compress=500"]
-    assert not extend(["abcabc the"] * 3, tokenizer, compress=500).new_tokens
+    assert not extend(in_examples("abcabc the"), tokenizer, compress=500).new_tokens
 
 
 def test_new_text_gets_a_new_budget(tokenizer):

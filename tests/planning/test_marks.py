@@ -11,6 +11,7 @@ from helpers import (
     GPT2,
     T5,
     ids,
+    in_examples,
     load,
     make_model,
     make_tokenizer,
@@ -93,8 +94,8 @@ def test_bert_keeps_four_words_apart_after_loading_and_leaves_others_alone(tmp_p
 @pytest.mark.filterwarnings("ignore:compress=")
 def test_a_byte_level_tokenizer_learns_whole_words_with_their_vowel_signs(tmp_path):
     tokenizer = load(GPT2)
-    extend(["किताब पढ़ो"] * 5, tokenizer, keep_marks=True, compress=50)
-    extend(["กิน"] * 5, tokenizer, keep_marks=True, compress=50)
+    extend(in_examples("किताब पढ़ो"), tokenizer, keep_marks=True, compress=50)
+    extend(in_examples("กิน"), tokenizer, keep_marks=True, compress=50)
     for part in tokenizer, transformers.GPT2Config():
         part.save_pretrained(tmp_path)
     loaded, other = AutoTokenizer.from_pretrained(tmp_path), "It's 12 nai\u0308ve  dogs!\n"
@@ -134,7 +135,7 @@ def test_named_words_keep_their_own_marks_in_any_case():
 @pytest.mark.downloads
 def test_a_prefix_space_survives(tmp_path):
     old, tokenizer = (AutoTokenizer.from_pretrained(GPT2, add_prefix_space=True) for _ in range(2))
-    extend(["किताब"] * 3, tokenizer, keep_marks=True, compress=3)
+    extend(in_examples("किताब"), tokenizer, keep_marks=True, compress=3)
     tokenizer.save_pretrained(tmp_path)
     loaded, texts = AutoTokenizer.from_pretrained(tmp_path), ["hello you", " hello", "  a\nb", "\tc<|endoftext|>d", ""]
     assert loaded(texts).input_ids == old(texts).input_ids and round_trip(loaded, "किताब").strip() == "किताब"

@@ -110,9 +110,12 @@ def test_published_tokenizers_keep_a_marker_after_loading(name, tmp_path):
 def test_a_named_word_is_one_token_in_each_place_or_skipped_says_so(variant, word):
     tokenizer = make_tokenizer(variant)
     extension = extend(["( ) - a( a- )a"], tokenizer, tokens=word)
-    for text in word, f"a {word} a", f"a ({word})", f"a-{word}":
-        pieces = [tokenizer.decode([index]).strip() for index in ids(tokenizer, text)]
-        assert word in pieces or [item.text for item in extension.skipped] == [word]
+    places = {"at the start": word, "after a space": f"a {word} a", "in brackets": f"a ({word})"}
+    places["after a hyphen"] = f"a-{word}"
+    pieces = {name: [tokenizer.decode([i]).strip() for i in ids(tokenizer, text)] for name, text in places.items()}
+    said = " ".join(item.reason for item in extension.skipped)
+    assert word in pieces["at the start"] or word in pieces["after a space"]
+    assert [name for name in places if word not in pieces[name]] == [name for name in places if name in said]
 
 
 @pytest.mark.downloads

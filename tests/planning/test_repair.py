@@ -1,7 +1,7 @@
 """What is added to published tokenizers, and how it then encodes."""
 
 import pytest
-from helpers import BERT, GPT2, MBERT, SMOL, T5, XLMR, ids, load, make_tokenizer, round_trip, shared
+from helpers import BERT, GPT2, MBERT, SMOL, T5, XLMR, ids, in_examples, load, make_tokenizer, round_trip, shared
 from transformers import AutoTokenizer
 
 from vocab_extender import VocabExtenderError, extend
@@ -105,21 +105,23 @@ def test_the_replacement_character_gets_a_token_only_by_name():
 
 
 def test_frequent_lost_words_become_tokens_without_their_punctuation(tokenizer):
-    extend(["the žluť", "the žluť,", "the žluť. the ñab"] * 4, tokenizer)
+    extend(
+        [text for part in ("the žluť", "the žluť,", "the žluť. the ñab") for text in in_examples(part, 4)], tokenizer
+    )
     assert len(ids(tokenizer, "the žluť")) == 2
     assert len(ids(tokenizer, "the žluť,")) == 3
     assert len(ids(tokenizer, "the ñab")) > 2
 
 
 def test_max_words_takes_the_best_savings_and_never_caps_characters(tokenizer):
-    extension = extend(["the ža"] * 12 + ["the ñabcdef"] * 10, tokenizer, max_words=1)
+    extension = extend(in_examples("the ža", 12) + in_examples("the ñabcdef"), tokenizer, max_words=1)
     assert len(ids(tokenizer, "the ñabcdef")) == 2 < len(ids(tokenizer, "the ža"))
     assert extension.after.num_rows_with_loss == 0
 
 
 def test_wordpiece_skips_a_word_that_would_change_a_clean_one():
     tokenizer = make_tokenizer("wordpiece")
-    extension = extend(["caß"] * 10, tokenizer)
+    extension = extend(in_examples("caß"), tokenizer)
     assert [item.text for item in extension.skipped] == ["caß"]
     assert tokenizer.tokenize("caßb") == ["c", "##aßb"]
 

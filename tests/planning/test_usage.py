@@ -4,7 +4,7 @@ import random
 import pytest
 import torch
 import transformers
-from helpers import BERT, T5, load
+from helpers import BERT, T5, in_examples, load
 from transformers import AutoTokenizer
 
 from vocab_extender import extend
@@ -49,14 +49,15 @@ def test_rows_are_distinct_and_closer_where_the_characters_are_used_alike():
 
 def test_each_token_says_what_its_pieces_are_and_the_record_keeps_that(tmp_path):
     tokenizer = load(T5)
-    tokens = extend(["\\{\\} ř 哋"] * 10, tokenizer, tokens="zorb").new_tokens
+    tokens = extend(in_examples("\\{\\} ř 哋"), tokenizer, tokens="zorb").new_tokens
     bases = {token.text.lstrip("▁"): token.basis for token in tokens if token.text != "▁哋"}
     expected = {"\\{\\}": "description", "ř": "description", "哋": "usage", "zorb": "spelling"}
     assert expected.items() <= bases.items()
 
     late = transformers.T5EncoderModel(transformers.T5Config(d_model=8, d_ff=8, num_layers=1, num_heads=1))
+    late.shared.weight.data[len(load(T5)) :] = 0  # Spare rows with other values might have been trained.
     together = copy.deepcopy(late)
-    extend(["\\{\\} ř 哋"] * 10, load(T5), together, tokens="zorb")
+    extend(in_examples("\\{\\} ř 哋"), load(T5), together, tokens="zorb")
     tokenizer.save_pretrained(tmp_path)
     extend(["clean"], AutoTokenizer.from_pretrained(tmp_path), late)
     assert torch.equal(late.shared.weight, together.shared.weight)

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 from datasets import Dataset
-from helpers import CLEAN, LOSSY, make_args, make_model, make_tokenizer, make_trainer, snapshot
+from helpers import CLEAN, LOSSY, in_examples, make_args, make_model, make_tokenizer, make_trainer, snapshot
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import (
     DataCollatorForSeq2Seq,
@@ -165,20 +165,20 @@ def test_a_trainer_without_a_tokenizer_is_refused(tokenizer, tmp_path):
 @pytest.mark.parametrize("audit_only", [False, True])
 def test_the_report_beside_the_weights_quotes_no_example_and_no_rare_word(tmp_path, audit_only):
     tokenizer, callback = make_tokenizer("wordpiece"), VocabExtender(audit_only=audit_only)
-    raw = Dataset.from_dict({"text": ["call mirabel dvořák", "key " + "secret" * 20, *["the žluť"] * 10]})
+    raw = Dataset.from_dict({"text": ["call mirabel dvořák", "key " + "secret" * 20, *in_examples("the žluť")]})
     data = tokenized(tokenizer, raw)
     make_trainer(tmp_path, tokenizer, make_model(tokenizer), data, callback, eval_dataset=data)
     callback.extension.save(tmp_path / "whole.json")
     assert all(word in (tmp_path / "whole.json").read_text("utf-8") for word in ("mirabel", "dvořák", "secret"))
     for name in "vocab_report.json", "vocab_report.html":
         saved = (tmp_path / name).read_text("utf-8")
-        assert "žluť" in saved and not any(word in saved for word in ("mirabel", "dvo", "secret"))
+        assert ("žluť" in saved) != audit_only and not any(word in saved for word in ("mirabel", "dvo", "secret"))
 
 
 def test_the_summary_is_printed_to_a_stream_that_cannot_hold_its_characters(tmp_path, monkeypatch):
     tokenizer, output = make_tokenizer("bpe"), io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True)
     monkeypatch.setattr(sys, "stdout", output)
-    make_trainer(tmp_path, tokenizer, make_model(tokenizer), tokenized(tokenizer), VocabExtender(exclude="🦊"))
+    make_trainer(tmp_path, tokenizer, make_model(tokenizer), tokenized(tokenizer), VocabExtender(audit_only=True))
     assert rb"\U0001f98a" in output.buffer.getvalue()
 
 

@@ -106,11 +106,12 @@ class _Reporter:
         text = "\n".join(part.text for part in parts)
         erasure = erasure_of(view, text, counts.seen)
         excerpts = [excerpt for part in parts for excerpt in part.excerpts]
-        found = self.explainer.explain(counts, fragmentation, unread, excerpts)
+        num_examples = sum(totals.num_examples for totals in splits_counts)
+        found = self.explainer.explain(counts, fragmentation, unread, excerpts, num_examples)
         found += tuple(Finding(*item) for item in other_alterations(view, text, sum(part.num_texts for part in parts)))
         sampled = sum(min(totals.sample.size or totals.num_examples, totals.num_examples) for totals in splits_counts)
         return Report(
-            num_rows=sum(totals.num_examples for totals in splits_counts),
+            num_rows=num_examples,
             num_rows_with_loss=sum(examples for _, examples in groups),
             num_unk_tokens=counts.unk_tokens,
             num_tokens=sum(part.num_tokens for part in parts),

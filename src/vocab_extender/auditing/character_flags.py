@@ -15,7 +15,7 @@ from tokenizers import normalizers
 
 from .._compat import set_state
 from ..characters import UNSPACED
-from ..tokenizer.components import Step
+from ..tokenizer.components import COMPOSING, Step
 from ..tokenizer.view import TokenizerView
 
 # A stretch is the text from one boundary to the next: usually a word.
@@ -43,7 +43,7 @@ def flags_for(view: TokenizerView) -> "CharacterFlags | None":
     if view.has_python or (view.byte_level and view.space_marker):
         return None
     edits = [
-        step for step in view.normalizer_steps if step["type"] not in _LOCAL | _COMPOSING and not _erases_marks(step)
+        step for step in view.steps["normalizer"] if step["type"] not in _LOCAL | _COMPOSING and not _keeps_marks(step)
     ]
     if edits and view.family.max_word_length:
         return None  # They could change the length of a word.
@@ -59,9 +59,10 @@ def flags_for(view: TokenizerView) -> "CharacterFlags | None":
     return None if characters.flags[ord(" ")] & MAY_FAIL else characters
 
 
-def _erases_marks(step: Step) -> bool:
-    """As the step that `keep_marks` leaves does."""
-    return step.get("content") == "" and regex.fullmatch(r"\[\p{M}+\]", step["pattern"].get("Regex", "")) is not None
+def _keeps_marks(step: Step) -> bool:
+    """The steps that `keep_marks` leaves, which look at one character each."""
+    erases = step.get("content") == "" and regex.fullmatch(r"\[\p{M}+\]", step["pattern"].get("Regex", ""))
+    return bool(erases) or step in COMPOSING
 
 
 def _is_simple_edit(step: Step) -> bool:
@@ -82,7 +83,9 @@ class CharacterFlags:
         """The most symbols that one character has become, which bounds the length of a word."""
 
         # Edits of several characters only swap text for constants, so the probe leaves them out.
-        steps = [s for s in view.normalizer_steps if s not in edits or len(s.get("pattern", {}).get("String", "")) == 1]
+        steps = [
+            s for s in view.steps["normalizer"] if s not in edits or len(s.get("pattern", {}).get("String", "")) == 1
+        ]
         probe = normalizers.Sequence([])
         set_state(probe, json.dumps({"type": "Sequence", "normalizers": steps}).encode())
         self.normalize = probe.normalize_str if steps else str
@@ -98,7 +101,7 @@ class CharacterFlags:
         # One character of each added token is enough to notice it.
         self._sentinels = {min(text, key=str.isalnum) for text in spellings if text}
 
-        kinds = [step["type"] for step in view.pre_tokenizer_steps]
+        kinds = [step["type"] for step in view.steps["pre_tokenizer"]]
         self._drops_space = bool(kinds) and kinds[0] in _DROPS_SPACE
         self._isolates = (
             kinds == ["BertPreTokenizer"]
@@ -109,7 +112,7 @@ class CharacterFlags:
         phrases = [token.content for token in view.added] if self._isolates else spellings
         self._cuts = (
             (self._drops_space or kinds[:1] == ["Metaspace"])
-            and all(map(_splits_locally, view.pre_tokenizer_steps))
+            and all(map(_splits_locally, view.steps["pre_tokenizer"]))
             and not any(step["type"] == "Prepend" or step.get("content") == "▁" for step in edits)
             and " " not in self._edited.union(*phrases)
         )

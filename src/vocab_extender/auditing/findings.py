@@ -11,10 +11,12 @@ import pyarrow.compute as pc
 import regex
 
 from ..characters import REPLACEMENT, describe, script_of
+from ..options import checked
 from ..report.results import Finding, Fragmentation
 from ..tokenizer.view import TokenizerView
 from .counts import MAX_LOST_WORDS, ColumnCounts, by_count
 from .fragmentation import expected_saving
+from .sample import MEASURED_EXAMPLES
 
 DEFAULT_ALPHABET = 1000  # The `limit_alphabet` of the `tokenizers` wrappers' `train`.
 
@@ -36,14 +38,21 @@ class Explainer:
         self.view = view
 
     def explain(
-        self, counts: ColumnCounts, fragmentation: Fragmentation, unread: set[str], few: list[str]
+        self,
+        counts: ColumnCounts,
+        fragmentation: Fragmentation,
+        unread: set[str],
+        excerpts: list[str],
+        num_examples: int,
     ) -> tuple[Finding, ...]:
         found = [*self._losses(counts), *self._scripts(counts), *self._erased(counts), *self._damage(counts)]
         if not counts.causes and (fragmentation.byte_split_rate > 0.05 or fragmentation.tokens_per_word > 2):
+            min_count = max(checked({})["min_word_count"] * min(MEASURED_EXAMPLES, num_examples) // num_examples, 2)
+            saving = expected_saving(self.view, excerpts, min_count)
             message = (
                 f"The text is whole, but cut finely: {fragmentation.tokens_per_word:.1f} tokens a word, "
                 f"and {fragmentation.byte_split_rate:.0%} of characters split into bytes. Extending with "
-                f"compress=2000 should save about {expected_saving(self.view, few):.0%} of the tokens, or more."
+                f"compress=2000 should save about {saving:.0%} of the tokens, or more."
             )
             marks = sum(count for character, count in counts.seen.items() if unicodedata.category(character)[0] == "M")
             if self.view.byte_level and marks > counts.characters / 20 and len(self.view.words("a\u0941")) > 1:

@@ -64,9 +64,9 @@ def measure(view: TokenizerView, texts: Sequence[str]) -> WordCosts:
     return total
 
 
-def expected_saving(view: TokenizerView, texts: Sequence[str]) -> float:
+def expected_saving(view: TokenizerView, texts: Sequence[str], min_count: int) -> float:
     """About the least share of tokens that `compress=` saves. A pair's first use gains nothing, as in unseen text."""
-    encodings = list(view.encode(view.encoder, texts))
+    encodings = list(view.encode(view.encoder, dict.fromkeys(texts)))
     ids = np.fromiter(chain.from_iterable(encoding.ids for encoding in encodings), np.int64)
     words = np.fromiter(chain.from_iterable(encoding.word_ids for encoding in encodings), np.int64)
     words += np.repeat(np.arange(len(encodings)), list(map(len, encodings))) << 32
@@ -76,7 +76,7 @@ def expected_saving(view: TokenizerView, texts: Sequence[str]) -> float:
         kinds, counts = np.unique(pairs, return_inverse=True, return_counts=True)[1:]
         # Each pair that is commoner than its neighbours is merged at once.
         ranks = np.pad(counts[kinds] * len(counts) + kinds, 1)
-        best = np.flatnonzero((counts[kinds] > 1) & (ranks[1:-1] > ranks[:-2]) & (ranks[1:-1] >= ranks[2:]))
+        best = np.flatnonzero((counts[kinds] >= min_count) & (ranks[1:-1] > ranks[:-2]) & (ranks[1:-1] >= ranks[2:]))
         saved += len(best) - len(np.unique(kinds[best]))
         ids[best] = ids.max(initial=0) + 1 + kinds[best]
         ids, words = np.delete(ids, best + 1), np.delete(words, best + 1)

@@ -60,8 +60,7 @@ def _example(excerpt: Excerpt, plain: PlainPath) -> Example:
     view, text = plain.view, excerpt.text
     (encoding,) = view.encode(view.splitter, [text])
     marked: set[int] = set()
-    normalize = view.normalizer.normalize_str if view.normalizer else str
-    erased = sum(not normalize(character) for character in text)  # After those, some normalizers' offsets fall short.
+    erased = sum(not view.normalize(character) for character in text)  # Some normalizers' offsets fall short by those.
     for word, added, (start, end) in zip(encoding.tokens, encoding.ids, encoding.offsets, strict=True):
         if added or not (loss := plain.loss_of(word)):
             continue

@@ -26,7 +26,7 @@ class WordLoss(NamedTuple):
 class PlainPath:
     def __init__(self, view: TokenizerView) -> None:
         self.view = view
-        self._whole_words = has_python(view.pre_tokenizer_steps)
+        self._whole_words = has_python(view.steps["pre_tokenizer"])
         self._known: dict[str, WordLoss | None] = {}
 
     def count(self, texts: Mapping[str, int], counts: ColumnCounts) -> set[str]:

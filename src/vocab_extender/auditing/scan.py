@@ -1,46 +1,48 @@
 """Driving scanners over a corpus: through `datasets.map`, a stream, a Python iterable or Dask."""
 
+import multiprocessing
 import pickle
 import uuid
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import pairwise
 
-import multiprocess
 import numpy as np
 import pyarrow as pa
 from datasets import Dataset
 from datasets.utils import tqdm
 
-from .._compat import shard_ends
-from ..config import AnyTokenizer, Options
 from ..corpus.batches import TEXT, Batch
 from ..corpus.corpus import TABLE_EXAMPLES, Corpus
 from ..corpus.partitions import is_dask
 from ..errors import VocabExtenderError, warn
-from ..ranks import Ranks
+from ..options import AnyTokenizer, Options
+from ..ranks import ONE_PROCESS, Ranks
 from ..tokenizer.view import TokenizerView
 from .counts import ColumnCounts, Counts
 from .sample import Sample
 from .scanner import Scanner
 
-# Forked workers find their work here. Pickling a scanner would be slow, or impossible with Python components.
-_WORK: dict[str, tuple[Scanner, Corpus]] = {}
-
 
 def scan(
-    corpus: Corpus | None, view: TokenizerView, options: Options, ranks: Ranks, repaired: Counts | None = None
+    corpus: Corpus | None,
+    view: TokenizerView,
+    options: Options,
+    ranks: Ranks = ONE_PROCESS,
+    repaired: Counts | None = None,
 ) -> Counts:
     """Count a corpus. `repaired` is its counts from before a change that cannot affect examples without loss."""
     if corpus is None:
         return Counts(Sample(None), columns={TEXT: ColumnCounts()})
     split, columns = corpus.split, corpus.columns
     sized = isinstance(split.dataset, Dataset)
-    num_proc = _usable_processes(options.num_proc, sized)
+    num_proc = _usable_processes(options["num_proc"], sized)
     if is_dask(split.dataset):
         mine = [] if ranks.rank else [_scan_partitions(corpus, view, options)]
     elif sized:
         scanner = Scanner(view, options, len(split.dataset), repaired.lossy if repaired else None)
-        mine = _map(corpus, scanner, num_proc, ranks)
+        mine = _scan_share(corpus, scanner, num_proc, ranks)
     else:
         scanner = Scanner(view, options, None, None)
         total = split.max_rows or (len(split.dataset) if isinstance(split.dataset, Sequence) else None)
@@ -74,7 +76,7 @@ def _usable_processes(num_proc: int | None, sized: bool) -> int:
         return 1
     if not sized:
         reason = "a stream or iterable is read in order by one process. Pass a Dataset to use several"
-    elif multiprocess.get_start_method() != "fork":
+    elif (multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]) != "fork":
         reason = "workers inherit the tokenizer by forking, which is not this Python's start method"
     else:
         return num_proc or 1
@@ -82,44 +84,38 @@ def _usable_processes(num_proc: int | None, sized: bool) -> int:
     return 1
 
 
-def _map(corpus: Corpus, scanner: Scanner, num_proc: int, ranks: Ranks) -> list[Counts]:
-    """`map` is given only the bounds of each part. Its own reading of a shuffled dataset goes example by example."""
+def _scan_share(corpus: Corpus, scanner: Scanner, num_proc: int, ranks: Ranks) -> list[Counts]:
+    """This rank's examples of a `Dataset`."""
     start, stop = (len(corpus.split.dataset) * rank // ranks.size for rank in (ranks.rank, ranks.rank + 1))
-    if start == stop:
-        return []
-    num_proc, key = min(num_proc, stop - start), uuid.uuid4().hex
-    bounds = np.linspace(start, stop, max((stop - start) // TABLE_EXAMPLES, num_proc) + 1).astype(np.int64)
-    parts = Dataset(pa.table({"start": bounds[:-1], "stop": bounds[1:]}), fingerprint=key).with_format("arrow")
-    _WORK[key] = scanner, corpus
-    try:
-        results = parts.map(
-            partial(_scan_part, key, shard_ends(len(parts), num_proc) if num_proc > 1 else set()),
-            batched=True,
-            batch_size=1,
-            with_indices=True,
-            num_proc=num_proc if num_proc > 1 else None,
-            remove_columns=parts.column_names,
-            keep_in_memory=True,
-            load_from_cache_file=False,
-            new_fingerprint=key[::-1],
-            desc=f"Auditing {stop - start:,} examples in parts",
-        )
-    finally:
-        del _WORK[key]
-    if num_proc == 1:
-        return [scanner.finish()]
-    scans = [pickle.loads(value.as_buffer()) for value in results.data.column("scan")]
-    assert sum(part.num_examples for part in scans) == stop - start, "datasets has changed how it cuts shards"
-    return scans
+    spans = list(pairwise(np.linspace(start, stop, min(num_proc, stop - start) + 1).astype(int).tolist()))
+    work = partial(_map, corpus, scanner)
+    if len(spans) < 2:
+        return [work(*span) for span in spans]
+    # A forked worker inherits its work. Pickling a scanner would be slow, or impossible with Python components.
+    with ProcessPoolExecutor(len(spans), multiprocessing.get_context("fork"), _hand_to_worker, (work,)) as pool:
+        return list(pool.map(_work_on, spans))
 
 
-def _scan_part(key: str, ends: set[int], bounds: pa.Table, indices: list[int]) -> pa.Table:
-    """A worker keeps its counts, and hands them over as the one output example of its shard."""
-    scanner, corpus = _WORK[key]
-    for batch in corpus.part(**bounds.to_pylist()[0]):
-        scanner.add(batch)
-    examples = [pickle.dumps(scanner.finish())] if indices[-1] + 1 in ends else []
-    return pa.table({"scan": pa.array(examples, pa.large_binary())})
+def _hand_to_worker(work: object) -> None:
+    vars(multiprocessing.current_process())["work"] = work
+
+
+def _work_on(span: tuple[int, int]) -> Counts:
+    return vars(multiprocessing.current_process())["work"](*span)
+
+
+def _map(corpus: Corpus, scanner: Scanner, start: int, stop: int) -> Counts:
+    """`map` is given only the bounds of each part. Its own reading of a shuffled dataset goes example by example."""
+
+    def scan_part(part: dict[str, int]) -> None:
+        for batch in corpus.part(**part):
+            scanner.add(batch)
+
+    bounds = np.linspace(start, stop, max((stop - start) // TABLE_EXAMPLES, 1) + 1).astype(np.int64)
+    key = uuid.uuid4().hex  # With keys of its own, `map` hashes nothing.
+    parts = Dataset(pa.table({"start": bounds[:-1], "stop": bounds[1:]}), fingerprint=key)
+    parts.map(scan_part, new_fingerprint=key[::-1], desc=f"Auditing {stop - start:,} examples in parts")
+    return scanner.finish()
 
 
 def _scan_partitions(corpus: Corpus, view: TokenizerView, options: Options) -> Counts:

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..config import Options
 from ..corpus.batches import Batch
 from ..corpus.cells import Cells, bytes_of, cut_short, offsets_of
+from ..options import Options
 from ..tokenizer.view import TokenizerView
 from .character_flags import flags_for
 from .counts import SLACK, ColumnCounts, Counts
@@ -34,9 +34,9 @@ class Scanner:
     ) -> None:
         self.view = view
         self.only = only
-        self.sample_size = options.sample_size
+        self.sample_size = options["sample_size"]
         self.num_examples = num_examples
-        self.segmenter = options.segmenter and load_segmenter(options.segmenter)
+        self.segmenter = options["segmenter"] and load_segmenter(options["segmenter"])
         self.plain = PlainPath(view)
         flags = flags_for(view)
         self.fast = flags and FastPath(flags, self.plain)

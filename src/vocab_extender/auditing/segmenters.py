@@ -6,8 +6,8 @@ from importlib import import_module
 
 import regex
 
-from ..config import Segmenter
 from ..errors import VocabExtenderError
+from ..options import Segmenter
 from .counts import ColumnCounts
 from .plain_path import PlainPath
 

@@ -1,21 +1,24 @@
 """The command's options and exit codes. Heavy imports wait until a command runs, so that `--help` is quick."""
 
+import errno
 import json
+import re
 import signal
 import sys
-import tempfile
 import warnings
-from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from ..config import READING_OPTIONS, Options, TextData, options_in
 from ..errors import VocabExtenderError
+from ..options import AuditOptions, Options, declared
+from .flags import options_of, reading_of, with_flags
+from .reading import Reading
 
 UNDER_THE_GATE, BAD_INPUT = 1, 2
+ESCAPES = re.compile(r"( *\\([nrt]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}) *)+")
 
 app = typer.Typer(
     help="Find the text that a tokenizer destroys, and give it tokens.",
@@ -34,164 +37,113 @@ Data = Annotated[
         "save_to_disk folder, a Hub dataset, or - for standard input.",
     ),
 ]
-Columns = Annotated[list[str] | None, Option("--column", "--columns", help="A text column. Repeat for more.")]
-Split = Annotated[str | None, Option(help="The split of a dataset, or the sheet of a workbook.")]
-Streaming = Annotated[bool, Option("--streaming", help="Read a Hub dataset without downloading it.")]
-Format = Annotated[str | None, Option("--format", help="txt, csv, jsonl and so on, where no suffix says.")]
-Encoding = Annotated[str, Option(help="The encoding of text, CSV and JSON files.")]
-Delimiter = Annotated[str | None, Option(help="The CSV separator, if not that of the header line.")]
-Header = Annotated[bool | None, Option("--header/--no-header", help="Whether a table's first line names its columns.")]
-Quotes = Annotated[
-    bool | None, Option("--quotes/--no-quotes", help="Whether quotes enclose a table's cells, or are text.")
-]
-MaxRows = Annotated[int | None, Option(help="Read only the first rows.")]
-SampleSize = Annotated[str, Option(help="Rows to count tokens on. Loss is always exact.", metavar="N|all")]
-Segmenter = Annotated[str | None, Option(help="jieba or cantonese, for real words in unspaced text.")]
-NumProc = Annotated[int | None, Option(help="Processes to scan with.")]
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
 @app.command()
+@with_flags(AuditOptions)
 def audit(
-    context: typer.Context,
     data: Data,
     tokenizer: Annotated[list[str], Option(help="A Hub name, a folder or a tokenizer.json. Repeat to compare.")],
     output: Annotated[Path | None, Option(help="Also write the report to a .json or .html file.")] = None,
     as_json: AsJson = False,
     min_coverage: Annotated[float, Option(help="Exit with 1 if row coverage is under this, from 0 to 1.")] = 0,
-    columns: Columns = None,
-    split: Split = None,
-    streaming: Streaming = False,
-    file_format: Format = None,
-    encoding: Encoding = "utf-8",
-    delimiter: Delimiter = None,
-    header: Header = None,
-    quotes: Quotes = None,
-    max_rows: MaxRows = None,
-    sample_size: SampleSize = "10000",
-    segmenter: Segmenter = None,
-    num_proc: NumProc = None,
+    **flags: Any,
 ) -> None:
     """Show what a tokenizer does to your data."""
     if not 0 <= min_coverage <= 1:
         raise VocabExtenderError(f"--min-coverage is a share from 0 to 1, such as 0.99, not {min_coverage}.")
     if output is not None and output.suffix.lower() not in (".json", ".html", ".htm"):
         raise VocabExtenderError(f"--output must end in .json or .html, and {output} does not.")
-    options = _library_options(context)
-    from ..api import audit
+    options = options_of(flags)
     from ..report import html, terminal
     from ..report.results import write_text
-    from .models import load_tokenizer
-    from .output import check_replaceable
+    from .data import paths_of, subject_of
+    from .output import check_replaceable, scratch_folder
 
     if output is not None:
-        check_replaceable(output, _paths(data))
-    reading = {name: getattr(options, name) for name in READING_OPTIONS}
-    with tempfile.TemporaryDirectory() as scratch:
-        dataset = _load(context, scratch)
-        tokenizers = {name: load_tokenizer(name) for name in tokenizer}
-        reports = {name: audit(dataset, item, **reading).to_dict() for name, item in tokenizers.items()}
+        check_replaceable(output, paths_of(data), "report")
+    with scratch_folder() as scratch:
+        reports = _audited(data or [], tokenizer, reading_of(flags, scratch), options)
     first, *others = reports.values()
     text = json.dumps(reports if others else first, indent=1)
-    if output is not None:
-        write_text(
-            output,
-            text
-            if output.suffix.lower() == ".json"
-            else html.page({_subject(name, data): report for name, report in reports.items()}),
-        )
+    if output is not None and output.suffix.lower() == ".json":
+        write_text(output, text)
+    elif output is not None:
+        write_text(output, html.page({subject_of(name, data): report for name, report in reports.items()}))
     _show(text if as_json else terminal.comparison(reports) if others else terminal.renderable(first))
     if (coverage := min(report["metrics"]["row_coverage"] for report in reports.values())) < min_coverage:
         _say(f"Row coverage is {coverage:.6f}, under --min-coverage {min_coverage}.")
         raise typer.Exit(UNDER_THE_GATE)
 
 
+def _audited(data: list[str], names: list[str], reading: Reading, options: Any) -> dict[str, dict]:
+    from ..auditing.audit import audit
+    from .data import load_data
+    from .models import load_tokenizer
+
+    dataset, options = load_data(data, reading), {name: options[name] for name in declared(AuditOptions)}
+    tokenizers = {name: load_tokenizer(name) for name in names}
+    return {name: audit(dataset, tokenizer, **options).to_dict() for name, tokenizer in tokenizers.items()}
+
+
 @app.command()
+@with_flags(Options)
 def extend(
-    context: typer.Context,
     data: Data = None,
     model: Annotated[str | None, Option(help="A Hub name or a folder, with its tokenizer.")] = None,
     tokenizer: Annotated[str | None, Option(help="The tokenizer alone, or one other than the model's.")] = None,
     output: Annotated[Path | None, Option(help="The folder to write.")] = None,
     overwrite: Annotated[
-        bool, Option("--overwrite", help="Replace our files at --output, and leave the rest.")
+        bool, Option("--overwrite", help="Replace the model at --output, and leave other files.")
     ] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Show what would be added, and write no folder.")] = False,
     as_json: AsJson = False,
-    min_word_count: Annotated[int, Option(help="Uses that earn a lost word a token.")] = 10,
-    max_words: Annotated[str, Option(help="The most lost words.", metavar="N|all")] = "1000",
-    tokens: Annotated[list[str] | None, Option("--token", "--tokens", help="A word to add. Repeat for more.")] = None,
-    tokens_file: Annotated[Path | None, Option(help="A text file with one word to add on each line.")] = None,
-    exclude: Annotated[
-        list[str] | None, Option(help="A character or word that gets no token. Repeat for more.")
-    ] = None,
-    save_plan: Annotated[
-        Path | None, Option(help="Write the plan to this file, for review. Needs no --output.")
-    ] = None,
+    tokens_file: Annotated[Path | None, Option(help="A file of words to add, such as one on each line.")] = None,
+    save_plan: Annotated[Path | None, Option(help="Write the plan to this file. Needs no --output.")] = None,
     plan: Annotated[Path | None, Option(help="Apply this saved plan, in place of choosing tokens.")] = None,
-    compress: Annotated[int, Option(help="Learn this many tokens that shorten the text.")] = 0,
-    special_tokens: Annotated[
-        list[str] | None, Option("--special-token", help="A marker that is never split. Repeat for more.")
-    ] = None,
-    keep_marks: Annotated[bool, Option("--keep-marks", help="Keep accents and vowel signs in their words.")] = False,
-    init: Annotated[str | None, Option(help="How new rows start.", metavar="mean|fitted")] = None,
-    pad_to_multiple_of: Annotated[int | None, Option(help="Give the matrices a multiple of this many rows.")] = None,
-    columns: Columns = None,
-    split: Split = None,
-    streaming: Streaming = False,
-    file_format: Format = None,
-    encoding: Encoding = "utf-8",
-    delimiter: Delimiter = None,
-    header: Header = None,
-    quotes: Quotes = None,
-    max_rows: MaxRows = None,
-    sample_size: SampleSize = "10000",
-    segmenter: Segmenter = None,
-    num_proc: NumProc = None,
+    **flags: Any,
 ) -> None:
     """Write a tokenizer and model that lose none of your data."""
     if (name := tokenizer or model) is None:
         raise VocabExtenderError("Name what to extend, with --model or --tokenizer.")
     if output is None and save_plan is None and not dry_run:
         raise VocabExtenderError("Name the folder to write with --output, or pass --dry-run or --save-plan.")
-    if not (data or plan or tokens or tokens_file or special_tokens):
+    options = options_of(flags)
+    if not (data or plan or tokens_file or options["tokens"] or options["special_tokens"]):
         raise VocabExtenderError("There is nothing to add. Name DATA to learn from, --token, --tokens-file or --plan.")
-    from ..job import Job
-    from ..planning.plan import Plan
+    for text in filter(ESCAPES.fullmatch, [*options["tokens"], *options["special_tokens"], *options["exclude"]]):
+        raise VocabExtenderError(
+            f"The shell passed {text} with its backslash. For a newline, a tab or the like, write $'{text}' in bash "
+            'or zsh, and "`n" or "`t" in PowerShell. If you mean the backslash, put the token in a --tokens-file.'
+        )
+    from ..plan import read_plan, write_plan
     from ..report import terminal
-    from ..report.private import save_beside_weights
-    from .data import read_words
-    from .models import copy_companions, load_model, load_tokenizer
-    from .output import check_replaceable, new_folder
+    from .data import paths_of, read_words
+    from .extend import Sources, preview, write_extended
+    from .output import check_apart, check_replaceable, new_folder, scratch_folder
 
-    options = _library_options(
-        context, tokens=[*(tokens or ()), *(read_words(tokens_file, encoding) if tokens_file else ())]
-    )
-    given = Plan.load(plan) if plan else None
-    inputs = _paths(data) + [path for path in (tokens_file, plan) if path]
+    if tokens_file:
+        options = options_of(flags | {"tokens": [*options["tokens"], *read_words(tokens_file)]})
+    sources = Sources(data, name, model, read_plan(plan) if plan else None)
+    inputs = paths_of(data) + [path for path in (tokens_file, plan) if path]
     if save_plan is not None:
-        check_replaceable(save_plan, inputs)
-    with new_folder(None if dry_run else output, overwrite, inputs) as folder, tempfile.TemporaryDirectory() as scratch:
-        parts = load_tokenizer(name), load_model(model) if model else None
-        job = Job(_load(context, scratch) if data else None, *parts, options, given, logs=False)
-        extension = replace(job.run(), subject=_subject(name, data))
-        if folder is not None:
-            try:
-                for part in filter(None, parts):
-                    part.save_pretrained(folder)
-                for source in dict.fromkeys(filter(None, (name, model))):
-                    copy_companions(source, folder, of_model=source == model)
-                save_beside_weights(extension, folder, job.options.min_word_count)
-            except Exception as error:  # Each writer has errors of its own, as for a full disk.
-                reason = error.__cause__ or error
-                raise VocabExtenderError(
-                    f"Cannot write {output}: {reason}. Make room, or choose another --output."
-                ) from error
+        if output is not None:
+            check_apart(save_plan, output)
+        check_replaceable(save_plan, inputs, "plan")
+    if dry_run or output is None:
+        with scratch_folder() as scratch:
+            outcome, output = preview(sources, reading_of(flags, scratch), options), None
+    else:
+        with new_folder(output, overwrite, inputs) as folder, scratch_folder() as scratch:
+            outcome = write_extended(sources, reading_of(flags, scratch), options, folder, output)
     if save_plan is not None:
-        job.applied_plan.save(save_plan)
-    shown = extension if folder else job.applied_plan
-    _show(json.dumps(extension.to_dict(), indent=1) if as_json else terminal.renderable(shown.to_dict()))
-    written = [str(path) for path in (save_plan, folder and output) if path]
+        write_plan(outcome.plan, save_plan)
+    shown = outcome.extension if output else outcome.plan
+    _show(json.dumps(outcome.extension.to_dict(), indent=1) if as_json else terminal.renderable(shown.to_dict()))
+    if outcome.advice:
+        _say(outcome.advice)
+    written = [str(path) for path in (save_plan, output) if path]
     _say(f"Wrote {' and '.join(written)}" if written else "Dry run: nothing was written.")
 
 
@@ -200,6 +152,7 @@ def export(
     folder: Annotated[Path, Argument(help="A trained model or adapter, with its tokenizer.")],
     kind: Annotated[str, Option("--format", help="A plain folder, or a file for llama.cpp.", metavar="merged|gguf")],
     output: Annotated[Path, Option(help="The folder or file to write.")],
+    base: Annotated[str | None, Option(help="The model to merge into, if not the one that the adapter names.")] = None,
     converter: Annotated[Path | None, Option(help="llama.cpp's convert_hf_to_gguf.py.")] = None,
     dtype: Annotated[
         str | None,
@@ -222,43 +175,11 @@ def export(
     from .export import export_gguf, export_merged
 
     if kind.lower() == "merged":
-        export_merged(folder, output, dtype, pad_to_multiple_of, overwrite)
+        export_merged(folder, output, base, dtype, pad_to_multiple_of, overwrite)
         _say(f"Wrote {output}")
     else:
-        checked = export_gguf(folder, output, converter, dtype, overwrite)
+        checked = export_gguf(folder, output, base, converter, dtype, overwrite)
         _say(f"Wrote {output}. {checked}")
-
-
-def _paths(data: list[str] | None) -> list[Path]:
-    from .data import expand
-
-    return list(map(Path, expand(data or ())))
-
-
-def _subject(tokenizer: str, data: list[str] | None) -> str:
-    """A local path is cut to its last part, since reports are shared."""
-    name, *files = (
-        Path(text).name if Path(text).is_absolute() else text for text in (tokenizer, *(data or ["no text"]))
-    )
-    return f"{name} on {', '.join(files[:3])}{' and more' * (len(files) > 3)}"
-
-
-def _library_options(context: typer.Context, **more: object) -> Options:
-    values = {name: value for name, value in (context.params | more).items() if value not in (None, (), [])}
-    for name in {"sample_size", "max_words"} & set(values):
-        text = str(values[name]).lower()
-        if text not in ("all", "none") and not text.isdecimal():
-            raise VocabExtenderError(f"--{name.replace('_', '-')} takes a whole number or 'all', not {text!r}.")
-        values[name] = int(text) if text.isdecimal() else None
-    return options_in(values)
-
-
-def _load(context: typer.Context, scratch: str) -> TextData:
-    from .data import load_data
-    from .reading import Reading
-
-    settings = {name: context.params[name] for name in Reading.__annotations__ if name != "scratch"}
-    return load_data(context.params["data"], Reading(Path(scratch), **settings))
 
 
 def _show(result: object) -> None:
@@ -280,14 +201,27 @@ def _stop(number: int, _: object) -> None:
     sys.exit(128 + number)
 
 
+def _lack_of_memory(error: BaseException | None) -> BaseException | None:
+    """The failed allocation behind an error, if there is one. Arrow's and NumPy's are `MemoryError`s too."""
+    kinds = MemoryError, getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError)
+    while error and not (isinstance(error, kinds) or (isinstance(error, OSError) and error.errno == errno.ENOMEM)):
+        error = error.__cause__
+    return error
+
+
 def main() -> None:
     warnings.showwarning = lambda message, *_, **__: _say(f"Warning: {message}")
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     handler = signal.signal(signal.SIGTERM, _stop)
     try:
         app()
-    except (VocabExtenderError, OSError) as error:
-        _say(f"Error: {getattr(error, 'for_command', '') or error}")
+    except Exception as error:
+        if cause := _lack_of_memory(error):
+            _say(f"Error: Ran out of memory ({cause!r:.200}). Free some, or pass --max-rows or --init mean.")
+        elif isinstance(error, VocabExtenderError | OSError):
+            _say(f"Error: {getattr(error, 'for_command', '') or error}")
+        else:
+            raise
         sys.exit(BAD_INPUT)
     finally:
         signal.signal(signal.SIGTERM, handler)

@@ -15,8 +15,8 @@ import datasets
 import fsspec
 from fsspec.utils import infer_compression
 
-from ..config import AnyDataset
 from ..errors import VocabExtenderError
+from ..options import AnyDataset
 from .json_files import read_json
 from .reading import Reading
 from .tables import read_delimited, read_workbook
@@ -34,7 +34,7 @@ FORMATS = {
 
 def load_data(arguments: Sequence[str], reading: Reading) -> AnyDataset:
     parts = []
-    for name in expand(arguments):
+    for name in chain.from_iterable(map(_expand, arguments)):
         with _blaming(name, reading.encoding):
             parts.append(_with_plain_names(_load(name, reading), reading.columns or ()))
     if len(parts) == 1:
@@ -45,8 +45,8 @@ def load_data(arguments: Sequence[str], reading: Reading) -> AnyDataset:
         return datasets.concatenate_datasets(parts)
 
 
-def read_words(path: Path, encoding: str) -> list[str]:
-    """The words of --tokens-file. It is read as UTF-8 whatever `encoding` is, since that describes DATA."""
+def read_words(path: Path) -> list[str]:
+    """The words of --tokens-file."""
     with _blaming(str(path), "utf-8"), _open(str(path), "utf-8") as file:
         try:
             lines = [line.strip(" \r\n") for line in file]
@@ -55,8 +55,15 @@ def read_words(path: Path, encoding: str) -> list[str]:
         return words_in(lines, _suffix(path))
 
 
-def expand(arguments: Sequence[str]) -> list[str]:
-    return [name for argument in arguments for name in _expand(argument)]
+def paths_of(arguments: Sequence[str] | None) -> list[Path]:
+    return [Path(name) for argument in arguments or () for name in _expand(argument)]
+
+
+def subject_of(tokenizer: str, arguments: Sequence[str] | None) -> str:
+    """The heading of a report. A local path is cut to its last part, since reports are shared."""
+    texts = tokenizer, *(arguments or ["no text"])
+    name, *files = (Path(text).name if Path(text).is_absolute() else text for text in texts)
+    return f"{name} on {', '.join(files[:3])}{' and more' if len(files) > 3 else ''}"
 
 
 def _expand(argument: str) -> list[str]:

@@ -1,28 +1,31 @@
 """The `export` command's files."""
 
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from ..errors import VocabExtenderError
 from ..export import gguf
 from ..export.merged import base_of, merged_model
+from ..tokenizer.saving import save_tokenizer
 from ..tokenizer.view import TokenizerView
 from .models import copy_companions, load_tokenizer
-from .output import check_not_input, new_folder
+from .output import check_not_input, new_folder, scratch_folder, writing
 
 
-def export_merged(folder: Path, output: Path, dtype: str | None, multiple: int | None, overwrite: bool) -> None:
+def export_merged(
+    folder: Path, output: Path, base: str | None, dtype: str | None, multiple: int | None, overwrite: bool
+) -> None:
     if base_of(folder) is None:
         raise VocabExtenderError(f"{folder} holds no adapter, so there is nothing to merge. Serve it as it is.")
-    if (output / "adapter_config.json").exists():
-        raise VocabExtenderError(f"{output} holds an adapter, which would be loaded on top. Choose another --output.")
+    if output.resolve() == folder.resolve():
+        raise VocabExtenderError(f"{output} is the adapter itself, which would be lost. Choose another --output.")
     with new_folder(output, overwrite, [folder]) as staged:
-        assert staged is not None
-        _save_merged(folder, load_tokenizer(str(folder)), dtype, staged, multiple)
+        _save_merged(folder, base, load_tokenizer(str(folder)), dtype, staged, multiple)
 
 
-def export_gguf(folder: Path, output: Path, converter: Path | None, dtype: str | None, overwrite: bool) -> str:
+def export_gguf(
+    folder: Path, output: Path, base: str | None, converter: Path | None, dtype: str | None, overwrite: bool
+) -> str:
     """Returns what was checked."""
     if converter is None or not converter.is_file():
         raise VocabExtenderError(
@@ -31,6 +34,8 @@ def export_gguf(folder: Path, output: Path, converter: Path | None, dtype: str |
         )
     if not (folder / "config.json").exists() and base_of(folder) is None:
         raise VocabExtenderError(f"{folder} holds no model or adapter. Name the folder that training saved.")
+    if base and base_of(folder) is None:
+        raise VocabExtenderError(f"{folder} holds no adapter, so there is nothing to merge. Leave out --base.")
     check_not_input(output, [converter])
     if output.exists() and not (overwrite and output.is_file() and output.suffix == ".gguf"):
         raise VocabExtenderError(
@@ -39,10 +44,11 @@ def export_gguf(folder: Path, output: Path, converter: Path | None, dtype: str |
     view = TokenizerView(load_tokenizer(str(folder)))
     gguf.check_expressible(view)
     nearby = next(parent for parent in output.resolve().parents if parent.exists())
-    with tempfile.TemporaryDirectory(prefix=".vocab-extender-", dir=nearby) as name:
-        scratch, model = Path(name), folder
+    with scratch_folder(nearby) as scratch:
+        model = folder
         if base_of(folder) is not None:
-            _save_merged(folder, view.wrapper, dtype, model := scratch / folder.resolve().name)
+            (model := scratch / folder.resolve().name).mkdir()
+            _save_merged(folder, base, view.wrapper, dtype, model)
         file = gguf.convert(model, view, converter, dtype, scratch)
         checked = gguf.compare_ids(file, view)
         if output.exists() and not overwrite:
@@ -52,14 +58,13 @@ def export_gguf(folder: Path, output: Path, converter: Path | None, dtype: str |
     return checked
 
 
-def _save_merged(folder: Path, tokenizer: Any, dtype: str | None, target: Path, multiple: int | None = None) -> None:
-    model = merged_model(folder, tokenizer, dtype or "float32", multiple)
-    try:
-        for part in model, tokenizer:
-            part.save_pretrained(target)
+def _save_merged(
+    folder: Path, base: str | None, tokenizer: Any, dtype: str | None, target: Path, multiple: int | None = None
+) -> None:
+    base = base or str(base_of(folder))
+    merged = merged_model(folder, base, tokenizer, dtype or "float32", multiple)
+    with writing("the merged model"):
+        merged.save(target, dtype=dtype, trained=True)
+        save_tokenizer(tokenizer, target)
         copy_companions(str(folder), target, of_model=False)
-        copy_companions(str(base_of(folder)), target, of_model=True)
-    except Exception as error:  # Each writer has errors of its own, as for a full disk.
-        raise VocabExtenderError(
-            f"Cannot write the merged model: {error}. Make room, or choose another --output."
-        ) from error
+        copy_companions(base, target, of_model=True)

@@ -1,22 +1,22 @@
 """Loading the tokenizer and the model that the command names, and the files that belong with them."""
 
-import json
 import shutil
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import transformers
 from huggingface_hub import snapshot_download
 
 from ..errors import VocabExtenderError
+from ..options import Options
+from .output import module_folders
+
+if TYPE_CHECKING:
+    from ..saving.checkpoint import Checkpoint
 
 # What `save_pretrained` of a tokenizer and a model leaves behind. None of it depends on the vocabulary.
 TOKENIZER_COMPANIONS = ["*processor_config.json", "chat_template.*", "additional_chat_templates/*"]
-MODEL_COMPANIONS = [
-    "generation_config.json",
-    "modules.json",
-    "sentence_*_config.json",
-    "config_sentence_transformers.json",
-]
+MODEL_COMPANIONS = ["modules.json", "sentence_*_config.json", "config_sentence_transformers.json"]
 
 
 def load_tokenizer(name: str) -> transformers.PreTrainedTokenizerBase:
@@ -32,22 +32,54 @@ def load_tokenizer(name: str) -> transformers.PreTrainedTokenizerBase:
     return tokenizer
 
 
-def load_model(name: str) -> "transformers.PreTrainedModel":
-    """The model with the class, head and type that it was saved with, on the GPU if it fits there with room to run."""
+def load_model(name: str) -> "Checkpoint":
+    """Its model has the class and type that the config names, and is on the GPU if it fits there with room to run."""
     import torch
 
+    from ..saving.checkpoint import Checkpoint
+
     try:
-        (kind, *_) = transformers.AutoConfig.from_pretrained(name).architectures or ["AutoModel"]
-        model = getattr(transformers, kind).from_pretrained(name, dtype="auto")
+        checkpoint = Checkpoint(name)
+    except VocabExtenderError:
+        raise
     except Exception as error:
         raise _cannot_load("model", name, error) from error
-    if torch.cuda.is_available():
-        model.to("cuda" if 2 * model.get_memory_footprint() < torch.cuda.mem_get_info()[0] else "cpu")
-    return model
+    if torch.cuda.is_available() and 2 * checkpoint.model.get_memory_footprint() < torch.cuda.mem_get_info()[0]:
+        checkpoint.model.to("cuda")
+    return checkpoint
+
+
+def without_made_up_fit(options: Options, checkpoint: "Checkpoint") -> Options:
+    """Rows that are fitted through random weights are worse than means."""
+    if not checkpoint.missing:
+        return options
+    if options["init"] == "fitted":
+        raise VocabExtenderError(
+            f"There is nothing to fit rows to, since the checkpoint lacks {', '.join(sorted(checkpoint.missing)[:8])}. "
+            "Pass --init mean."
+        )
+    return options | {"init": "mean"}
+
+
+def lora_advice(checkpoint: "Checkpoint") -> str:
+    """Names the modules that hold token rows, as PEFT's `modules_to_save` takes them."""
+    from ..embeddings.layers import input_height, is_embedding
+
+    model = checkpoint.model
+    modules, head, height = dict(model.named_modules()), model.get_output_embeddings(), input_height(model)
+    paths = [
+        path for path, part in modules.items() if part is head or (is_embedding(part) and len(part.weight) == height)
+    ]
+    others, names = modules.keys() - paths, []
+    for path in paths:
+        short = path.rpartition(".")[2]
+        if modules[path] is not head or not checkpoint.missing:
+            names.append(path if any(other.endswith(short) for other in others) else short)
+    return f"With LoRA, train these modules too, or the new rows stay frozen: {', '.join(dict.fromkeys(names))}"
 
 
 def copy_companions(name: str, folder: Path, *, of_model: bool) -> None:
-    """Copy the source's processor, generation, chat-template and sentence-transformers files that `folder` lacks."""
+    """Copy the source's processor, chat-template and sentence-transformers files that `folder` lacks."""
     if Path(name).is_file():
         return
 
@@ -59,10 +91,8 @@ def copy_companions(name: str, folder: Path, *, of_model: bool) -> None:
                 shutil.copyfile(path, target)
 
     copy(TOKENIZER_COMPANIONS + MODEL_COMPANIONS * of_model)
-    if (modules := folder / "modules.json").exists():
-        paths = (Path(module["path"]) for module in json.loads(modules.read_bytes()))
-        if inner := [path for path in paths if path.parts and not path.is_absolute() and ".." not in path.parts]:
-            copy([f"{path}/*" for path in inner])
+    if inner := module_folders(folder):
+        copy([f"{path}/*" for path in inner])
 
 
 def _cannot_load(kind: str, name: str, error: Exception) -> VocabExtenderError:

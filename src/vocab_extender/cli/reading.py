@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Annotated, TypeVar
+
+from typer import Option
 
 from ..errors import VocabExtenderError
 
@@ -14,14 +16,14 @@ Part = TypeVar("Part")
 class Reading:
     scratch: Path
     columns: Sequence[str] | None
-    split: str | None
-    streaming: bool
-    file_format: str | None
-    encoding: str
-    delimiter: str | None
-    header: bool | None
-    quotes: bool | None
     max_rows: int | None
+    split: Annotated[str | None, Option(help="The split of a dataset, or the sheet of a workbook.")] = None
+    streaming: Annotated[bool, Option("--streaming", help="Read a Hub dataset without downloading it.")] = False
+    file_format: Annotated[str | None, Option("--format", help="txt, csv, jsonl and so on, if no suffix says.")] = None
+    encoding: Annotated[str, Option(help="The encoding of text, CSV and JSON files.")] = "utf-8"
+    delimiter: Annotated[str | None, Option(help="The CSV separator, if not that of the header line.")] = None
+    header: Annotated[bool | None, Option(help="Whether a table's first line names its columns.")] = None
+    quotes: Annotated[bool | None, Option(help="Whether quotes enclose a table's cells, or are text.")] = None
 
     def names_text(self, names: Iterable[str]) -> bool:
         """Whether one of these is the name of a text column, going by --column or else by the usual names."""

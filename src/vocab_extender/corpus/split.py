@@ -10,8 +10,8 @@ import pyarrow as pa
 from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 
 from .._compat import with_line_reader
-from ..config import TextData
 from ..errors import VocabExtenderError
+from ..options import TextData
 from .batches import TEXT, as_example, lines_of
 from .cells import holds_text, is_list, strings_in
 from .partitions import first_examples, is_dask

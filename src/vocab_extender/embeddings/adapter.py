@@ -2,18 +2,17 @@
 
 from contextlib import suppress
 from functools import partial
-from operator import call
 from typing import Any
 
 from torch import nn
 from transformers import AutoTokenizer
 
 from .. import _compat
-from ..config import AnyModel
 from ..errors import VocabExtenderError, warn
+from ..options import AnyModel
+from ..plan import RowPlan
 from ..undo import Undo
 from .layers import input_height, input_layer, is_tied, plain_layers
-from .matching import Vocabulary
 from .tensors import TokenTensor, layout_for
 
 
@@ -58,21 +57,21 @@ def check_adapter(model: AnyModel, *, growing: bool) -> None:
         )
 
 
-def adapter_edit(model: Any, vocabulary: Vocabulary, ids: set[int], growing: list[TokenTensor]) -> "AdapterEdit | None":
+def adapter_edit(model: Any, plan: RowPlan, ids: set[int], growing: list[TokenTensor]) -> "AdapterEdit | None":
     """What makes the rows of `ids` train, together with those of the tokens that the user added by hand."""
-    _compat.complete_row_wrapper()
+    replaces = plan.replaced_from is not None
     if not ids:  # With nothing of ours to hold, an adapter that cannot hold rows is no fault.
         try:
             check_adapter(model, growing=True)
         except VocabExtenderError:
             return None
     rows, tokens = _base_sizes(model)
-    by_hand = (
-        vocabulary.late_ids if rows is None else {i for i in vocabulary.added_ids if i >= min(rows, tokens or rows)}
-    )
+    by_hand = plan.late_ids if rows is None else {i for i in plan.added_ids if i >= min(rows, tokens or rows)}
     ids = ids | {index for index in by_hand if index < input_height(model)}
-    base_has_the_rest = rows is None or ids.issuperset(range(rows, min(input_height(model), vocabulary.size)))
-    return AdapterEdit(model, sorted(ids), growing, base_has_the_rest) if ids else None
+    base_has_the_rest = rows is None or ids.issuperset(range(rows, min(input_height(model), plan.size)))
+    if not ids and not replaces and not model.active_peft_config.to_dict().get("trainable_token_indices"):
+        return None
+    return AdapterEdit(model, sorted(ids), growing, base_has_the_rest, plan.replaced_from)
 
 
 def _base_sizes(model: Any) -> tuple[int | None, int | None]:
@@ -89,9 +88,11 @@ def _base_sizes(model: Any) -> tuple[int | None, int | None]:
 class AdapterEdit:
     """Makes the rows of `ids` train, and be saved, with the active adapter."""
 
-    def __init__(self, model: Any, ids: list[int], growing: list[TokenTensor], base_has_the_rest: bool) -> None:
+    def __init__(
+        self, model: Any, ids: list[int], growing: list[TokenTensor], base_has_the_rest: bool, replaced_from: int | None
+    ) -> None:
         check_adapter(model, growing=bool(growing))
-        self.model, self.ids = model, ids
+        self.model, self.ids, self.replaced_from = model, ids, replaced_from
         self.layers = [] if _targets_embeddings(model) else _layers(model)
         if not self.layers:
             warn(
@@ -118,18 +119,23 @@ class AdapterEdit:
         indices, fresh = {}, {}
         for layer in self.layers:
             if _compat.trainable_rows(layer, name) is not None:
-                indices[paths[layer]] = _compat.add_trainable_rows(layer, name, self.ids)
-            elif not _is_saved_whole(layer):
+                indices[paths[layer]] = _compat.add_trainable_rows(layer, name, self.ids, self.replaced_from)
+            elif self.ids and not _is_saved_whole(layer):
                 indices[paths[layer]] = fresh[paths[layer]] = list(self.ids)
         if fresh:
             _compat.wrap_trainable_rows(model, fresh)
             for path, parameter in model.named_parameters():
                 if _compat.TRAINED_ROWS in path:  # As PEFT does, since small steps vanish in half precision.
                     undo.set(parameter, "data", parameter.data.float())
-        if indices:
+        if any(indices.values()):
             model.active_peft_config.trainable_token_indices = indices
+        elif indices:  # A checkpoint without new tokens has no such rows to load.
+            _compat.unwrap_trainable_rows(model)
+        for layer in model.modules():
+            if _compat.trainable_rows(layer, name) is not None:
+                _compat.complete_row_wrapper(layer, undo)
         if self.saves_only_rows:  # Seeing a changed vocab_size, PEFT would save both matrices whole.
-            _compat.wrap_method(model, "save_pretrained", partial(call, save_embedding_layers=False), undo)
+            vars(model)["save_pretrained"] = partial(type(model).save_pretrained, model, save_embedding_layers=False)
 
 
 def _layers(model: AnyModel) -> list[nn.Module]:

@@ -6,8 +6,8 @@ from torch import nn
 from transformers import PretrainedConfig
 
 from .._compat import pools_at_highest_id
-from ..config import AnyModel
 from ..errors import VocabExtenderError
+from ..options import AnyModel
 from .layers import input_height, input_layer, plain_layers
 
 _NAMES_IDS = re.compile(r"_(id|ids|index|idx|token)$")
@@ -28,12 +28,14 @@ def size_fields(model: AnyModel) -> set[tuple[str, int]]:
     layer = plain_layers(input_layer(model))[0]
     holders = [module for module in model.modules() if "config" in vars(module) and layer in module.modules()]
     nearest = vars(holders[-1].config) if holders else {}
-    own = {(name, value) for name, value in nearest.items() if name.startswith("vocab_size") and type(value) is int}
+    nearest_sizes = {
+        (name, value) for name, value in nearest.items() if name.startswith("vocab_size") and type(value) is int
+    }
     heights = {input_height(model), nearest.get("vocab_size")}
     numbers = (
         (name, value) for config in configs_of(model) for name, value in vars(config).items() if type(value) is int
     )
-    return own | {(name, value) for name, value in numbers if "vocab_size" in name and value in heights}
+    return nearest_sizes | {(name, value) for name, value in numbers if "vocab_size" in name and value in heights}
 
 
 def named_ids(model: AnyModel) -> dict[int, str]:

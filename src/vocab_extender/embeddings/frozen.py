@@ -2,9 +2,11 @@
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
-from ..config import AnyModel
+from .._compat import Hook
 from ..errors import VocabExtenderError
+from ..options import AnyModel
 from .adapter import has_adapter
 from .layers import input_layer, plain_layers
 
@@ -18,19 +20,25 @@ def is_frozen(model: AnyModel) -> bool:
     return not has_adapter(model) and not plain_layers(input_layer(model))[0].weight.requires_grad
 
 
-class AdapterWatch:
-    """Stops the first training step if an adapter was put on after `extend`, and froze the new rows."""
+def watch_for_adapter(model: AnyModel) -> None:
+    """Stop the first training step if an adapter is put on after `extend`, and freezes the new rows."""
+    watch = _Watch(model)
+    leave_inputs = dict[object, object]().get  # Called with a layer and its inputs, it returns the inputs.
+    watch.handle = input_layer(model).register_forward_pre_hook(Hook(watch, unpickled=leave_inputs))
+
+
+class _Watch:
+    handle: RemovableHandle
 
     def __init__(self, model: AnyModel) -> None:
         self.model = model
-        self.hook = input_layer(model).register_forward_pre_hook(self)
 
     def __call__(self, layer: nn.Module, _: object) -> None:
-        if not (layer.training and torch.is_grad_enabled()):
+        if torch.compiler.is_compiling() or not (layer.training and torch.is_grad_enabled()):
             return
         if has_adapter(self.model) and input_layer(self.model) is layer and not layer.weight.requires_grad:
             raise VocabExtenderError(
                 "An adapter was put on after extend, and it freezes the rows of the new tokens. Pass "
                 "callbacks=[VocabExtender()] to the Trainer, or call extend(None, tokenizer, model) on the PEFT model."
             )
-        self.hook.remove()
+        self.handle.remove()

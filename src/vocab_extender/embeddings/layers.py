@@ -6,8 +6,8 @@ from typing import Any, cast
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..config import AnyModel
 from ..errors import VocabExtenderError
+from ..options import AnyModel
 
 
 def text_model(model: Any) -> AnyModel:

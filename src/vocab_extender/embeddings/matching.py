@@ -1,79 +1,142 @@
-"""Whether a model belongs to a tokenizer, and which of the tokenizer's new tokens it has rows for."""
+"""The model's part of a plan: whether it belongs to the tokenizer, and which of its rows must start."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from dataclasses import replace
 
 import torch
 
-from ..config import AnyModel
+from .._compat import is_sharded
 from ..errors import VocabExtenderError, warn
+from ..options import AnyModel, Options
+from ..plan import PlanData, Replacement, RowPlan
 from ..record import Round, digest_of, read_model_record, tokens_of
-from .layers import input_height, input_layer, plain_layers
+from ..tokenizer.family import RESERVED, Added
+from ..tokenizer.view import TokenizerView
+from .configs import named_ids
+from .layers import input_height
+from .rows import tensors_by_role
 
-PADDING = 64  # Published matrices with spare rows are padded to a multiple of this.
-FEW = 4  # Some published tokenizers have a token or two that their model has no row for.
-
-
-@dataclass(frozen=True, slots=True)
-class Vocabulary:
-    """What a model needs to know of its tokenizer, which had `old_size` ids before the last of `rounds` was planned."""
-
-    rounds: Sequence[Round]
-    old_size: int
-    added_ids: frozenset[int] = frozenset()
-    end_id: int | None = None
-    late_ids: frozenset[int] = frozenset()
-    """The added tokens that the tokenizer was not loaded with."""
-    multiple: int | None = None
-
-    @property
-    def size(self) -> int:
-        return max([self.old_size, *(token.id + 1 for token in tokens_of(self.rounds))])
+MOST_WITHOUT_ROWS = 4  # Some published tokenizers have a token or two that their model has no row for.
+UNTRAINED_DISTANCE = 1e-3  # Of a row's usual length. The noise of a stock resize is about 3e-5 of it.
 
 
-def check_match(model: AnyModel, vocabulary: Vocabulary, *, final: bool) -> None:
-    """Refuse the model of another tokenizer. Until `final`, a plan may add a round."""
-    tokens, height, size = tokens_of(vocabulary.rounds), input_height(model), vocabulary.size
-    done, digest = read_model_record(model.config)
-    if (final or done <= len(tokens)) and digest != digest_of(tokens[:done]):
+def plan_rows(plan: PlanData, view: TokenizerView, model: AnyModel | None, options: Options) -> PlanData:
+    """The plan with its `rows` for this model. Those of its own tokens start, and so do any that the model lacks."""
+    if model is None:
+        return plan
+    plan = _around_reserved_ids(plan, named_ids(model))
+    if plan.replacement:
+        rows = _replacing(model, view, plan.replacement)
+    else:
+        rows = rows_for(model, view, plan.rounds_after(view))
+    return replace(plan, rows=replace(rows, multiple=options["pad_to_multiple_of"]))
+
+
+def rows_for(model: AnyModel, view: TokenizerView, rounds: tuple[Round, ...]) -> RowPlan:
+    """What gives the model a row for each token of `rounds`, of which `view` may lack the last."""
+    rows = _starting_nothing(view, rounds)
+    check_match(model, view, rounds, rows.size, final=True)
+    unrecorded = ids_without_record(model, rounds)
+    # An id that the tokenizer had before this plan may have been trained by code that leaves no record, such as PEFT's.
+    existing = sorted(index for index in unrecorded if index < min(view.size, input_height(model)))
+    kept, named = set(existing) - _never_trained(model, existing), named_ids(model)
+    # A config may name a new marker whose row is trained, as the end of a text. It never names another new token.
+    for index in sorted((named.keys() & unrecorded) - (kept & rows.added_ids)):
         raise VocabExtenderError(
-            f"The model has rows for {done:,} new tokens, and with this tokenizer and data those ids would mean other "
-            "tokens. Load the tokenizer that was saved with the model."
+            f"The tokenizer was extended without this model, and gave away id {index}, which is the model's "
+            f"{named[index]}. Load the original tokenizer, and extend the two together."
         )
-    to_come = {token.id for token in tokens[done:]}
-    if set(range(height, size)) - to_come - vocabulary.added_ids and size - height - len(to_come) > FEW:
+    if kept:
+        warn(
+            f"The model has no record of {len(kept):,} of the tokenizer's new tokens, but it has rows for them. Those "
+            "may be trained, so they are kept as they are."
+        )
+    return replace(rows, start=unrecorded - kept, num_kept=len(kept))
+
+
+def ids_without_record(model: AnyModel, rounds: Sequence[Round]) -> frozenset[int]:
+    return frozenset(token.id for token in tokens_of(rounds)[read_model_record(model.config)[0] :])
+
+
+def check_match(model: AnyModel, view: TokenizerView, rounds: Sequence[Round], size: int, *, final: bool) -> None:
+    """Refuse the model of another tokenizer. Until `final`, a plan may add a round."""
+    tokens, height = tokens_of(rounds), input_height(model)
+    recorded, digest = read_model_record(model.config)
+    if (final or recorded <= len(tokens)) and digest != digest_of(tokens[:recorded]):
+        raise VocabExtenderError(
+            f"The model has rows for {recorded:,} new tokens, and with this tokenizer and data those ids would mean "
+            "other tokens. Load the tokenizer that was saved with the model."
+        )
+    to_come = ids_without_record(model, rounds)
+    lacks_ordinary_rows = set(range(height, size)) - to_come - set(view.added_ids.values())
+    if lacks_ordinary_rows and size - height - len(to_come) > MOST_WITHOUT_ROWS:
         raise VocabExtenderError(
             f"The model does not match its tokenizer: it has {height:,} rows for {size - len(to_come):,} tokens. Load "
             "both from the same place."
         )
-    if height - size - max(done - len(tokens), 0) > max(1024, height // 25):
+    if height - size - max(recorded - len(tokens), 0) > max(1024, height // 25):
         raise VocabExtenderError(
             f"The model does not match its tokenizer: it has {height:,} rows for only {size:,} tokens, and new "
             "tokens would overwrite trained rows. Load both from the same place."
         )
 
 
-def count_with_rows(model: AnyModel, vocabulary: Vocabulary) -> int:
-    """How many of the recorded tokens have rows. Size alone cannot tell, since T5 has 28 spare ones."""
-    rounds, old_size = vocabulary.rounds, vocabulary.old_size
-    tokens, height = tokens_of(rounds), input_height(model)
-    done, _ = read_model_record(model.config)
-    # Stock PEFT resizes a base model and merges trained rows into it, and leaves no record of that.
-    count = sum(token.id < height for token in tokens)
-    resized = height == old_size or any(r.tokens[-1].id + 1 == height < old_size for r in rounds if r.tokens)
-    if count > done and resized and height % PADDING and _look_trained(model, tokens[done].id):
-        warn(
-            f"The model was already resized for {count - done:,} of the tokenizer's new tokens. Those rows may be "
-            "trained, so they are kept as they are."
-        )
-        return count
-    return done
+def _starting_nothing(view: TokenizerView, rounds: tuple[Round, ...]) -> RowPlan:
+    loaded_with = repr(view.wrapper.init_kwargs)
+    return RowPlan(
+        rounds,
+        size=max([view.size, *(token.id + 1 for token in tokens_of(rounds))]),
+        start=frozenset(),
+        end_id=view.wrapper.eos_token_id,
+        added_ids=frozenset(view.added_ids.values()),
+        late_ids=frozenset(index for text, index in view.added_ids.items() if text not in loaded_with),
+    )
 
 
-def _look_trained(model: AnyModel, start: int) -> bool:
-    """Whether the rows from `start` on differ from the old rows' mean, where a stock resize leaves them."""
-    weight = plain_layers(input_layer(model))[0].weight.detach()
-    if weight.is_meta or type(weight) is not torch.Tensor or len(weight) <= start:
-        return True
-    distance = (weight[start:].float() - weight[:start].mean(dim=0, dtype=torch.float32)).norm(dim=1).max()
-    return bool(distance > 0.02 * weight[:start][-1000:].float().norm(dim=1).mean())
+def _replacing(model: AnyModel, view: TokenizerView, replacement: Replacement) -> RowPlan:
+    """The checkpoint will overwrite the values, so what counts is that the shapes become its own."""
+    ours, theirs = (set(tokens_of(rounds)) for rounds in (view.rounds, replacement.rounds))
+    first = min(
+        entry.tokens[0].id for entry in (*view.rounds, *replacement.rounds) if set(entry.tokens) & (ours ^ theirs)
+    )
+    start = frozenset(token.id for token in theirs if token.id >= first)
+    size, height = max(start, default=first - 1) + 1, input_height(model)
+    wanted = replacement.height or (size if height == view.size else height)
+    rows = _starting_nothing(view, replacement.rounds)
+    return replace(rows, size=size, start=start, replaced_from=first, num_dropped=max(height - wanted, 0))
+
+
+def _never_trained(model: AnyModel, ids: list[int]) -> set[int]:
+    """Those whose rows, in every matrix, are zeros or the mean row, where a stock resize leaves them."""
+    matrices = [t.detach() for tensors in tensors_by_role(model).values() for t in tensors if t.dim() == 2]
+    if not ids or any(m.is_meta or is_sharded(m) or not m.is_floating_point() or len(m) <= ids[-1] for m in matrices):
+        return set()
+    is_blank = torch.ones(len(ids), dtype=torch.bool)
+    for matrix in matrices:
+        rows, mean = matrix[ids].float(), matrix.mean(dim=0, dtype=torch.float32)
+        usual_length = matrix[:: len(matrix) // 1000 + 1].float().norm(dim=1).mean()
+        tolerance = UNTRAINED_DISTANCE * usual_length + torch.finfo(matrix.dtype).eps * mean.norm()
+        is_blank &= (((rows - mean).norm(dim=1) <= tolerance) | ~rows.any(dim=1)).cpu()
+    return {index for index, blank in zip(ids, is_blank.tolist(), strict=True) if blank and matrices}
+
+
+def _around_reserved_ids(plan: PlanData, reserved: Container[int]) -> PlanData:
+    """The plan with its tokens moved past the ids that the model keeps. Special tokens hold those places."""
+    if plan.replacement or not any(token.id in reserved for token in plan.new_tokens):
+        return plan
+    texts, scores, added = list(plan.edit.tokens), list(plan.edit.scores), list(plan.edit.added)
+    first = index = plan.new_tokens[0].id
+    tokens = []
+    for token in plan.new_tokens:
+        while index in reserved:
+            added.append(Added(f"{RESERVED}{index}|>", special=True))
+            texts.insert(index - first, added[-1].text)
+            if scores:
+                scores.insert(index - first, min(scores))
+            index += 1
+        tokens.append(replace(token, id=index))
+        index += 1
+    edit = replace(plan.edit, tokens=tuple(texts), scores=tuple(scores), added=tuple(added))
+    return replace(plan, new_tokens=tuple(tokens), edit=edit)

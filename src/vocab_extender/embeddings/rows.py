@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ..config import AnyModel
+from ..options import AnyModel
 from .layers import input_layer, plain_layers
 
 
@@ -14,6 +14,8 @@ class Rows:
 
     ids: list[int]
     values: dict[str, torch.Tensor]
+    description: str = ""
+    """How the rows start, for the summary."""
 
     @classmethod
     def of(cls, model: AnyModel, ids: list[int]) -> "Rows":

@@ -15,8 +15,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from .._compat import is_offloaded, is_sharded, unwrapped_path
-from ..config import AnyModel
 from ..errors import VocabExtenderError
+from ..options import AnyModel
 from .configs import configs_of, size_fields
 from .layers import input_height, input_layer, is_embedding, plain_layers
 
@@ -49,7 +49,7 @@ class Layout:
     sizes: list[tuple[object, str, object]]
 
 
-def layout_for(model: AnyModel, size: int) -> Layout:
+def layout_for(model: AnyModel, size: int, num_dropped: int = 0) -> Layout:
     """What the model must be to hold `size` ids, or an error if it cannot become that where it is."""
     height, head = input_height(model), model.get_output_embeddings()
     inputs, outputs = plain_layers(input_layer(model)), [] if head is None else plain_layers(head)
@@ -57,22 +57,23 @@ def layout_for(model: AnyModel, size: int) -> Layout:
         raise VocabExtenderError(f"The model's output layer is a {type(head).__name__}, which cannot grow. {TWO_STEPS}")
     for layer in inputs + outputs:
         _check_plain(layer, layer.weight)
-    fields = size_fields(model)
+    fields = {(name, value): max(value - num_dropped, size) for name, value in size_fields(model)}
+    new_height = max(height - num_dropped, size)
     sizes: list[tuple[object, str, object]] = [
-        (config, name, max(value, size))
+        (config, name, fields[name, value])
         for config in configs_of(model)
         for name, value in vars(config).items()
         if type(value) is int and (name, value) in fields
     ]
-    found = list(_by_comparison(model, fields, size, sizes))
+    found = list(_by_comparison(model, fields, sizes))
     # A layer of the user's own is in no class that we can build. One of another height has another vocabulary.
     for layer in inputs + outputs:
         if any(item.tensor is layer.weight and item.owner is layer for item in found):
             continue
         if len(layer.weight) == height:
-            own = (tensor for tensor in (layer.weight, getattr(layer, "bias", None)) if tensor is not None)
-            found += (TokenTensor(layer, tensor, 0, max(height, size)) for tensor in own)
-            sizes.append((layer, "num_embeddings" if layer in inputs else "out_features", max(height, size)))
+            held = (layer.weight, getattr(layer, "bias", None))
+            found += (TokenTensor(layer, tensor, 0, new_height) for tensor in held if tensor is not None)
+            sizes.append((layer, "num_embeddings" if layer in inputs else "out_features", new_height))
         elif layer in inputs or abs(len(layer.weight) - height) <= max(16, height // 25):
             raise VocabExtenderError(
                 f"The model's token matrices differ in height ({height:,} and {len(layer.weight):,} rows), so an id "
@@ -84,15 +85,18 @@ def layout_for(model: AnyModel, size: int) -> Layout:
 
 
 def _by_comparison(
-    module: nn.Module, fields: set[tuple[str, int]], size: int, sizes: list[tuple[object, str, object]]
+    module: nn.Module, fields: dict[tuple[str, int], int], sizes: list[tuple[object, str, object]]
 ) -> Iterator[TokenTensor]:
-    """The token tensors of the outermost parts that can be built again. Their attributes go into `sizes`."""
+    """The token tensors of the outermost parts that can be built again. Their attributes go into `sizes`.
+
+    `fields` has the new value for each config field, by its name and old value.
+    """
     old = _built(module, {})
     larger = old and _built(module, {field: field[1] + PROBE for field in fields})
-    new = larger and _built(module, {field: max(field[1], size) for field in fields})
+    new = larger and _built(module, fields)
     if not (old and larger and new):
         for child in module.children():
-            yield from _by_comparison(child, fields, size, sizes)
+            yield from _by_comparison(child, fields, sizes)
         return
     for path, live in module.named_modules(remove_duplicate=False):
         if (path := unwrapped_path(path)) not in old or path not in larger or path not in new:

@@ -1,6 +1,7 @@
 """A GGUF file, made by llama.cpp's own converter and checked by its own tokenizer."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -8,11 +9,10 @@ from pathlib import Path
 
 from ..errors import VocabExtenderError
 from ..record import tokens_of
-from ..tokenizer.edit import rewound
-from ..tokenizer.saving import keep_files_in_step
+from ..tokenizer.edit import state_before
+from ..tokenizer.saving import save_tokenizer
 from ..tokenizer.sentencepiece_file import from_merges
 from ..tokenizer.view import TokenizerView
-from ..undo import Undo
 
 OUTTYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
 TOKENIZER_FILES = (
@@ -34,7 +34,7 @@ def check_expressible(view: TokenizerView) -> None:
         t.text for t in tokens_of(view.rounds) if t.text in {a.content for a in view.added if a.single_word}
     ]:
         cause = f"it would match the phrase {words[0]!r} inside longer words too. Extend without phrases"
-    elif view.is_mirror or not (view.pre_tokenizer_steps or view.family.byte_fallback):
+    elif view.is_mirror or not (view.steps["pre_tokenizer"] or view.family.byte_fallback):
         cause = "it splits text in Python code. Train with a stock pre-tokenizer"
     else:
         return
@@ -42,15 +42,17 @@ def check_expressible(view: TokenizerView) -> None:
 
 
 def convert(model: Path, view: TokenizerView, converter: Path, dtype: str | None, scratch: Path) -> Path:
-    """The GGUF file, in `scratch`. The converter reads links to the weights, beside a freshly saved tokenizer."""
+    """The GGUF file, in `scratch`. The converter reads the weights, beside a freshly saved tokenizer."""
     staged, old, result = scratch / model.resolve().name, scratch / "old.json", scratch / "result.gguf"
     staged.mkdir(exist_ok=True)
     for path in model.iterdir() if staged != model else ():
-        if path.is_file() and not path.name.startswith((*TOKENIZER_FILES, "chat_template")):
-            (staged / path.name).symlink_to(path.resolve())
+        if path.is_file() and not path.name.startswith((*TOKENIZER_FILES, "chat_template", "optimizer")):
+            try:
+                os.link(path.resolve(), staged / path.name)  # Windows lets few users make symbolic links.
+            except OSError:
+                shutil.copyfile(path, staged / path.name)
     _stage_tokenizer(view, staged)
-    with rewound(view, min((token.id for token in tokens_of(view.rounds)), default=view.size)):
-        view.backend.save(str(old))
+    old.write_text(state_before(view, min((token.id for token in tokens_of(view.rounds)), default=view.size)))
     config = json.loads((staged / "config.json").read_bytes())
     outtype = OUTTYPES.get(dtype or config.get("dtype") or config.get("torch_dtype"), "f32")
     command = [sys.executable, "-P", Path(__file__).with_name("run_converter.py"), old, converter.resolve(), staged]
@@ -90,9 +92,7 @@ def compare_ids(file: Path, view: TokenizerView) -> str:
 
 
 def _stage_tokenizer(view: TokenizerView, folder: Path) -> None:
-    with Undo() as undo:
-        keep_files_in_step(view.wrapper, undo, generic=False)
-        view.wrapper.save_pretrained(folder)
+    save_tokenizer(view.wrapper, folder)
     if view.family.byte_fallback and view.family.spec["type"] == "BPE" and not (folder / "tokenizer.model").exists():
         (folder / "tokenizer.model").write_bytes(from_merges(view.backend))  # Without one, all merges would rank alike.
     # The converter looks for added tokens here, where transformers 5 no longer writes them.

@@ -2,15 +2,20 @@
 
 import json
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 
-from ..config import Options
+from ..embeddings.edit import ModelEdit
 from ..embeddings.layers import input_layer
+from ..embeddings.matching import rows_for
 from ..errors import VocabExtenderError
-from ..job import Job
+from ..saving.checkpoint import Checkpoint
+from ..tokenizer.view import TokenizerView
+from ..undo import Undo
 
 CLASSES = {
     "CAUSAL_LM": "AutoModelForCausalLM",
@@ -28,7 +33,7 @@ def base_of(folder: Path) -> str | None:
     return str(json.loads(path.read_bytes()).get("base_model_name_or_path")) if path.is_file() else None
 
 
-def merged_model(folder: Path, tokenizer: Any, dtype: str, multiple: int | None) -> Any:
+def merged_model(folder: Path, name: str, tokenizer: Any, dtype: str, multiple: int | None) -> Checkpoint:
     """The base is grown by us, since the stock resize would shrink spare rows away and leave no record."""
     try:
         import peft
@@ -38,7 +43,6 @@ def merged_model(folder: Path, tokenizer: Any, dtype: str, multiple: int | None)
         ) from error
     try:
         config, weights = peft.PeftConfig.from_pretrained(str(folder)), peft.load_peft_weights(str(folder), "cpu")
-        name = str(config.base_model_name_or_path)
         own = (config.auto_mapping or {}).get("base_model_class") or "AutoModel"
         heads = [
             len(value)
@@ -47,7 +51,11 @@ def merged_model(folder: Path, tokenizer: Any, dtype: str, multiple: int | None)
         ]
         labels = {"num_labels": min(heads)} if heads and config.task_type in ("SEQ_CLS", "TOKEN_CLS") else {}
         kind = getattr(transformers, CLASSES.get(str(getattr(config.task_type, "value", config.task_type)), own))
-        base = kind.from_pretrained(name, dtype=dtype, **labels)
+        checkpoint = Checkpoint(name, kind, dtype, **labels)
+        base = checkpoint.model
+        if getattr(base, "is_quantized", False):  # Merging into a few bits would round the training away.
+            base.dequantize().to(getattr(torch, dtype))
+        checkpoint.missing -= {key.removeprefix("base_model.model.") for key in weights}
         # An adapter that holds a whole matrix needs a base of just that height.
         paths = [
             path for path, module in base.named_modules() if module in (input_layer(base), base.get_output_embeddings())
@@ -55,20 +63,28 @@ def merged_model(folder: Path, tokenizer: Any, dtype: str, multiple: int | None)
         height = next(
             (len(value) for key, value in weights.items() if key.removesuffix(".weight").endswith(tuple(paths))), None
         )
+        view = TokenizerView(tokenizer)
         with warnings.catch_warnings(action="ignore"):  # They speak of training.
-            Job(None, tokenizer, base, Options(init="mean", pad_to_multiple_of=height), logs=False).run()
-            merged = peft.PeftModel.from_pretrained(base, str(folder)).merge_and_unload(safe_merge=True)
+            _grow(base, view, height)
+            head, adapted = base.get_output_embeddings(), peft.PeftModel.from_pretrained(base, str(folder))
+            if head is not None and any(f".{path}.lora_" in key for path in paths for key in weights):
+                head.weight = torch.nn.Parameter(head.weight.clone())  # Or one update would go into both tied layers.
+            merged = adapted.merge_and_unload(safe_merge=True)
             if multiple:
-                Job(None, tokenizer, merged, Options(init="mean", pad_to_multiple_of=multiple), logs=False).run()
+                _grow(merged, view, multiple)
         _take_special_ids(merged, tokenizer)
-        return merged
+        return checkpoint
     except VocabExtenderError:
         raise
     except Exception as error:  # The Hub, the file system and each loader have errors of their own.
         reason = (str(error).strip() or repr(error)).splitlines()[0]
         raise VocabExtenderError(
-            f"Cannot merge {folder} into {base_of(folder)}. Check the base model in adapter_config.json. ({reason})"
+            f"Cannot merge {folder} into {name}. Name the right model, not quantized, with --base. ({reason})"
         ) from error
+
+
+def _grow(model: Any, view: TokenizerView, multiple: int | None) -> None:
+    ModelEdit(model, replace(rows_for(model, view, view.rounds), multiple=multiple), trains=False).commit(Undo())
 
 
 def _take_special_ids(model: Any, tokenizer: Any) -> None:

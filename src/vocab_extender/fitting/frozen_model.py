@@ -11,6 +11,9 @@ from .._compat import has_fast_bfloat16
 from ..embeddings.layers import input_layer, is_embedding, plain_layers
 from ..undo import Undo
 
+TOP_K = 200  # Sampled text is varied, but does not wander into the tail of the vocabulary.
+SCORED_STATES, SCORED_ROWS = 512, 8192  # At a time, so that no float32 copy of the whole head is made.
+
 
 class _AtTheHead(Exception):
     """Ends a forward pass, since the scores of all the old tokens would take much of its time."""
@@ -57,7 +60,7 @@ class FrozenModel:
     def sample(self, first: int, count: int, length: int) -> torch.Tensor:
         """Text that the model writes with its old tokens."""
         ids = torch.full((count, 1), first, device=self.device)
-        settings = {"do_sample": True, "top_k": 200, "top_p": 1.0, "temperature": 1.0, "repetition_penalty": 1.0}
+        settings = {"do_sample": True, "top_k": TOP_K, "top_p": 1.0, "temperature": 1.0, "repetition_penalty": 1.0}
         settings |= {"min_new_tokens": length, "max_new_tokens": length, "num_beams": 1, "use_cache": True}
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16):
             more = {
@@ -90,14 +93,9 @@ class FrozenModel:
     def old_scores(self, states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """At each state the log-sum of the old tokens' scores, and for each old token its summed probability."""
         totals, mass = [], torch.zeros(len(self.outputs), device=states.device)
-        for part in states.split(512):
-            scores = torch.cat(
-                [
-                    self.scores(part, rows.float(), bias)
-                    for rows, bias in zip(self.outputs.split(8192), self.bias.split(8192), strict=True)
-                ],
-                dim=1,
-            )
+        for part in states.split(SCORED_STATES):
+            blocks = zip(self.outputs.split(SCORED_ROWS), self.bias.split(SCORED_ROWS), strict=True)
+            scores = torch.cat([self.scores(part, rows.float(), bias) for rows, bias in blocks], dim=1)
             scores[:, self.new_ids] = -torch.inf
             totals.append(scores.logsumexp(dim=1))
             mass += (scores - totals[-1][:, None]).exp_().sum(dim=0)
@@ -105,7 +103,6 @@ class FrozenModel:
 
     def _with_new_rows(self, layer: nn.Module, arguments: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
         places = self.places[arguments[0]]
-        rows = nn.functional.embedding(places.clamp(min=0), self.rows) * getattr(
-            plain_layers(layer)[0], "embed_scale", 1
-        )
+        scale = getattr(plain_layers(layer)[0], "embed_scale", 1)
+        rows = nn.functional.embedding(places.clamp(min=0), self.rows) * scale
         return torch.where(places[..., None] >= 0, rows.to(output.dtype), output)

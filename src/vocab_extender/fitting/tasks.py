@@ -6,12 +6,20 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..config import AnyModel
 from ..errors import VocabExtenderError
+from ..options import AnyModel
 from ..tokenizer.view import TokenizerView
 from .text import NONE, Text
 
-HIDDEN_SHARE = 0.25
+HIDDEN_SHARE = 0.25  # Of a text's tokens. More than pretraining's 0.15, since only the hidden ones teach anything.
+
+
+class CannotFit(VocabExtenderError):
+    """Under the default `init`, the summary gives the `cause` and the rows keep their means."""
+
+    def __init__(self, cause: str, way_out: str = "") -> None:
+        super().__init__(f"{cause}. {way_out}")
+        self.cause = cause
 
 
 class Batch(NamedTuple):
@@ -55,9 +63,10 @@ class Task:
                 return cls("causal", before, [], next(index for index in known if index is not None), [])
             elif marker is not None:
                 return cls("masked", before, after, marker, [])
-        raise VocabExtenderError(
-            f"A {type(model).__name__} does not predict text, so there is nothing to fit rows to. Pass init='mean'. Or "
-            "load it with its language modelling head, extend and save it, and load that for your task."
+        raise CannotFit(
+            f"A {type(model).__name__} does not predict text, so there is nothing to fit rows to",
+            "Pass init='mean'. Or load it with its language modelling head, extend and save it, and load that for "
+            "your task.",
         )
 
     def batch(self, text: Text, places: np.ndarray, weights: np.ndarray, generator: np.random.Generator) -> Batch:

@@ -7,10 +7,14 @@ from itertools import chain
 import numpy as np
 import torch
 
-WINDOW = 64
 NONE = -1
-NEIGHBOURS = 48  # On each side.
-CONTEXTS, FEATURES = 2048, 64
+WINDOW = 64  # In tokens. Attention costs little at this length, and a batch still holds several texts.
+POOL_BATCHES = 32  # Windows are drawn for this many batches at once and sorted by length, so that little is padding.
+NEIGHBOURS = 48  # Places with a like context on each side, which lend a place their next token as a label.
+LONGER_CONTEXT_BONUS = 3  # A place that shares two ids of context counts four times as much as one that shares one.
+TRUE_LABEL_SHARE = 0.1  # What the place's own next token gets on top, so that the longer context still counts.
+CONTEXTS = 2048  # The commonest tokens, by which the new ones' neighbours are compared. Rarer ones add only noise.
+FEATURES = 64  # What is kept of that comparison: few enough that many tokens share each feature.
 
 
 class Text:
@@ -34,9 +38,9 @@ class Text:
         share = holds_new.mean()
         weights = np.where(holds_new, 2 * share, 2 - 2 * share) if 0 < share < 0.5 else np.ones(len(holds_new))
         while True:
-            count = int(32 * tokens / self.lengths.mean()) + 1
+            count = int(POOL_BATCHES * tokens / self.lengths.mean()) + 1
             pool = generator.choice(len(weights), count, p=1 / weights / (1 / weights).sum())
-            pool = pool[np.argsort(self.lengths[pool], kind="stable")]  # So that little is padding.
+            pool = pool[np.argsort(self.lengths[pool], kind="stable")]
             groups = np.split(pool, np.flatnonzero(np.diff(np.cumsum(self.lengths[pool]) // tokens)) + 1)
             for index in generator.permutation(len(groups)):
                 group = groups[index]
@@ -50,10 +54,10 @@ class Text:
         """
         order, ranks = self._by_context
         others = order[(ranks[places, None] + np.arange(-NEIGHBOURS, NEIGHBOURS + 1)) % len(order)]
-        one, two = (self.ids[others - back] == self.ids[places - back, None] for back in (1, 2))
-        weights = one * (1.0 + 3 * two)
-        weights *= 0.9 / weights.sum(axis=1, keepdims=True)
-        weights[:, NEIGHBOURS] += 0.1
+        same_last, same_before_last = (self.ids[others - back] == self.ids[places - back, None] for back in (1, 2))
+        weights = same_last * (1.0 + LONGER_CONTEXT_BONUS * same_before_last)
+        weights *= (1 - TRUE_LABEL_SHARE) / weights.sum(axis=1, keepdims=True)
+        weights[:, NEIGHBOURS] += TRUE_LABEL_SHARE
         return self.ids[others], weights
 
     def features(self) -> torch.Tensor:
@@ -63,8 +67,8 @@ class Text:
         rows[self.new_ids], columns[common] = np.arange(len(self.new_ids)), np.arange(len(common))
         expected = np.outer(self.counts[self.new_ids], self.counts[common] / self.counts.sum()).astype(np.float32)
         sides = []
-        for own, other in (self.ids[1:], self.ids[:-1]), (self.ids[:-1], self.ids[1:]):
-            cells = (rows[own] * len(common) + columns[other])[(rows[own] != NONE) & (columns[other] != NONE)]
+        for token, other in (self.ids[1:], self.ids[:-1]), (self.ids[:-1], self.ids[1:]):
+            cells = (rows[token] * len(common) + columns[other])[(rows[token] != NONE) & (columns[other] != NONE)]
             seen = np.bincount(cells, minlength=expected.size).reshape(expected.shape).astype(np.float32)
             sides.append(np.log1p(seen) - np.log1p(expected))
         surprise = torch.from_numpy(np.hstack(sides))

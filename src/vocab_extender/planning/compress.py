@@ -1,7 +1,7 @@
 """Tokens that shorten the text. For every family, the candidates are merges of the old tokens."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import islice
 from string import digits
 
@@ -14,8 +14,8 @@ from ..tokenizer.bpe import BpeEditor
 from ..tokenizer.byte_level import symbols_to_bytes
 from ..tokenizer.family import Editor
 from ..tokenizer.view import TokenizerView
-from .exclusions import Exclusions
-from .learning_sample import count_words, encode_byte_level, encode_words
+from .common import Commonness
+from .learning_sample import Sample, count_words, encode_byte_level, encode_words
 from .merges import MIN_COUNT, learn_merges
 
 LONGEST = 32  # In old tokens.
@@ -29,19 +29,17 @@ Merge = tuple[tuple[str, ...], tuple[str, ...], int]
 
 
 def add_compressing(
-    old: TokenizerView, editor: Editor, texts: Sequence[str], budget: int, share: float, excluded: Exclusions
+    old: TokenizerView, editor: Editor, sample: Sample, budget: int, commonness: Commonness
 ) -> tuple[tuple[int, float], ...]:
-    """Add up to `budget` tokens, and return the share of tokens that each smaller budget saves.
-
-    `texts` are a `share` of the corpus.
-    """
+    """Add up to `budget` tokens, and return the share of tokens that each smaller budget saves."""
+    texts, share = sample
     some = texts[:: max(sum(map(len, texts)) // max(CHARACTERS_EACH * budget, LEAST_CHARACTERS), 1)]
     share *= max(sum(map(len, some)), 1) / max(sum(map(len, texts)), 1)
     if not (words := count_words(old.cutting_like(editor.edit()), some)):
         return ()
     # BPE takes the merges themselves, and the others take only their results.
     start, add = len(editor.new), _add_merges if isinstance(editor, BpeEditor) else _add_pieces
-    tokens = add(old, editor, words, budget, share, excluded)  # type: ignore[arg-type]
+    tokens = add(old, editor, words, budget, share, commonness)  # type: ignore[arg-type]
     gains = [draft.count * share * (len(draft.parts) - 1) for draft in list(editor.new.values())[start:]]
     saved = np.cumsum(sorted(gains, reverse=True)) / tokens
     steps = np.linspace(0, len(gains), CURVE_POINTS + 1).astype(int).tolist()
@@ -49,7 +47,7 @@ def add_compressing(
 
 
 def _add_merges(
-    old: TokenizerView, editor: BpeEditor, words: dict[str, int], budget: int, share: float, excluded: Exclusions
+    old: TokenizerView, editor: BpeEditor, words: dict[str, int], budget: int, share: float, commonness: Commonness
 ) -> int:
     """Returns how many tokens the words took before."""
     view = old.extended(editor.edit())
@@ -61,7 +59,7 @@ def _add_merges(
             for character in word:
                 if character not in vocab and len(view.fallback_tokens(character)) > 1:
                     characters[character] += count
-        characters = Counter({c: count for c, count in characters.items() if c not in excluded})
+        characters = Counter({c: count for c, count in characters.items() if c not in commonness.excluded})
         vocab |= {character: index for index, character in enumerate(characters, max(vocab.values()) + 1)}
         encoded = encode_words(models.BPE(vocab, list(editor.ranks), byte_fallback=True), words)
     elif view.byte_level and not (family.prefix or family.suffix or editor.family.ignores_merges):
@@ -72,7 +70,7 @@ def _add_merges(
     # A character saves at least as much as any merge that holds it, so it gets in first.
     waiting = sorted((n * (len(view.fallback_tokens(c)) - 1), c) for c, n in characters.items() if n >= MIN_COUNT)
     limit = len(editor.new) + budget
-    merges = _merges(view, vocab, words, excluded, *encoded)
+    merges = _common_merges(view, _merges(view, vocab, words, *encoded), budget, commonness)
     while len(editor.new) < limit:
         left, right, count = next(merges, ((), (), 0))
         while waiting and waiting[-1][0] >= count and len(editor.new) < limit:
@@ -86,21 +84,33 @@ def _add_merges(
     )
 
 
+def _common_merges(
+    view: TokenizerView, merges: Iterator[Merge], budget: int, commonness: Commonness
+) -> Iterator[Merge]:
+    """The merges that are common, and whose two parts are old tokens or were common too."""
+    made: set[tuple[str, ...]] = set()
+    for left, right, count in commonness.keep_common(merges, lambda merge: view.utf8(merge[0] + merge[1]), budget):
+        if all(len(part) == 1 or part in made for part in (left, right)):
+            made.add(left + right)
+            yield left, right, count
+
+
 def _add_pieces(
-    view: TokenizerView, editor: Editor, words: dict[str, int], budget: int, share: float, excluded: Exclusions
+    view: TokenizerView, editor: Editor, words: dict[str, int], budget: int, share: float, commonness: Commonness
 ) -> int:
     """WordPiece and Unigram need no steps on the way to a piece. So choose from more, and keep what is used."""
     uses: Counter[tuple[str, ...]] = Counter()
     before = _encode_with(editor, words, None)
     used = set(np.unique(before[0]).tolist())
-    merges = _merges(view, editor.vocab(), words, excluded, *before)
+    merges = _merges(view, editor.vocab(), words, *before)
     for left, right, count in islice(merges, 3 * budget):
         uses[left] -= count
         uses[right] -= count
         uses[left + right] += count
     start = len(editor.new)
     useful = [parts for parts, count in uses.items() if count >= MIN_COUNT]
-    for parts in sorted(useful, key=lambda parts: -uses[parts] * (len(parts) - 1))[: 2 * budget]:
+    useful.sort(key=lambda parts: -uses[parts] * (len(parts) - 1))
+    for parts in islice(commonness.keep_common(useful, view.utf8, budget), 2 * budget):
         editor.add_word(parts, 0, eager=False)
     for keep in budget * 5 // 4, budget, budget:
         ids, lengths = _encode_with(editor, words, used)
@@ -125,7 +135,6 @@ def _merges(
     view: TokenizerView,
     vocab: dict[str, int],
     words: dict[str, int],
-    excluded: Exclusions,
     ids: np.ndarray,
     lengths: np.ndarray,
 ) -> Iterator[Merge]:
@@ -151,12 +160,6 @@ def _merges(
 
     def allowed(left: int, right: int) -> bool:
         if len(tokens[left]) + len(tokens[right]) > LONGEST:
-            return False
-        if (
-            excluded
-            and view.readable("".join(t.removeprefix(view.family.prefix) for t in tokens[left] + tokens[right]))
-            in excluded
-        ):
             return False
         return not view.byte_level or _keeps_characters_whole("".join(tokens[left]), "".join(tokens[right]))
 

@@ -4,17 +4,18 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import regex
 from tokenizers import Tokenizer, models
 
-from ..auditing.counts import Counts
 from ..auditing.sample import NO_LIMIT, example_keys
 from ..corpus.batches import Batch
 from ..corpus.cells import Cells, cut_short
 from ..corpus.corpus import Corpus
+from ..report.results import Report
 from ..tokenizer.bpe import BpeEditor
 from ..tokenizer.byte_level import bytes_to_symbols, symbols_to_bytes
 from ..tokenizer.view import TokenizerView
@@ -24,20 +25,26 @@ CELL_CHARACTERS = 50_000
 BYTE_LEVEL_SPLIT = regex.compile(r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+")
 
 
-def sample_texts(corpus: Corpus | None, totals: Counts) -> tuple[list[str], float]:
-    """About `SAMPLE_CHARACTERS` of the text, by the hash of the example number, and the share that this is."""
-    characters = sum(counts.characters for counts in totals.columns.values())
-    wanted = SAMPLE_CHARACTERS / max(min(characters, totals.num_examples * CELL_CHARACTERS), 1)
+class Sample(NamedTuple):
+    texts: list[str]
+    share: float
+    """Of the corpus's characters."""
+
+
+def learning_sample(corpus: Corpus | None, report: Report) -> Sample:
+    """About `SAMPLE_CHARACTERS` of the text that `report` is about, picked by the hash of the example number."""
+    if corpus is None:
+        return Sample([], 1.0)
+    wanted = SAMPLE_CHARACTERS / max(min(report.num_characters, report.num_rows * CELL_CHARACTERS), 1)
     limit = min(int(NO_LIMIT * wanted), NO_LIMIT)
-    picked = [part for parts in (corpus.collect(partial(_picked, limit)) if corpus else ()) for part in parts]
+    picked = [part for parts in corpus.collect(partial(_picked, limit)) for part in parts]
     texts: list[str] = []
-    for name in totals.columns:
-        if own := [cells for column, cells in picked if column == name]:
-            order = np.argsort(np.concatenate([cells.examples for cells in own]), kind="stable")
-            texts += (
-                pa.concat_arrays([cells.texts for cells in own]).take(order).to_numpy(zero_copy_only=False).tolist()
-            )
-    return texts, max(sum(map(len, texts)), 1) / max(characters, 1)
+    for name in report.columns:
+        if parts := [cells for column, cells in picked if column == name]:
+            order = np.argsort(np.concatenate([cells.examples for cells in parts]), kind="stable")
+            column = pa.concat_arrays([cells.texts for cells in parts]).take(order)
+            texts += column.to_numpy(zero_copy_only=False).tolist()
+    return Sample(texts, max(sum(map(len, texts)), 1) / max(report.num_characters, 1))
 
 
 def _picked(limit: int, batch: Batch) -> list[tuple[str, Cells]]:
@@ -50,7 +57,7 @@ def _picked(limit: int, batch: Batch) -> list[tuple[str, Cells]]:
 
 def count_words(view: TokenizerView, texts: Sequence[str]) -> dict[str, int]:
     """The pre-tokens, as the vocabulary spells them."""
-    if not view.splits_like_gpt2 or view.pre_tokenizer_steps[0]["add_prefix_space"]:
+    if not view.splits_like_gpt2 or view.steps["pre_tokenizer"][0]["add_prefix_space"]:
         return Counter(chain.from_iterable(view.pre_tokens(texts)))
     # This pre-tokenizer is one fixed pattern. Run here, it does not have to track each byte's offsets.
     added = regex.compile("|".join(regex.escape(token.content) for token in view.added) or "(?!)")

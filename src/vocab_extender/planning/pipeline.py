@@ -7,15 +7,15 @@ from functools import cache
 
 import regex
 
+from ..characters import marks_of
 from ..errors import VocabExtenderError
-from ..tokenizer.components import Step, as_json, from_json
+from ..exclusions import Exclusions
+from ..tokenizer.components import COMPOSING, Step, as_json, from_json, replacing
 from ..tokenizer.family import Editor
 from ..tokenizer.view import TokenizerView
-from .exclusions import Exclusions
 from .learning_sample import BYTE_LEVEL_SPLIT
 from .repair import add_characters, can_continue
 
-_MARK = regex.compile(r"[\p{M}--\p{Default_Ignorable_Code_Point}--\p{Me}]", regex.V1)
 _LETTERS = regex.compile(r"(?<=\[)\\p\{L\}(?=\P{ASCII}+\]\+)|\\p\{L\}\+")
 _WORDS_AND_PHRASES = r"\S)+"
 _PREFIX_SPACE: Step = {"type": "Metaspace", "replacement": " ", "prepend_scheme": "always", "split": False}
@@ -28,29 +28,30 @@ _SPACES: list[Step] = [  # The stock decoder drops every `▁` in a text's first
 
 def marks_in(seen: Iterable[str], excluded: Exclusions) -> list[str]:
     """The accents and vowel signs in these characters, also where they are part of a letter."""
-    return sorted({m for m in _MARK.findall(unicodedata.normalize("NFD", "".join(seen))) if m not in excluded})
+    return sorted({mark for mark in set(marks_of("".join(seen))) if mark not in excluded})
 
 
-def pipeline_for(view: TokenizerView, marks: Sequence[str], tokens: Sequence[str]) -> tuple[tuple[str, str], ...]:
+def pipeline_for(
+    view: TokenizerView, marks: Sequence[str], seen: str, tokens: Sequence[str]
+) -> tuple[tuple[str, str], ...]:
     """The parts that must change to keep `marks` in their words, and the phrases among `tokens` in one pre-token."""
     if marks and view.has_python:
         raise VocabExtenderError("keep_marks cannot change a Python component. Make that keep the marks itself.")
-    normalizer = [new for step in view.normalizer_steps for new in _keeping(step, marks)]
-    pre_tokenizer = _with_phrases(
-        view, [new for step in view.pre_tokenizer_steps for new in _joining(step, marks)], tokens
-    )
+    normalizer = [new for step in view.steps["normalizer"] for new in _keeping(step, marks)]
+    apart = [mark for mark in marks if mark in seen]
+    pre_tokenizer = [new for step in view.steps["pre_tokenizer"] for new in _joining(step, apart)]
+    pre_tokenizer = _with_phrases(view, pre_tokenizer, tokens)
     parts = {"normalizer": normalizer, "pre_tokenizer": pre_tokenizer}
     if any(step.get("pattern", {}).get("Regex", "").endswith(_WORDS_AND_PHRASES) for step in pre_tokenizer):
         parts["decoder"] = _SPACES
-    return tuple(
-        (name, as_json(name, steps)) for name, steps in parts.items() if steps != getattr(view, f"{name}_steps")
-    )
+    return tuple((name, as_json(name, steps)) for name, steps in parts.items() if steps != view.steps[name])
 
 
 def add_marks(view: TokenizerView, editor: Editor, marks: Sequence[str]) -> None:
-    """A mark can now stand anywhere in a word and cut an old piece in two, so every character needs its own."""
+    """A mark can now stand on any letter and cut an old piece in two, so every character needs its own."""
     inside = set("".join(token.removeprefix(view.family.prefix) for token in editor.old if token not in view.added_ids))
     add_characters(view, editor, dict.fromkeys(marks, 0), every_form=True)
+    inside |= {c for c in _all_composed() if unicodedata.normalize("NFD", c)[0] in inside and view.normalize(c) == c}
     for character in sorted(inside) if not view.byte_level else ():
         forms = view.family.forms(character)
         if not all(form in editor for form in forms) and view.words(character) and can_continue(view, character):
@@ -65,11 +66,13 @@ def _keeping(step: Step, marks: Sequence[str]) -> list[Step]:
     if all(map(normalize, marks)):
         return [step]
     erased = "".join(mark for mark in _all_marks() if mark not in marks and not normalize(mark))
-    erase = {"type": "Replace", "pattern": {"Regex": f"[{erased}]"}, "content": ""}
-    if step["type"] != "BertNormalizer":
+    erase = replacing(f"[{erased}]", "")
+    if step["type"] == "Replace":
         return [erase]
-    cleaning = step | {"strip_accents": False, "lowercase": False}
-    return [cleaning, {"type": "NFD"}, erase, *[{"type": "Lowercase"}] * step["lowercase"]]
+    if step["type"] == "StripAccents":
+        return [erase, *COMPOSING]
+    lower = [{"type": "Lowercase"}] if step["lowercase"] else []
+    return [step | {"strip_accents": False, "lowercase": False}, {"type": "NFD"}, erase, *lower, *COMPOSING]
 
 
 def _joining(step: Step, marks: Sequence[str]) -> list[Step]:
@@ -96,9 +99,10 @@ def _with_phrases(view: TokenizerView, steps: list[Step], tokens: Sequence[str])
     )
     if not pattern.endswith(_WORDS_AND_PHRASES) or [step["type"] for step in rest] != ["Metaspace"]:
         return steps
-    normalize = view.normalizer.normalize_str if view.normalizer else str
     phrases = [
-        " ".join(normalize(text).split()) for text in tokens if text not in view.added_ids and len(view.words(text)) > 1
+        " ".join(view.normalize(text).split())
+        for text in tokens
+        if text not in view.added_ids and len(view.words(text)) > 1
     ]
     if not phrases or view.space_marker != "▁" or view.family.byte_fallback:
         return steps
@@ -116,3 +120,11 @@ def _split(pattern: str, behavior: str) -> Step:
 @cache
 def _all_marks() -> list[str]:
     return regex.findall(r"\p{M}", "".join(map(chr, range(sys.maxunicode + 1))))
+
+
+@cache
+def _all_composed() -> list[str]:
+    """The letters that are written as one character with their marks."""
+    return regex.findall(
+        r"[\p{Decomposition_Type=Canonical}--\p{Hangul}--\p{Han}]", "".join(map(chr, range(0x20000))), regex.V1
+    )

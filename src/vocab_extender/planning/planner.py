@@ -2,175 +2,151 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import chain
 
-from ..auditing.build_report import report_of
+from ..auditing.build_report import report_of, subject_of
 from ..auditing.counts import Counts
 from ..auditing.scan import scan
-from ..config import PLAN_OPTIONS, Options
 from ..corpus.corpus import Corpus
 from ..errors import VocabExtenderError, warn
+from ..exclusions import Exclusions, fingerprint_of
 from ..garbage import without_collecting
-from ..ranks import Ranks
+from ..options import Options, changes_clean_text
+from ..plan import PlanData, token_options
+from ..ranks import ONE_PROCESS, Ranks
 from ..report.results import Skipped
-from ..tokenizer.components import from_json, steps_of
-from ..tokenizer.family import RESERVED, Added, Editor, VocabularyEdit
+from ..tokenizer.family import Editor, VocabularyEdit
 from ..tokenizer.view import TokenizerView
+from .common import Commonness
 from .compress import add_compressing
-from .exclusions import Exclusions
-from .learning_sample import sample_texts
+from .learning_sample import Sample, learning_sample
 from .pipeline import add_marks, marks_in, pipeline_for
-from .plan import Plan
 from .repair import add_characters, add_words, beyond_repair, mendable
 from .requested import add_requested, add_stranded, still_split
 from .special import add_special
 from .stand_ins import new_tokens
 
+CHECKED_EXAMPLES = 300
 
-def empty_plan(view: TokenizerView, counts: Counts, options: Options, skipped: Sequence[Skipped] = ()) -> Plan:
+
+def empty_plan(counts: Counts, corpus: Corpus | None, view: TokenizerView, options: Options) -> PlanData:
     report = report_of(counts, view)
-    chosen_with = Options(**{name: getattr(options, name) for name in PLAN_OPTIONS})
-    return Plan(
-        (), tuple(skipped), report, report, chosen_with, view.size, view.digest(view.size), VocabularyEdit(), {}
+    excluded = tuple(sorted({*view.excluded, *_fingerprints(view, options)}))
+    subject, digest = subject_of(view, corpus and corpus.split.dataset), view.digest(view.size)
+    return PlanData(
+        (), (), report, report, token_options(options), view.size, digest, excluded=excluded, subject=subject
     )
 
 
 @without_collecting()
-def make_plan(corpus: Corpus | None, view: TokenizerView, before: Counts, options: Options, ranks: Ranks) -> Plan:
-    lost, excluded = before.total(), Exclusions(view, options.exclude)
+def choose(
+    counts: Counts, corpus: Corpus | None, view: TokenizerView, options: Options, ranks: Ranks = ONE_PROCESS
+) -> PlanData:
+    """The plan for a corpus whose scan gave `counts`: repair, then what was asked for, then what shortens the text."""
+    plan, lost = empty_plan(counts, corpus, view, options), counts.total()
+    excluded = Exclusions(plan.excluded)
     as_a_word = "It is excluded as a word. Its characters can still get tokens."
-    skipped = [Skipped(text, as_a_word if len(text) > 1 else "It is excluded.") for text in options.exclude]
-    if not mendable(lost, excluded) and not options.changes_clean_text:
-        return empty_plan(view, before, options, [*skipped, *beyond_repair(view, lost, excluded)])
-    editor = view.family.editor(view.added_ids)
-    wanted = [text for text in options.tokens if text not in options.exclude and text not in options.special_tokens]
-    marks = marks_in([*lost.seen, *wanted], excluded) if options.keep_marks else []
-    editor.pipeline = pipeline_for(view, marks, [text for text in wanted if text not in excluded])
-    cut, keeps_marks = view.cutting_like(editor.edit()), "normalizer" in dict(editor.pipeline)
-    if keeps_marks:  # They now reach the vocabulary, which loses them like any other character.
-        lost = scan(corpus, cut, options, ranks).total()
-    add_characters(cut, editor, mendable(lost, excluded))
-    if keeps_marks:
-        add_marks(cut, editor, marks)
-    skipped += [] if view.is_mirror else add_words(cut, editor, lost, options, excluded)
-    repair = set(editor.new)
-    skipped += add_requested(cut, editor, wanted, excluded)
-    skipped += add_special(cut, editor, options.special_tokens)
+    skipped = [Skipped(text, as_a_word if len(text) > 1 else "It is excluded.") for text in options["exclude"]]
+    if not mendable(lost, excluded) and not changes_clean_text(options):
+        return replace(plan, skipped=(*skipped, *beyond_repair(view, lost, excluded, options)))
+    sample = cache(lambda: learning_sample(corpus, plan.before))  # It reads the data again, so only when needed.
 
-    sample = cache(lambda: sample_texts(corpus, before))  # It reads the data again, so only when needed.
+    # To name a token overrides an earlier call's exclusion, but not this one's.
+    excluded_now = Exclusions(_fingerprints(view, options))
+    named = [text for text in options["tokens"] if text not in {*options["exclude"], *options["special_tokens"]}]
+    marks = marks_in([*lost.seen, *named], excluded) if options["keep_marks"] else []
+    editor = view.family.editor(view.added_ids)
+    editor.pipeline = pipeline_for(
+        view, marks, "".join([*lost.seen, *named]), [text for text in named if text not in excluded_now]
+    )
+    cutting = view.cutting_like(editor.edit())
+    keeps_marks = "normalizer" in dict(editor.pipeline)
+    if keeps_marks:  # They now reach the vocabulary, which loses them like any other character.
+        lost = scan(corpus, cutting, options, ranks).total()
+    add_characters(cutting, editor, mendable(lost, excluded))
+    if keeps_marks:
+        add_marks(cutting, editor, marks)
+    commonness = Commonness(corpus, cutting, options["min_word_count"], excluded)
+    if not view.is_mirror:
+        skipped += add_words(cutting, editor, lost, options, commonness)
+    repair = set(editor.new)
+
+    skipped += add_requested(cutting, editor, named, excluded_now)
+    skipped += add_special(cutting, editor, list(options["special_tokens"]), excluded_now)
     if requested := set(editor.new) - repair:
-        _count_uses(view.extended(editor.edit()), editor, requested, *sample())
-    compressed: dict[str, int] = {}
-    curve: tuple[tuple[int, float], ...] = ()
-    if options.compress:
-        texts, share = sample()
-        digest = hashlib.sha256("\0".join(sorted(texts)).encode()).hexdigest()[:16]
-        if (budget := options.compress - max((r.compressed.get(digest, 0) for r in view.rounds), default=0)) > 0:
-            size = len(editor.new)
-            curve = add_compressing(view, editor, texts, budget, share, excluded)
-            compressed[digest] = options.compress
-            if (learned := len(editor.new) - size) < budget:
-                reason = f"The text yields only {learned:,} tokens that would shorten it, so no more were added."
-                skipped.append(Skipped(f"compress={options.compress}", reason))
-                warn(f"compress={options.compress}: {reason}")
-    if view.family.greedy and any(
-        editor.new[token].parts for token in set(editor.new) - repair - set(options.special_tokens)
-    ):
-        add_stranded(cut, editor, excluded)
-    if not editor.edit():
-        return empty_plan(view, before, options, [*skipped, *beyond_repair(view, lost, excluded)])
+        _count_uses(view.extended(editor.edit()), editor, requested, sample())
+    if options["compress"]:
+        plan = _with_compression(plan, view, editor, sample(), commonness)
+    longer_pieces = set(editor.new) - repair - set(options["special_tokens"])
+    if view.family.greedy and any(editor.new[token].parts for token in longer_pieces):
+        add_stranded(cutting, editor, excluded)
 
     # A new piece can move WordPiece's greedy match onto a character that has no piece there.
-    edit = VocabularyEdit()
+    edit, new, after = VocabularyEdit(), view, counts
     while edit != editor.edit():
-        new = view.extended(edit := editor.edit())
-        after = scan_again(corpus, new, before, options, ranks)
-        add_characters(cut, editor, mendable(after.total(), excluded), every_form=True)
-    if not options.changes_clean_text:
-        _check_clean_text(view, new, before)
-    if "<|notimestamps|>" in view.added_ids:
+        edit = editor.edit()
+        new = view.extended(edit)
+        after = scan(corpus, new, options, ranks, None if plan.changes_clean_text else counts)
+        add_characters(cutting, editor, mendable(after.total(), excluded), every_form=True)
+    skipped += plan.skipped
+    if edit:
+        _check(view, new, [] if plan.changes_clean_text else counts.sample.first(CHECKED_EXAMPLES))
+        skipped += still_split(new, [text for text in named if all(text != item.text for item in skipped)])
+        tokens = new_tokens(view, editor, lambda: sample().texts)
+        tokens = tuple(replace(token, surface=new.surface(token.text)) for token in tokens)
+        plan = replace(plan, new_tokens=tokens, edit=edit, after=report_of(after, new))
+    skipped += beyond_repair(new, after.total(), excluded, options)
+    return replace(plan, skipped=tuple(skipped), num_held_back=commonness.num_held_back)
+
+
+def _fingerprints(view: TokenizerView, options: Options) -> set[str]:
+    """Those of the excluded texts, as they are written and as the normalizer leaves them."""
+    texts = set(options["exclude"])
+    # Where `é` is only a spelling of the known `e`, it must not rule out every token with an `e`.
+    changed = [text for text in texts if len(text) > 1 or any(map(view.family.find_loss, view.words(text)))]
+    texts.update(view.normalize(text).strip(f" {view.space_marker}") for text in changed)
+    return set(map(fingerprint_of, texts - {""}))
+
+
+def _with_compression(
+    plan: PlanData, view: TokenizerView, editor: Editor, sample: Sample, commonness: Commonness
+) -> PlanData:
+    """Spend what is left of the budget, after any earlier extension that learned from this same text."""
+    wanted = plan.options["compress"]
+    digest = hashlib.sha256("\0".join(sorted(sample.texts)).encode()).hexdigest()[:16]
+    budget = wanted - max((entry.compressed.get(digest, 0) for entry in view.rounds), default=0)
+    if budget <= 0:
+        return plan
+    size = len(editor.new)
+    curve = add_compressing(view, editor, sample, budget, commonness)
+    plan = replace(plan, compressed={digest: wanted}, compression_curve=curve)
+    if (learned := len(editor.new) - size) < budget:
+        reason = (
+            f"The text yields only {learned:,} tokens that would shorten it and that {commonness.min_examples:,} "
+            "distinct examples hold, so no more were added."
+        )
+        warn(f"compress={wanted}: {reason}")
+        return replace(plan, skipped=(Skipped(f"compress={wanted}", reason),))
+    return plan
+
+
+def _count_uses(view: TokenizerView, editor: Editor, tokens: set[str], sample: Sample) -> None:
+    uses = Counter(chain.from_iterable(e.ids for e in view.encode(view.encoder, sample.texts, ids_only=True)))
+    ids = editor.vocab()
+    for token in tokens:
+        editor.new[token].count = round(uses[ids[token]] / sample.share)
+
+
+def _check(old: TokenizerView, new: TokenizerView, texts: Sequence[str]) -> None:
+    """The editors are built to leave text without loss alone. This checks it on `texts`."""
+    if "<|notimestamps|>" in old.added_ids:
         raise VocabExtenderError(
             "Whisper decodes every id above its vocabulary as a timestamp, so new tokens would be read as "
             "times. Its byte-level tokenizer loses nothing: train it without tokens= or compress=."
         )
-    skipped += still_split(new, [text for text in wanted if all(text != item.text for item in skipped)])
-    plan = empty_plan(view, before, options, [*skipped, *beyond_repair(new, after.total(), excluded)])
-    tokens = tuple(replace(t, surface=new.surface(t.text)) for t in new_tokens(view, editor, lambda: sample()[0]))
-    return replace(
-        plan, new_tokens=tokens, after=report_of(after, new), edit=edit, compressed=compressed, compression_curve=curve
-    )
-
-
-def scan_again(corpus: Corpus | None, new: TokenizerView, before: Counts, options: Options, ranks: Ranks) -> Counts:
-    """The counts with the new tokens. A repair leaves text without loss alone, so that need not be read."""
-    return scan(corpus, new, options, ranks, None if options.changes_clean_text else before)
-
-
-def leaving_free(plan: Plan, ids: Container[int]) -> Plan:
-    """The plan with its tokens moved past `ids`. Ids can have no gaps, so special tokens hold those places."""
-    if not any(token.id in ids for token in plan.new_tokens):
-        return plan
-    texts, scores, added = list(plan.edit.tokens), list(plan.edit.scores), list(plan.edit.added)
-    first, tokens = plan.new_tokens[0].id, []
-    index = first
-    for token in plan.new_tokens:
-        while index in ids:
-            added.append(Added(f"{RESERVED}{index}|>", special=True))
-            texts.insert(index - first, added[-1].text)
-            scores[index - first : index - first] = [min(scores)] if scores else []
-            index += 1
-        tokens.append(replace(token, id=index))
-        index += 1
-    edit = replace(plan.edit, tokens=tuple(texts), scores=tuple(scores), added=tuple(added))
-    return replace(plan, new_tokens=tuple(tokens), edit=edit)
-
-
-def still_to_do(plan: Plan, view: TokenizerView) -> Plan:
-    """A plan that was made earlier, or an empty one if the tokenizer has it already."""
-    edit = plan.edit
-    has_it = (
-        all((view.backend.token_to_id(token.text) or 0) >= token.id for token in plan.new_tokens)
-        and all((added.text, added.special) in {(t.content, t.special) for t in view.added} for added in edit.added)
-        and all(steps_of(from_json(name, state)) == getattr(view, f"{name}_steps") for name, state in edit.pipeline)
-        and (not edit.merges or set(edit.merges) <= set(map(tuple, view.family.spec["merges"])))
-    )
-    if (view.digest(plan.old_size) != plan.old_digest and not (has_it and edit.pipeline)) or (
-        view.size != plan.old_size and not has_it
-    ):
-        cause = (
-            f"That one had {plan.old_size:,} tokens, and this one has {view.size:,}"
-            if view.size != plan.old_size
-            else "This one has as many tokens, but they or its normalizer or pre-tokenizer differ"
-        )
-        raise VocabExtenderError(
-            f"The plan was made for another tokenizer. {cause}. Load the tokenizer as you did for the plan, with any "
-            "tokens that you had added, or make a new plan."
-        )
-    if not has_it:
-        return plan
-    return replace(
-        plan,
-        new_tokens=(),
-        compression_curve=(),
-        before=plan.after,
-        edit=VocabularyEdit(),
-        options=replace(plan.options, tokens=(), compress=0, special_tokens=(), keep_marks=False),
-    )
-
-
-def _count_uses(view: TokenizerView, editor: Editor, tokens: set[str], texts: Sequence[str], share: float) -> None:
-    uses = Counter(chain.from_iterable(e.ids for e in view.encode(view.encoder, texts, ids_only=True)))
-    ids = editor.vocab()
-    for token in tokens:
-        editor.new[token].count = round(uses[ids[token]] / share)
-
-
-def _check_clean_text(old: TokenizerView, new: TokenizerView, before: Counts) -> None:
-    """The editors are built to leave text without loss alone. This checks it on the sampled examples."""
-    texts = before.sample.first(300)
     encodings = (view.encode(view.encoder, texts, ids_only=True) for view in (old, new))
     for text, was, now in zip(texts, *encodings, strict=True):
         if was.ids != now.ids and not any(map(old.family.find_loss, old.words(text))):

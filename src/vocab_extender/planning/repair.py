@@ -2,16 +2,18 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import regex
 
 from ..auditing.counts import ColumnCounts, by_count
 from ..characters import REPLACEMENT, UNSPACED
-from ..config import Options
+from ..exclusions import Exclusions
+from ..options import Options
 from ..report.results import Skipped
 from ..tokenizer.family import Added, Editor
 from ..tokenizer.view import TokenizerView
-from .exclusions import Exclusions
+from .common import Commonness
 
 LONGEST_WORD = 50
 _TRAILING_PUNCTUATION = regex.compile(r"(?<=\w)\p{P}+$")
@@ -38,34 +40,42 @@ def can_continue(view: TokenizerView, character: str) -> bool:
     return any(character in word[1:] for word in view.words(f"a{character} {character * 2} !{character}"))
 
 
+class _Word(NamedTuple):
+    """A lost word. It is not `whole` if the pre-tokenizer cuts it, as it may cut a segmenter's."""
+
+    text: str
+    uses: int
+    parts: list[str]
+    whole: bool
+
+
 def add_words(
-    view: TokenizerView, editor: Editor, counts: ColumnCounts, options: Options, excluded: Exclusions
+    view: TokenizerView, editor: Editor, counts: ColumnCounts, options: Options, commonness: Commonness
 ) -> list[Skipped]:
-    """Make single tokens of the lost words that save most. Some of a segmenter's need added tokens."""
-    candidates = []
-    for key, count in _without_punctuation(view, counts).items():
+    """Make single tokens of the common lost words that save most."""
+    words = []
+    for key, uses in sorted(_without_punctuation(view, counts).items()):
         text = key.strip(" ")
-        wanted = count >= options.min_word_count and 0 < len(text) <= LONGEST_WORD
-        if wanted and REPLACEMENT not in text and text not in excluded:
-            whole = not options.segmenter or len(view.words(text)) == 1
+        if uses >= options["min_word_count"] and 0 < len(text) <= LONGEST_WORD and REPLACEMENT not in text:
+            whole = not options["segmenter"] or len(view.words(text)) == 1
             parts = split_key(view, editor, key) if whole else list(text)
-            if len(parts) > 1 and any(part not in editor.old for part in parts):
-                candidates.append((-count * (len(parts) - 1), key, count, parts, whole))
+            if len(parts) > 1 and any(part not in editor.old for part in parts) and text not in commonness.excluded:
+                words.append(_Word(text, uses, parts, whole))
+    words.sort(key=lambda word: -word.uses * (len(word.parts) - 1))
+    room = len(words) if options["max_words"] is None else options["max_words"]
     skipped = []
-    taken = 0
-    for _, key, count, parts, whole in sorted(candidates):
-        if taken == options.max_words:
-            break
-        text = key.strip(" ")
+    for text, uses, parts, whole in commonness.keep_common(words, lambda word: word.text.encode(), room):
         if not whole and text not in editor and UNSPACED.search(text):
-            editor.add(text, count, [part for word in view.words(text) for part in editor.split(word)])
+            editor.add(text, uses, [part for word in view.words(text) for part in editor.split(word)])
             editor.added.append(Added(text))
         elif whole and all(part in editor for part in parts) and editor.spares_clean_text(parts):
-            editor.add_word(parts, count, eager=True)
+            editor.add_word(parts, uses, eager=True)
         else:
             skipped.append(Skipped(text, "One token for it could change text that has no loss. It is spelt in pieces."))
             continue
-        taken += 1
+        room -= 1
+        if not room:
+            break
     return skipped
 
 
@@ -77,13 +87,17 @@ def split_key(view: TokenizerView, editor: Editor, key: str) -> list[str]:
     return editor.split(key.removeprefix(" "), initial=key[0] == " ")
 
 
-def beyond_repair(view: TokenizerView, counts: ColumnCounts, excluded: Exclusions) -> Iterator[Skipped]:
+def beyond_repair(
+    view: TokenizerView, counts: ColumnCounts, excluded: Exclusions, options: Options
+) -> Iterator[Skipped]:
     """What is still lost after extending."""
     for character in by_count(counts.lost):
         if character == REPLACEMENT:
             yield Skipped(character, "U+FFFD marks damaged text. Name it in tokens= to give it a token anyway.")
         elif character not in excluded:
             yield Skipped(character, "It is lost even with a piece of its own.")
+        elif character not in options["exclude"]:
+            yield Skipped(character, "It is excluded, in another spelling or by an earlier extension.")
     if counts.causes["too_long"]:
         limit = view.family.max_word_length
         for key in counts.words.by_count():

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import regex
 
 from ..characters import UNSPACED
+from ..exclusions import Exclusions
 from ..report.results import Skipped
 from ..tokenizer.family import Added, Editor
 from ..tokenizer.view import TokenizerView
-from .exclusions import Exclusions
 from .repair import add_characters, can_continue
 from .special import BRACKETED
 
@@ -40,10 +40,10 @@ def still_split(view: TokenizerView, tokens: Sequence[str]) -> list[Skipped]:
     skipped = []
     for text in (text for given in tokens if len(text := given.strip()) > 1):
         encodings = list(view.encode(view.encoder, [before + text + after for before, after in PLACES.values()]))
-        normal = view.normalizer.normalize_str(text) if view.normalizer else text
+        normal = view.normalize(text)
         wanted = {form.replace(" ", "") for form in (text, normal, view.readable("".join(view.words(text))))} - {""}
         found = ([(view.surface(token) or "").replace(" ", "") for token in encoding.tokens] for encoding in encodings)
-        lacking = [place for place, own in zip(PLACES, found, strict=True) if wanted.isdisjoint(own)]
+        lacking = [place for place, pieces in zip(PLACES, found, strict=True) if wanted.isdisjoint(pieces)]
         if lacking:
             skipped.append(
                 Skipped(text, f"It is still split {' and '.join(lacking)}, where an old token takes part of it.")
@@ -101,7 +101,7 @@ def _add(view: TokenizerView, editor: Editor, text: str) -> Added | str | None:
 
 def _marks_start_only(view: TokenizerView) -> bool:
     """Whether the text after an added token is left without a space in front, as on Llama."""
-    steps = [*view.normalizer_steps, *view.pre_tokenizer_steps]
+    steps = [*view.steps["normalizer"], *view.steps["pre_tokenizer"]]
     return not any(step["type"] == "Prepend" or step.get("prepend_scheme") == "always" for step in steps)
 
 
@@ -126,9 +126,8 @@ def _add_phrase(view: TokenizerView, editor: Editor, text: str, words: list[str]
     if view.byte_level and not text.isascii() and view.backend.decoder.decode([text]) != text:
         return "It spans several pre-tokens, and as an added token it would not decode. Ask for its parts."
     unspaced = UNSPACED.search(text) is not None
-    normalizer = view.normalizer
     # A token that matches after normalization decodes in that form, which for Han on BERT is padded with spaces.
-    normal = text if normalizer is None or unspaced else normalizer.normalize_str(text)
+    normal = text if unspaced else view.normalize(text)
     same_length = len(unicodedata.normalize("NFC", normal)) == len(unicodedata.normalize("NFC", text))
     normalized = not unspaced and normal.strip() == normal and same_length
     content = normal if normalized else text

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import regex
 
+from ..exclusions import Exclusions
 from ..report.results import Skipped
 from ..tokenizer.family import Added, Editor
 from ..tokenizer.view import TokenizerView
@@ -13,11 +14,13 @@ BRACKETED = regex.compile(r"<.+>|\[.+\]")
 _WORD = regex.compile(r"[\p{L}\p{M}\p{N}]+")
 
 
-def add_special(view: TokenizerView, editor: Editor, tokens: Sequence[str]) -> list[Skipped]:
+def add_special(view: TokenizerView, editor: Editor, tokens: Sequence[str], excluded: Exclusions) -> list[Skipped]:
     special, skipped = {token.content for token in view.added if token.special}, []
     for text in tokens:
         if not text.strip():
             reason = "It is empty."
+        elif text in excluded:
+            reason = "It holds excluded text."
         elif text in special:
             reason = "It is a special token already."
         elif _ORDINARY.fullmatch(text) or (
@@ -30,16 +33,8 @@ def add_special(view: TokenizerView, editor: Editor, tokens: Sequence[str]) -> l
             )
         else:
             words = view.words(" ".join(_WORD.findall(text)) or text)
-            editor.add(
-                text,
-                0,
-                [
-                    part
-                    for word in words
-                    for part in editor.split(word)
-                    if part in editor.old and part != view.space_marker
-                ],
-            )
+            parts = [part for word in words for part in editor.split(word)]
+            editor.add(text, 0, [part for part in parts if part in editor.old and part != view.space_marker])
             editor.added.append(Added(text, special=True))
             continue
         skipped.append(Skipped(text, reason))

@@ -1,4 +1,4 @@
-"""The old ids that a new token's example is made from.
+"""The old ids that a new token's row is made from.
 
 A lost character's old piece is the UNK token, which is no start at all. So it gets stand-ins.
 """
@@ -11,6 +11,8 @@ from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
 
+import regex
+
 from ..characters import script_of
 from ..report.results import NewToken
 from ..tokenizer.family import Editor
@@ -19,20 +21,7 @@ from .usage import Usage
 
 STAND_INS = 16
 IN_A_WORD = 4  # So that a lost character's stand-ins do not drown the known parts of its word.
-_FILLER = {
-    "letter",
-    "small",
-    "capital",
-    "syllable",
-    "sign",
-    "with",
-    "character",
-    "vowel",
-    "symbol",
-    "of",
-    "and",
-    "combining",
-}
+_FILLER = regex.compile("letter|small|capital|syllable|sign|with|character|vowel|symbol|of|and|combining")
 
 
 class Start(NamedTuple):
@@ -98,7 +87,9 @@ class _Finder:
         script = script_of(character)
         if character == "\ufffd" or script in ("Han", "Hangul") or (character.isalpha() and script in self._known):
             return []
-        words = [word for word in name.replace("-", " ").split() if word not in _FILLER | {script.lower()}]
+        words = [
+            word for word in name.replace("-", " ").split() if word != script.lower() and not _FILLER.fullmatch(word)
+        ]
         (encoding,) = self.view.encode(self.view.encoder, [" ".join(words)])
         useless = (self.view.family.unk_token, self.view.space_marker)
         return [self.editor.old[t] for t in encoding.tokens if t not in useless and t in self.editor.old]

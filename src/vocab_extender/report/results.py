@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_origin, get_type_hints
 
 from ..errors import VocabExtenderError
 
@@ -78,13 +78,27 @@ def plain(value: Any) -> Any:
     return list(map(plain, value)) if isinstance(value, tuple) else value
 
 
+def from_plain(kind: Any, value: Any) -> Any:
+    """The reverse of `plain`, for a value of the type `kind`. A field that an older file lacks gets its default."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if isinstance(kind, type) and is_dataclass(kind):
+        hints = get_type_hints(kind)
+        return kind(**{name: from_plain(hints[name], item) for name, item in value.items() if name in hints})
+    if origin is Mapping:
+        return {key: from_plain(arguments[1], item) for key, item in value.items()}
+    if origin is tuple:
+        kinds = [arguments[0]] * len(value) if arguments[-1] is ... else arguments
+        return tuple(map(from_plain, kinds, value))
+    return kind(*value) if isinstance(kind, type) and issubclass(kind, tuple) else value
+
+
 @dataclass(frozen=True, repr=False)
 class Printable:
-    subject: str = field(default="", kw_only=True, compare=False)
+    subject: str = field(default="", kw_only=True, compare=False, metadata={"saved": False})
     """The names of the tokenizer and the data, for the heading of a page."""
 
     def to_dict(self) -> dict[str, Any]:
-        return plain({name: value for name, value in vars(self).items() if name != "subject"})
+        return {f.name: plain(getattr(self, f.name)) for f in fields(self) if f.metadata.get("saved", True)}
 
     def __str__(self) -> str:
         from .terminal import plain_text
@@ -139,28 +153,17 @@ class Report(_Result):
 
     def metrics(self) -> dict[str, float]:
         characters = max(self.num_characters, 1)
+        lost = sum(count for cause, count in self.causes.items() if cause != "too_long")
         return {
             "row_coverage": 1 - self.num_rows_with_loss / max(self.num_rows, 1),
             # A normalizer can turn one code point into several lost ones.
-            "character_coverage": max(0.0, 1 - sum(self.lost_characters.values()) / characters),
+            "character_coverage": max(0.0, 1 - lost / characters),
             "unk_rate": self.num_unk_tokens / max(self.num_tokens, 1),
             "tokens_per_character": self.num_tokens / characters,
         } | ({"erasure_rate": self.erasure_rate} if self.erasure_rate else {})
 
     def __repr__(self) -> str:
         return f"<Report: {self.num_rows_with_loss:,} of {self.num_rows:,} rows lose text>"
-
-
-def report_from_dict(saved: Mapping[str, Any]) -> Report:
-    """The reverse of `to_dict`, for a report without examples."""
-    values: dict[str, Any] = {item.name: saved[item.name] for item in fields(Report) if item.name in saved} | {
-        "examples": (),
-        "findings": tuple(Finding(**finding) for finding in saved["findings"]),
-        "fragmentation": Fragmentation(**saved["fragmentation"]),
-        "repair_curve": tuple(map(tuple, saved["repair_curve"])),
-        "columns": {name: report_from_dict(report) for name, report in saved["columns"].items()},
-    }
-    return Report(**values)
 
 
 @dataclass(frozen=True, slots=True)
@@ -201,6 +204,7 @@ class Extension(_Result):
     evals: Mapping[str, tuple[Report, Report]] = field(default_factory=dict)
     start: str = ""
     compression_curve: tuple[tuple[int, float], ...] = ()
+    num_held_back: int = 0
 
     def metrics(self) -> dict[str, float]:
         """The figures that the callback logs, without their `vocab/` prefix."""

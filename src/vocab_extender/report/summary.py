@@ -72,6 +72,15 @@ def extension_headline(extension: Data) -> str:
     return f"{count:,} new token{'s' * (count != 1)}" + (f", {parameters:,} new parameters" if parameters else "")
 
 
+def held_back(extension: Data) -> str:
+    if not (count := extension["num_held_back"]):
+        return ""
+    return (
+        f"{count:,} token{'s were' if count != 1 else ' was'} held back, since too few distinct examples hold "
+        "the text, which may be private. min_word_count sets how many must."
+    )
+
+
 def budget_advice(extension: Data) -> str:
     if not (curve := extension.get("compression_curve")):
         return ""
@@ -85,8 +94,8 @@ def budget_advice(extension: Data) -> str:
         if best
         else "This corpus is too small for compress=."
     )
-    few = f"{rare:,} of them are seen under {RARE} times, too rarely to be learned"
-    return f"{budget:,} tokens save {saved:.0%}, and {few}. {advice}"
+    too_rare = f"{rare:,} of them are seen under {RARE} times, too rarely to be learned"
+    return f"{budget:,} tokens save {saved:.0%}, and {too_rare}. {advice}"
 
 
 def figures(report: Data) -> dict[str, str]:

@@ -80,7 +80,7 @@ def _extension(extension: Data) -> Iterator[RenderableType]:
     if extension["before"]["num_rows"]:
         names = extension["before"]["columns"]
         yield Text(f"  Read from the column{'s' * (len(names) > 1)} {', '.join(map(visible, names))}.", "dim")
-    for note in filter(None, (extension.get("start"), summary.budget_advice(extension))):
+    for note in filter(None, (extension.get("start"), summary.held_back(extension), summary.budget_advice(extension))):
         yield Padding(Text(note), (0, 2))
     if summary.is_plan(extension) and (tokens := summary.token_lines(extension, TOP_IN_PLAN)):
         cut = len(tokens) < len(extension["new_tokens"])

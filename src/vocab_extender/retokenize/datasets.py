@@ -7,9 +7,9 @@ from datasets import Dataset, IterableDataset
 from datasets.fingerprint import Hasher
 
 from .._compat import fingerprint_of
-from ..config import TextData
 from ..corpus.split import iterate
 from ..errors import VocabExtenderError
+from ..options import TextData
 
 EXTEND_FIRST = (
     "Add this before your first dataset.map, once the tokenizer and the model are loaded:\n"

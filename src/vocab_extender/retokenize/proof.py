@@ -14,9 +14,9 @@ import pyarrow as pa
 from datasets import Dataset
 from transformers import PreTrainedTokenizerBase
 
-from ..config import Preprocess
 from ..corpus.split import Split
 from ..errors import VocabExtenderError, warn
+from ..options import Preprocess
 from ..tokenizer.edit import keeping_settings
 from .datasets import EXTEND_FIRST
 from .guesses import Examples, TokenizerCall, input_guesses, label_guesses
@@ -110,9 +110,9 @@ class _Proof:
     def first_proven(self, calls: Iterable[TokenizerCall], column: str) -> TokenizerCall:
         problem = f"row {self.numbers[0]} has other {column!r}"
         for call in calls:
-            few = [{key: values[:2] for key, values in examples.items()} for examples in (self.text, self.stored)]
+            first_two = [{key: values[:2] for key, values in part.items()} for part in (self.text, self.stored)]
             try:
-                if self.difference(call(*few)):
+                if self.difference(call(*first_two)):
                     continue
                 if (found := self.difference(call(self.text, self.stored))) is None:
                     return call
@@ -184,7 +184,7 @@ def _follows_tokens(column: str, values: list[Any], examples: Examples, stored: 
     ids = examples[stored.id_columns[0]]
     if column == "labels" and column in stored.integer_lists and stored.survey(column).highest > 1000:
         return True
-    return all(isinstance(value, list) and len(value) == len(own) for value, own in zip(values, ids, strict=True))
+    return all(isinstance(value, list) and len(value) == len(row) for value, row in zip(values, ids, strict=True))
 
 
 def _spread(examples: np.ndarray) -> list[int]:

@@ -10,8 +10,8 @@ import pyarrow as pa
 from datasets import Dataset, concatenate_datasets
 
 from .._compat import fingerprint_of
-from ..config import Preprocess
 from ..garbage import without_collecting
+from ..options import Preprocess
 from .datasets import derived_fingerprint
 from .guesses import Examples
 from .stored_ids import StoredIds

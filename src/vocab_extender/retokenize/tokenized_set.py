@@ -1,6 +1,6 @@
 """A dataset that may hold ids: the text behind it, and its ids once the vocabulary has grown."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -10,12 +10,12 @@ import torch
 from datasets import Dataset, IterableDataset
 
 from ..auditing.counts import Counts
-from ..config import Options, Preprocess, TextData
 from ..corpus.columns import columns_to_learn_from
 from ..corpus.corpus import Corpus
 from ..corpus.split import Split, iterate
 from ..errors import VocabExtenderError, warn
-from ..planning.plan import Plan
+from ..options import Options, Preprocess, TextData
+from ..plan import PlanData
 from ..report.results import Report
 from ..tokenizer.edit import keeping_settings, rewound
 from ..tokenizer.view import TokenizerView
@@ -31,7 +31,7 @@ NONE = np.zeros(0, int)
 
 @dataclass(frozen=True)
 class Setting:
-    """What all the sets of one job share."""
+    """What all the sets of one Trainer share."""
 
     view: TokenizerView
     options: Options
@@ -39,8 +39,8 @@ class Setting:
     audit_only: bool
     follows_extend: bool = False
     """Whether the tokens were chosen before, so that a set without text is no obstacle."""
-    explains_loss: Callable[[], bool] = bool
-    """Whether the other splits of that job's dataset are known to lose text still."""
+    other_splits_lose_text: bool = False
+    """Whether that call saw other splits than `train` lose text still, which explains an UNK in their ids."""
 
 
 class TokenizedSet:
@@ -56,12 +56,12 @@ class TokenizedSet:
         stored = StoredIds(table, setting.view)
         self.stored = stored if stored.id_columns else None
         text = dataset if raw is None else raw
-        if is_stream(text) and setting.options.max_rows is None and (raw is not None or Split(table).text_columns):
+        if is_stream(text) and setting.options["max_rows"] is None and (raw is not None or Split(table).text_columns):
             raise VocabExtenderError(
                 f"{name} is a stream, which may be endless. Say how many rows to read, as in "
                 "VocabExtender(max_rows=100_000)."
             )
-        self._table, self._split = table, Split(text, setting.options.max_rows)
+        self._table, self._split = table, Split(text, setting.options["max_rows"])
         self._retokenizer: Retokenizer | None = None
         self._changed = np.zeros(0, bool)
         has_text = raw is not None or self._split.text_columns
@@ -78,7 +78,20 @@ class TokenizedSet:
         first = text.with_format(None)[0] if isinstance(text, Dataset) else self._split.head[0]
         return len(self._table), repr([first.get(name) for name in self._split.text_columns])[:1000]
 
-    def no_text(self) -> VocabExtenderError:
+    def check_without_text(self, changes_all_ids: bool, after_extend: Report | None) -> None:
+        """A train set that cannot be audited is fine if `extend` has read its text, or if no ids would change."""
+        if after_extend is not None and not changes_all_ids:
+            if not self.check_age() and self.holds_unk:
+                self.check_unk(after_extend)
+        elif self.holds_unk or changes_all_ids:
+            raise self._no_text()
+        else:
+            self.warn_not_audited()
+
+    def warn_not_audited(self) -> None:
+        warn(f"{self.name} holds no text, so it was not audited. Pass VocabExtender({self.keyword}=...).")
+
+    def _no_text(self) -> VocabExtenderError:
         why = "holds UNK ids" if self.holds_unk else "must be encoded again for the new tokens"
         return VocabExtenderError(
             f"{self.name} {why}, and has no text to rebuild them from. Keep its text columns, or pass the raw "
@@ -88,12 +101,10 @@ class TokenizedSet:
     def choose_columns(self, split: Split) -> list[str]:
         """The columns that the model is fed."""
         options = self.setting.options
-        if options.columns and (self.is_train or set(options.columns) <= set(split.text_columns)):
-            return columns_to_learn_from(split, options.columns)
+        if options["columns"] and (self.is_train or set(options["columns"]) <= set(split.text_columns)):
+            return columns_to_learn_from(split, options["columns"])
         if self.stored is not None:
-            with suppress(
-                VocabExtenderError
-            ):  # It matters only if there is something to add, and `prove` says so then.
+            with suppress(VocabExtenderError):  # It matters only if there is something to add. `prove` says so then.
                 if columns := list(self._find(NONE).columns):
                     return columns
             if self.setting.follows_extend and self.raw is None and not self.lazy:
@@ -111,17 +122,17 @@ class TokenizedSet:
                 return split.text_columns
             raise
 
-    def prove(self, plan: Plan, counts: Counts, report: Report) -> None:
+    def prove(self, plan: PlanData, counts: Counts, report: Report) -> None:
         """Make sure, while the tokenizer is still the old one, that stale ids can be rebuilt."""
         if self.stored is None:
             return
-        options = self.setting.options
-        if self.corpus is None and plan.edit and not self.lazy and (self.holds_unk or options.changes_clean_text):
-            raise self.no_text()
+        goes_stale = plan.changes_tokenizer and (self.holds_unk or plan.changes_clean_text)
+        if goes_stale and self.corpus is None and not self.lazy:
+            raise self._no_text()
         if self.check_age() or self.corpus is None:
             return
         size = len(self.stored.dataset)
-        if not plan.edit:
+        if not plan.changes_tokenizer:
             if self.holds_unk and not self._explains_unk(report):
                 self._find(NONE)  # The UNKs are from other text, unless this works.
                 self.check_unk(report)
@@ -133,7 +144,7 @@ class TokenizedSet:
             lossy[[item.example for item in counts.sample.lossy_excerpts if item.example < size]] = True
         # A user's function may rework the text, and only UNK ids show where that led to loss.
         hidden = self.setting.preprocess is not None and self.setting.view.family.unk_token is None
-        everything = options.changes_clean_text or hidden or counts.num_examples != size or counts.lossy is None
+        everything = plan.changes_clean_text or hidden or counts.num_examples != size or counts.lossy is None
         self._changed = np.ones(size, bool) if everything else lossy | self.stored.has_unk
         if self._changed.any():
             try:
@@ -145,7 +156,7 @@ class TokenizedSet:
     def check_age(self) -> bool:
         """Refuse ids from before an earlier extension, unless they can be rebuilt. Returns whether they will be."""
         stored, view = self.stored, self.setting.view
-        if stored is None or (first := self.first_id_it_lacks()) is None:
+        if stored is None or (first := self.first_unused_new_id()) is None:
             return False
         if self._split.text_columns and not self.lazy and (older := self._find_before_extension(NONE)) is not None:
             self._retokenizer, self._changed = older, np.ones(len(stored.dataset), bool)
@@ -156,7 +167,7 @@ class TokenizedSet:
                 return False
             if self.raw is not None and not gets_new_ids(view, self._texts(), first):
                 return False
-        hides_loss = may_hide_loss(stored, view, first) and (self.is_train or not self.setting.explains_loss())
+        hides_loss = may_hide_loss(stored, view, first) and (self.is_train or not self.setting.other_splits_lose_text)
         if hides_loss or spells_new_tokens(stored, view, first):
             raise VocabExtenderError(
                 f"{self.name} holds none of the new ids, so it seems to have been tokenized before the extension, and "
@@ -171,9 +182,9 @@ class TokenizedSet:
             return self.dataset
         return self._like_the_original(self._retokenizer.rebuild(self._changed, vocabulary), self._retokenizer)
 
-    def rebuilt(self, plan: Plan, vocabulary: str) -> TextData:
+    def rebuilt(self, plan: PlanData, vocabulary: str) -> TextData:
         """The dataset with fresh ids. The tokenizer must be extended by now."""
-        if self.stored is not None and self.lazy and plan.edit:
+        if self.stored is not None and self.lazy and plan.changes_tokenizer:
             return self._rebuilt_lazily(plan)
         if self._retokenizer is None or not self.is_train:
             return self.renewed(vocabulary)
@@ -187,7 +198,7 @@ class TokenizedSet:
             return [{**example, **new} for example, new in zip(iterate(self.dataset), renewed, strict=True)]
         return formatted_like(self.dataset, result)
 
-    def first_id_it_lacks(self) -> int | None:
+    def first_unused_new_id(self) -> int | None:
         """Where the earlier extensions begin that left no trace in the stored ids, which may predate them."""
         if self.stored is None or (self.lazy and len(self.stored.dataset) == HEAD_EXAMPLES and not self.holds_unk):
             return None
@@ -199,7 +210,7 @@ class TokenizedSet:
 
     def _find_before_extension(self, lossy: np.ndarray) -> Retokenizer | None:
         """A second Trainer, as in a seed loop or a notebook cell that is run again, gets the first one's stale ids."""
-        if not (self.lazy or self.setting.view.is_mirror) and (first := self.first_id_it_lacks()) is not None:
+        if not (self.lazy or self.setting.view.is_mirror) and (first := self.first_unused_new_id()) is not None:
             with rewound(self.setting.view, first), suppress(VocabExtenderError):
                 return self._find_as_it_is(lossy)
         return None
@@ -220,7 +231,7 @@ class TokenizedSet:
             )
         return find_retokenizer(self.name, stored, text, self.setting.view.wrapper, self.setting.preprocess, lossy)
 
-    def _rebuilt_lazily(self, plan: Plan) -> TextData:
+    def _rebuilt_lazily(self, plan: PlanData) -> TextData:
         assert self.stored is not None
         names = [name for name in (*self.stored.id_columns, "labels") if name in self.stored.types]
         now = table_of(self.dataset, HEAD_EXAMPLES)
@@ -247,7 +258,7 @@ class TokenizedSet:
                 f"{self.name} is a {type(self.dataset).__name__} whose ids were made beforehand, and cannot be "
                 f"rebuilt. Use a datasets.Dataset. Or else: {EXTEND_FIRST}"
             )
-        if self.holds_unk or self.is_train or self.setting.options.changes_clean_text:
+        if self.holds_unk or self.is_train or plan.changes_clean_text:
             warn(
                 f"The first rows of {self.name} did not change with the vocabulary. If its ids were made beforehand, "
                 f"they lack the new tokens. {EXTEND_FIRST}"
@@ -261,7 +272,7 @@ class TokenizedSet:
 
     def _explains_unk(self, report: Report) -> bool:
         spelt = any(finding.code == "unk_marker" for finding in report.findings)
-        return bool(report.num_rows_with_loss or spelt or self.setting.options.max_rows)
+        return bool(report.num_rows_with_loss or spelt or self.setting.options["max_rows"])
 
     def check_unk(self, report: Report) -> None:
         if self._explains_unk(report):
@@ -271,7 +282,7 @@ class TokenizedSet:
             "column. Name that text in tokens=, or the column in columns=."
         )
 
-    def _check_new_ids(self, result: Dataset, plan: Plan) -> None:
+    def _check_new_ids(self, result: Dataset, plan: PlanData) -> None:
         examples = np.flatnonzero(self._changed) if len(result) == len(self._changed) else np.arange(len(result))
         renewed = StoredIds(result.select(examples, keep_in_memory=True), self.setting.view)
         if not any(token.count for token in plan.new_tokens) or renewed.highest >= plan.new_tokens[0].id:
@@ -281,7 +292,7 @@ class TokenizedSet:
         problem = f"No new token appears in {self.name} after encoding it again"
         preprocess = self.setting.preprocess
         if preprocess is not None and (
-            self.setting.options.compress or (self.holds_unk and not plan.after.num_rows_with_loss)
+            plan.options["compress"] or (self.holds_unk and not plan.after.num_rows_with_loss)
         ):
             raise VocabExtenderError(
                 f"{problem}. preprocess= must call the same tokenizer object that the Trainer has as processing_class."

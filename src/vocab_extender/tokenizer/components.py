@@ -7,13 +7,27 @@ from tokenizers import Tokenizer, decoders, normalizers, pre_tokenizers
 from tokenizers.implementations import BaseTokenizer
 
 from .._compat import backend_of, set_state, state_of
-from ..config import AnyTokenizer
 from ..errors import VocabExtenderError
+from ..options import AnyTokenizer
 
 PYTHON = "Python"
 """The `type` of a step that is written in Python."""
 
+PARTS = ("normalizer", "pre_tokenizer", "decoder")
+
 Step = dict[str, Any]
+
+
+def replacing(pattern: str, content: str) -> Step:
+    return {"type": "Replace", "pattern": {"Regex": pattern}, "content": content}
+
+
+COMPOSING: list[Step] = [  # `tokenizers` crashes after an empty match at the very start, hence the `(?<=.)`.
+    replacing("(?<=.)(?=[\u1161-\u11c2\\p{Mc}])", "\u034f"),
+    {"type": "NFC"},
+    replacing("\u034f", ""),
+]
+"""Puts accents back onto their letters. A joiner keeps Hangul and spacing marks apart, as the old tokens have them."""
 
 
 def unwrap(tokenizer: AnyTokenizer) -> tuple[Any, Tokenizer | None]:

@@ -1,7 +1,8 @@
-"""Changing the user's own tokenizer: for good, or for the length of a block."""
+"""Changing the user's own tokenizer."""
 
+import copy
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,82 +11,89 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from .._compat import add_special_tokens, set_state, state_of, wrap_method
-from ..errors import warn
-from ..record import KEY, Round, tokenizer_record, tokens_of
+from ..errors import VocabExtenderError, warn
+from ..record import KEY, Round, tokenizer_record
 from ..undo import Undo
-from .components import has_python, steps_of
+from .components import PARTS, has_python, steps_of
 from .family import RESERVED
-from .saving import keep_files_in_step, needs_generic_class
+from .reloading import can_be_generic, is_rebuilt_as_it_is, loads_the_same, make_generic
+from .saving import keep_files_in_step
 from .view import TokenizerView
 
 
 @dataclass(frozen=True)
 class TokenizerEdit:
-    """Makes the tokenizer behind `old` what `new` previews. `rounds` is then its whole record."""
+    """Makes the tokenizer behind `old` what `new` previews. `rounds` and `excluded` are then its whole record."""
 
     old: TokenizerView
     new: TokenizerView
     rounds: tuple[Round, ...]
-    generic: bool = False
-    """Whether its own class would load it with other ids."""
-
-    def __bool__(self) -> bool:
-        return self.new is not self.old
+    excluded: Sequence[str]
+    needs_generic_class: bool = False
 
     def commit(self, undo: Undo) -> None:
-        backend, wrapper = self.old.backend, self.old.wrapper
-        if wrapper is not None and self.rounds and not self.old.is_mirror:
-            keep_files_in_step(wrapper, undo, generic=self.generic)
-        if not self:
+        if self.new is not self.old:
+            self._change_vocabulary(undo)
+        wrapper = self.old.wrapper
+        if wrapper is None or not (self.rounds or self.excluded or self.old.rounds):
             return
+        if (record := tokenizer_record(self.rounds, self.excluded)) != wrapper.init_kwargs.get(KEY):
+            undo.set(wrapper, "init_kwargs", wrapper.init_kwargs | {KEY: record})
+        if self.needs_generic_class:
+            make_generic(wrapper, undo)
+        if not self.old.is_mirror:
+            keep_files_in_step(wrapper, undo)
+
+    def _change_vocabulary(self, undo: Undo) -> None:
+        backend, wrapper, new = self.old.backend, self.old.wrapper, self.new
         if self.old.is_mirror:
             undo.remember(wrapper)
-            vars(wrapper).update(vars(self.new.wrapper))
-        else:
-            self._change_backend(backend, undo)
-        if wrapper is not None:
-            if special := [
-                token.content for token in self.new.extra if token.special and not token.content.startswith(RESERVED)
-            ]:
-                add_special_tokens(wrapper, special, undo)
-            undo.set(wrapper, "init_kwargs", wrapper.init_kwargs | {KEY: tokenizer_record(self.rounds)})
-
-    def _change_backend(self, backend: Tokenizer, undo: Undo) -> None:
+            vars(wrapper).update(vars(new.wrapper))
+            return
         undo.callback(setattr, backend, "model", backend.model)
-        if self.new.extra:  # Added tokens cannot be removed, so the way back is the whole saved state.
+        is_another = new.tokenizer is not self.old.tokenizer
+        if new.extra or is_another:  # Added tokens cannot be removed, so the way back is the whole saved state.
             undo.callback(_restore, backend, _saved(backend))
-        backend.model = self.new.family.original
-        for name, component in self.new.pipeline.items():
+        if is_another:
+            _restore(backend, _saved(new.backend))
+            return
+        backend.model = new.family.original
+        for name, component in new.pipeline.items():
             undo.set(backend, name, component)
-        backend.add_tokens(list(self.new.extra))
+        backend.add_tokens(list(new.extra))
+        special = [token.content for token in new.extra if token.special and not token.content.startswith(RESERVED)]
+        if special and wrapper is not None:
+            add_special_tokens(wrapper, special, undo)
 
-    def checked(self, config: object) -> "TokenizerEdit":
-        """This edit, once it is known that the tokenizer will load with the same ids beside a model with `config`."""
-        reshaped = any(entry.pipeline for entry in self.rounds)
-        if (
-            self.old.wrapper is None
-            or self.old.has_python
-            or has_python(self.old.decoder_steps)
-            or not (self or (reshaped and config))
-        ):
-            return self
-        spelt = [self.new.surface(token.text) or "" for entry in self.rounds for token in entry.tokens[:200]]
-        texts = [f"a {text} ({text}) a{text}" for text in spelt]
-        with self.on_trial():
-            only_vocabulary = not (reshaped or any(token.special for token in self.new.extra))
-            return replace(
-                self,
-                generic=needs_generic_class(
-                    self.new, config, texts, tokens_of(self.rounds), only_vocabulary=only_vocabulary
-                ),
-            )
 
-    @contextmanager
-    def on_trial(self) -> Iterator[None]:
-        """Extend the tokenizer for one block. The user's functions call their own object, so a copy would not do."""
-        with Undo() as undo, keeping_settings(self.old.backend):
-            self.commit(undo)
-            yield
+def tokenizer_edit(
+    old: TokenizerView, new: TokenizerView, rounds: tuple[Round, ...], excluded: Sequence[str], config: object
+) -> TokenizerEdit:
+    """The edit, once a copy has shown that the tokenizer will load with the same ids beside a model with `config`."""
+    edit = TokenizerEdit(old, new, rounds, excluded)
+    has_own_steps = any(entry.pipeline for entry in rounds)
+    can_be_saved = old.wrapper is not None and not old.has_python and not has_python(old.steps["decoder"])
+    if not can_be_saved or (new is old and not (has_own_steps and config)):
+        return edit
+    only_vocabulary = not has_own_steps and not any(token.special for token in new.extra)
+    if only_vocabulary and is_rebuilt_as_it_is(old):
+        return edit
+    # A named class builds its own normalizer and pre-tokenizer as it loads, so it cannot keep ours.
+    choices = [True] if has_own_steps else [False, True]
+    for generic in choices if can_be_generic(old.wrapper) else [False]:
+        twin = TokenizerView(copy.deepcopy(old.wrapper))
+        preview = twin if new is old else new.over(old, twin)
+        TokenizerEdit(twin, preview, rounds, excluded, generic).commit(Undo())
+        if loads_the_same(TokenizerView(twin.wrapper), config, same_cuts=not only_vocabulary):
+            return replace(edit, needs_generic_class=generic)
+    raise LoadsOtherwise(
+        f"Once saved, this {type(old.wrapper).__name__} would load with other ids, since AutoTokenizer rebuilds it "
+        "for this kind of model. Leave out keep_marks and any phrases in tokens, or use another model."
+    )
+
+
+class LoadsOtherwise(VocabExtenderError):
+    """transformers cannot store this change to the tokenizer."""
 
 
 @contextmanager
@@ -99,12 +107,9 @@ def keeping_settings(backend: Tokenizer) -> Iterator[None]:
         backend.enable_padding(**padding) if padding else backend.no_padding()
 
 
-@contextmanager
-def rewound(view: TokenizerView, first_id: int) -> Iterator[None]:
-    """Inside the block, the tokenizer is as it was before the extension that began at `first_id`."""
-    backend = view.backend
-    state = _saved(backend)
-    spec = json.loads(state)
+def state_before(view: TokenizerView, first_id: int) -> str:
+    """The tokenizer.json from before the extension that began at `first_id`."""
+    spec = json.loads(_saved(view.backend))
     for entry in reversed([entry for entry in view.rounds if entry.tokens and entry.tokens[0].id >= first_id]):
         spec |= {name: json.loads(component) for name, component in entry.pipeline.items()}
     vocabulary = spec["model"]
@@ -116,20 +121,26 @@ def rewound(view: TokenizerView, first_id: int) -> Iterator[None]:
         prefix = vocabulary["continuing_subword_prefix"] or ""
         pairs = vocabulary.get("merges", ())
         vocabulary["merges"] = [(a, b) for a, b in pairs if {a, b, a + b.removeprefix(prefix)} <= vocab.keys()]
+    return json.dumps(spec)
+
+
+@contextmanager
+def rewound(view: TokenizerView, first_id: int) -> Iterator[None]:
+    """Inside the block, the user's tokenizer is as it was before the extension that began at `first_id`.
+
+    This is the one place that tries another vocabulary on it. Their function calls their object, so no copy would do.
+    """
+    backend = view.backend
     with Undo() as undo:
         undo.callback(setattr, backend, "model", backend.model)
-        undo.callback(_restore, backend, state)
-        _restore(backend, json.dumps(spec).encode())
+        undo.callback(_restore, backend, _saved(backend))
+        _restore(backend, state_before(view, first_id).encode())
         yield
 
 
 def save_without_python(view: TokenizerView, undo: Undo) -> None:
     """Let the Trainer save checkpoints of a tokenizer with Python components, by leaving those out."""
-    if (
-        view.is_mirror
-        or not (view.has_python or has_python(view.decoder_steps))
-        or "save_pretrained" in vars(view.wrapper)
-    ):
+    if view.is_mirror or "save_pretrained" in vars(view.wrapper) or not any(map(has_python, view.steps.values())):
         return
     warn(
         "This tokenizer's Python components cannot be saved, so checkpoints leave them out. Attach them to "
@@ -158,7 +169,7 @@ def _restore(backend: Tokenizer, state: bytes) -> None:
 @contextmanager
 def _without_python(backend: Tokenizer) -> Iterator[None]:
     with Undo() as undo:
-        for name in "normalizer", "pre_tokenizer", "decoder":
+        for name in PARTS:
             if has_python(steps_of(getattr(backend, name))):
                 undo.set(backend, name, None)
         yield

@@ -3,8 +3,8 @@
 import hashlib
 from typing import Any
 
-from ..config import Options
 from ..errors import VocabExtenderError
+from ..options import TokenOptions
 from .sentencepiece_file import with_characters
 
 
@@ -12,7 +12,7 @@ def is_marian(wrapper: Any) -> bool:
     return hasattr(wrapper, "spm_source")
 
 
-def check_extendable(wrapper: Any, options: Options) -> None:
+def check_extendable(wrapper: Any, options: TokenOptions) -> None:
     name = type(wrapper).__name__
     if name.startswith("MistralCommon"):
         raise VocabExtenderError(
@@ -25,7 +25,8 @@ def check_extendable(wrapper: Any, options: Options) -> None:
             f"This {name} has no `tokenizers` backend, so it can be audited but not extended. Load one that has a "
             "tokenizer.json. Marian with one shared vocabulary and CTC vocabularies need none."
         )
-    if options.compress or options.special_tokens or options.keep_marks or any(len(t) != 1 for t in options.tokens):
+    has_words = any(len(text) != 1 for text in options["tokens"])
+    if has_words or options["compress"] or options["special_tokens"] or options["keep_marks"]:
         raise VocabExtenderError(
             f"A {name} takes only single characters as new tokens. Leave out compress, special_tokens, keep_marks "
             "and any longer tokens."

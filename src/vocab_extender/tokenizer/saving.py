@@ -1,133 +1,91 @@
-"""Making what `save_pretrained` writes load with the same ids, in transformers and beyond."""
+"""Keeping the files that `save_pretrained` leaves in a folder in agreement, for older libraries and for servers."""
 
 import json
 import tempfile
-import warnings
-from collections.abc import Sequence
-from contextlib import suppress
-from inspect import signature
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .._compat import after_saving_tokenizers
-from ..errors import VocabExtenderError, warn
-from ..record import KEY, read_rounds, tokens_of
-from ..report.results import NewToken
+from .._compat import SAVES_TOKENIZER, wrap_method
+from ..errors import warn
+from ..record import tokens_of
 from ..undo import Undo
-from .components import steps_of
 from .sentencepiece_file import brought_up_to_date
-from .view import PROBE, TokenizerView
+from .view import TokenizerView
 
-GENERIC = f"{KEY}_saves_as_generic"
 SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
+WORD_LISTS = ("vocab.json", "vocab.txt", "merges.txt")
 
 
-def keep_files_in_step(wrapper: Any, undo: Undo, *, generic: bool) -> None:
-    """With `generic`, it is saved under the class that reads tokenizer.json as it is, and rebuilds nothing."""
-    after_saving_tokenizers(_finish)
-    if generic:
-        undo.remember(wrapper)
-        vars(wrapper)[GENERIC] = True
+def keep_files_in_step(wrapper: Any, undo: Undo) -> None:
+    """From now on this one tokenizer finishes each of its saves, before any upload."""
+    if SAVES_TOKENIZER not in vars(wrapper):
+        wrap_method(wrapper, SAVES_TOKENIZER, partial(_save, wrapper), undo)
 
 
-def needs_generic_class(
-    view: TokenizerView, config: Any, texts: Sequence[str], tokens: Sequence[NewToken], *, only_vocabulary: bool
-) -> bool:
-    """Judge the extended tokenizer behind `view` by saving and loading it. It is refused if no class gives its ids."""
-    wrapper = view.wrapper
-    if GENERIC not in vars(wrapper) and only_vocabulary and _is_rebuilt_as_it_is(view):
-        return False
-    texts = [PROBE, *texts]
-    expected = [encoding.ids for encoding in view.encode(view.encoder, texts, ids_only=True)]
-    for generic in (True,) if GENERIC in vars(wrapper) else (False, True):
-        with Undo() as undo, tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-            keep_files_in_step(wrapper, undo, generic=generic)
-            with suppress(Exception):  # A class can fail in any way on a vocabulary that it does not expect.
-                loaded = TokenizerView(_saved_and_loaded(wrapper, config, folder))
-                found = [encoding.ids for encoding in loaded.encode(loaded.encoder, texts, ids_only=True)]
-                same_cuts = only_vocabulary or loaded.pre_tokenizer_steps == view.pre_tokenizer_steps
-                if (
-                    found == expected
-                    and same_cuts
-                    and all(loaded.backend.token_to_id(token.text) == token.id for token in tokens)
-                ):
-                    return generic
-    raise VocabExtenderError(
-        f"Once saved, this {type(wrapper).__name__} would load with other ids, since AutoTokenizer rebuilds it "
-        "for this kind of model. Leave out keep_marks and any phrases in tokens, or use another model."
-    )
+def save_tokenizer(wrapper: Any, folder: Path) -> None:
+    """For one that this process may not have extended."""
+    with Undo() as undo:
+        if not TokenizerView(wrapper).is_mirror:
+            keep_files_in_step(wrapper, undo)
+        wrapper.save_pretrained(folder)
 
 
-def _saved_and_loaded(wrapper: Any, config: Any, folder: str) -> Any:
-    from transformers import AutoConfig, AutoTokenizer
+def _save(wrapper: Any, save: Callable[..., tuple[str, ...]], save_directory: Any, **kwargs: Any) -> tuple[str, ...]:
+    files, view = save(save_directory=save_directory, **kwargs), TokenizerView(wrapper)
 
-    wrapper.save_pretrained(folder)
-    with suppress(OSError, ValueError):  # The config decides the class, so the likely one stands in for a missing one.
-        config = config or (
-            wrapper.name_or_path and AutoConfig.from_pretrained(wrapper.name_or_path, trust_remote_code=False)
-        )
-    if config:
-        config.to_json_file(Path(folder, "config.json"))
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    def path_of(name: str) -> Path:
+        return Path(save_directory, f"{kwargs['filename_prefix']}-{name}" if kwargs.get("filename_prefix") else name)
 
-
-def _is_rebuilt_as_it_is(view: TokenizerView) -> bool:
-    """Loading a large vocabulary takes seconds. A class that takes one, and builds these same steps, needs no trial."""
-    kind = type(view.wrapper)
-    if "__init__" not in vars(kind) or not kind.__module__.startswith("transformers.models"):
-        return True
-    parameters = signature(kind.__init__).parameters
-    if "vocab" not in parameters:
-        return "tokenizer_file" in parameters  # As in transformers 4, which keeps the file's steps.
-    settings = {k: v for k, v in view.wrapper.init_kwargs.items() if k in parameters and isinstance(v, bool)}
-    try:
-        empty = kind(**settings).backend_tokenizer
-    except Exception:
-        return False
-    own = [step for step in view.normalizer_steps if step["type"] != "Precompiled"]
-    return (own, view.pre_tokenizer_steps) == (steps_of(empty.normalizer), steps_of(empty.pre_tokenizer))
+    _rewrite_config(view, path_of("tokenizer_config.json"))
+    written = _write_sentencepiece(view, path_of)
+    if any(path_of(name).exists() for name in WORD_LISTS):  # A folder that is saved over holds the old vocabulary's.
+        with tempfile.TemporaryDirectory(dir=save_directory) as scratch:
+            for file in map(Path, view.backend.model.save(scratch)):
+                if path_of(file.name).exists():
+                    file.replace(path_of(file.name))
+    if view.rounds and path_of("tekken.json").exists():
+        _put_aside(path_of("tekken.json"))
+        warn(f"{path_of('tekken.json')} cannot hold the new tokens, so it was renamed to tekken.json.before-extension.")
+    return tuple(dict.fromkeys([*files, *written]))
 
 
-def _finish(wrapper: Any, folder: str, prefix: str) -> list[str]:
-    if KEY not in wrapper.init_kwargs:
-        return []
-    path = Path(folder, f"{prefix}tokenizer_config.json")
-    saved = config = json.loads(path.read_bytes())
-    tokens = tokens_of(read_rounds(config))
-    if GENERIC in vars(wrapper):
-        config = config | {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": wrapper.model_input_names}
-    if "lang_code_to_id" in vars(wrapper):  # mBART-50 looks its language up in a fixed list while it loads.
-        config = {k: v for k, v in config.items() if k != "src_lang" or all(v != token.text for token in tokens)}
-    if config != saved:
-        path.write_text(json.dumps(config, indent=2, sort_keys=True, ensure_ascii=False) + "\n", encoding="utf-8")
-    written = [path for path in [_write_sentencepiece(wrapper, Path(folder), prefix, {t.id for t in tokens})] if path]
-    _write_word_lists(wrapper, Path(folder), prefix)
-    if Path(folder, "tekken.json").exists():
-        Path(folder, "tekken.json").replace(Path(folder, "tekken.json.before-extension"))
-        warn(f"{folder}/tekken.json cannot hold the new tokens, so it was renamed to tekken.json.before-extension.")
-    return written
+def _rewrite_config(view: TokenizerView, path: Path) -> None:
+    """Use the names that transformers 4 reads as well as 5."""
+    config = json.loads(path.read_bytes())
+    if config["tokenizer_class"] == "TokenizersBackend":
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(config.get("extra_special_tokens"), list):
+        config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    is_ours = config.get("src_lang") in {token.text for token in tokens_of(view.rounds)}
+    if is_ours and "lang_code_to_id" in vars(view.wrapper):  # mBART-50 looks it up in a fixed list while it loads.
+        del config["src_lang"]
+    path.write_text(json.dumps(config, indent=2, sort_keys=True, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
-def _write_sentencepiece(wrapper: Any, folder: Path, prefix: str, new_ids: set[int]) -> str | None:
+def _write_sentencepiece(view: TokenizerView, path_of: Callable[[str], Path]) -> list[str]:
+    """Write the tokenizer's SentencePiece file with the new pieces, and put aside any that would give other ids."""
+    wrapper, new_ids = view.wrapper, {token.id for token in tokens_of(view.rounds)}
     named = Path(str(vars(wrapper).get("vocab_file") or wrapper.init_kwargs.get("vocab_file")))
-    beside = (Path(wrapper.name_or_path or folder, name) for name in SENTENCEPIECE_FILES)
-    source = next((path for path in (named, *beside) if path.suffix == ".model" and path.is_file()), None)
+    beside = [Path(wrapper.name_or_path, name) for name in SENTENCEPIECE_FILES if wrapper.name_or_path]
+    candidates = [named, *beside, *map(path_of, SENTENCEPIECE_FILES)]
+    source = next((path for path in candidates if path.suffix == ".model" and path.is_file()), None)
     if source is None:
-        return None
-    target = folder / f"{prefix}{source.name}"
-    if (content := brought_up_to_date(source.read_bytes(), wrapper.backend_tokenizer, new_ids)) is None:
-        if target.exists():
-            target.replace(target.with_name(f"{target.name}.before-extension"))
-        return None
+        return []
+    # SentencePiece has its own normalizer, and cuts around an added token in its own way.
+    has_added = any(not token.special and view.added_ids[token.content] in new_ids for token in view.added)
+    can_agree = not has_added and not any(entry.pipeline for entry in view.rounds)
+    content = brought_up_to_date(source.read_bytes(), view.backend, new_ids) if can_agree else None
+    target = source if source in candidates[-len(SENTENCEPIECE_FILES) :] else path_of(source.name)
+    if content is None:
+        if new_ids and target.exists():
+            _put_aside(target)
+        return []
     target.unlink(missing_ok=True)  # It may be a link into the Hub's cache.
     target.write_bytes(content)
-    return str(target)
+    return [str(target)]
 
 
-def _write_word_lists(wrapper: Any, folder: Path, prefix: str) -> None:
-    """A folder that is saved over may hold those of the old vocabulary."""
-    if any((folder / f"{prefix}{name}").exists() for name in ("vocab.json", "vocab.txt", "merges.txt")):
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            for file in map(Path, wrapper.backend_tokenizer.model.save(scratch)):
-                if (folder / f"{prefix}{file.name}").exists():
-                    file.replace(folder / f"{prefix}{file.name}")
+def _put_aside(path: Path) -> None:
+    path.replace(path.with_name(f"{path.name}.before-extension"))

@@ -127,10 +127,9 @@ class UnigramEditor(Editor):
             path = sum(self.scores.get(part, self.floor) for part in parts)
             self.add(token, count, parts)
             # `ab c` must not tie with `a bc`, or rounding would choose, and SentencePiece rounds in its own way.
-            own = crc32(token.encode()) / 2**32
-            self.scores[token] = (max(path / 2, self.floor) if eager else path) + NUDGE * (len(parts) - 1) * (
-                1 + own / 2
-            )
+            tie_breaker = 1 + crc32(token.encode()) / 2**32 / 2
+            score = max(path / 2, self.floor) if eager else path
+            self.scores[token] = score + NUDGE * (len(parts) - 1) * tie_breaker
 
     def split(self, word: str, *, initial: bool = True) -> list[str]:
         best: list[tuple[float, list[str]]] = [(0.0, [])]

@@ -2,18 +2,19 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 from tokenizers import AddedToken, Encoding, Tokenizer, models
 
 from .._compat import state_of
-from ..config import AnyTokenizer
 from ..errors import VocabExtenderError
-from ..record import Round, read_rounds, tokens_of
+from ..options import AnyTokenizer
+from ..record import Round, read_excluded, read_rounds, tokens_of
 from .bpe import BpeFamily
 from .byte_level import UTF8_BYTES, bytes_to_symbols, symbols_to_bytes
-from .components import from_json, has_python, steps_of, unwrap
+from .components import PARTS, from_json, has_python, steps_of, unwrap
 from .family import Family, VocabularyEdit, byte_tokens
 from .mirror import ListFamily, added_ids_of, mirror_of
 from .python_tokenizers import extended_copy
@@ -37,14 +38,14 @@ class TokenizerView:
         tokenizer: AnyTokenizer,
         vocabulary: models.Model | None = None,
         extra: Sequence[AddedToken] = (),
-        pipeline: Sequence[tuple[str, str]] = (),
+        pipeline: Mapping[str, Any] | None = None,
     ) -> None:
         self.tokenizer = tokenizer
         self.wrapper, backend = unwrap(tokenizer)
         self.is_mirror = backend is None
         """Whether `backend` only stands in for a tokenizer that is written in Python."""
         self.backend: Tokenizer = mirror_of(self.wrapper) if backend is None else backend
-        self.pipeline = {name: from_json(name, state) for name, state in pipeline}
+        self.pipeline = pipeline or {}
         self.normalizer = self.pipeline.get("normalizer", self.backend.normalizer)
         self.pre_tokenizer = self.pipeline.get("pre_tokenizer", self.backend.pre_tokenizer)
         self.decoder = self.pipeline.get("decoder", self.backend.decoder)
@@ -65,14 +66,12 @@ class TokenizerView:
         )
         self.added: list[AddedToken] = list({t.content: t for t in (*(token for _, token in added), *extra)}.values())
         self._added_texts = {token.content for token in self.added}
-        self.normalizer_steps = steps_of(self.normalizer)
-        self.pre_tokenizer_steps = steps_of(self.pre_tokenizer)
-        self.decoder_steps = steps_of(self.decoder)
-        steps = self.normalizer_steps + self.pre_tokenizer_steps
+        self.steps = {name: steps_of(getattr(self, name)) for name in PARTS}
+        steps = self.steps["normalizer"] + self.steps["pre_tokenizer"]
         self.has_python = has_python(steps)
         self.byte_level = any(step["type"] == "ByteLevel" for step in steps)
-        kinds = [(step["type"], step.get("use_regex")) for step in self.pre_tokenizer_steps]
-        self.splits_like_gpt2 = kinds == [("ByteLevel", True)] and not self.normalizer_steps
+        kinds = [(step["type"], step.get("use_regex")) for step in self.steps["pre_tokenizer"]]
+        self.splits_like_gpt2 = kinds == [("ByteLevel", True)] and not self.steps["normalizer"]
         """Whether GPT-2's fixed pattern is all that happens to the text before the model sees it."""
         spaces = [step["replacement"] for step in steps if step["type"] == "Metaspace" and step["replacement"] != " "]
         spaces += [step["content"] for step in steps if step.get("pattern") == {"String": " "} and "content" in step]
@@ -104,7 +103,7 @@ class TokenizerView:
         return (
             self.byte_level
             and not self.space_marker
-            and not has_python(self.pre_tokenizer_steps)
+            and not has_python(self.steps["pre_tokenizer"])
             and all(map(family.never_loses, bytes_to_symbols(bytes(UTF8_BYTES))))
         )
 
@@ -112,7 +111,7 @@ class TokenizerView:
     def fingerprint(self) -> str:
         """A cache key, which changes with anything that could change the ids."""
         digest = hashlib.sha256(state_of(self.family.original))
-        settings = [[token.content for token in self.added], self.normalizer_steps, self.pre_tokenizer_steps]
+        settings = [[token.content for token in self.added], self.steps["normalizer"], self.steps["pre_tokenizer"]]
         digest.update(json.dumps(settings).encode())
         return digest.hexdigest()[:16]
 
@@ -122,6 +121,10 @@ class TokenizerView:
         rounds = () if self.wrapper is None else read_rounds(self.wrapper.init_kwargs)
         # `train_new_from_iterator` hands the record on to a vocabulary that it does not describe.
         return rounds if all(self.backend.token_to_id(t.text) == t.id for t in tokens_of(rounds)) else ()
+
+    @property
+    def excluded(self) -> tuple[str, ...]:
+        return () if self.wrapper is None else read_excluded(self.wrapper.init_kwargs)
 
     @cached_property
     def named_before(self) -> set[str]:
@@ -159,13 +162,29 @@ class TokenizerView:
             AddedToken(a.text, normalized=a.normalized, single_word=a.single_word, special=a.special)
             for a in edit.added
         ]
-        return TokenizerView(self.tokenizer, vocabulary, extra, edit.pipeline)
+        pipeline = {name: from_json(name, state) for name, state in edit.pipeline}
+        return TokenizerView(self.tokenizer, vocabulary, extra, pipeline)
+
+    def replaced(self, tokenizer_json: str) -> "TokenizerView":
+        """A preview of the tokenizer with all its state replaced."""
+        backend = Tokenizer.from_str(tokenizer_json)
+        backend.encode_special_tokens = self.backend.encode_special_tokens
+        return TokenizerView(backend)
+
+    def over(self, old: "TokenizerView", twin: "TokenizerView") -> "TokenizerView":
+        """This preview of a change to `old`, as one of the same change to its copy."""
+        if self.tokenizer is not old.tokenizer:
+            return self
+        return TokenizerView(twin.tokenizer, self.family.original, self.extra, self.pipeline)
 
     def pre_tokens(self, texts: Iterable[str]) -> Iterator[list[str]]:
         """For each text, what the vocabulary is given: its pre-tokens, without the added tokens."""
         for encoding in self.encode(self.splitter, texts):
             ids = encoding.ids
             yield ([t for t, i in zip(encoding.tokens, ids, strict=True) if not i] if any(ids) else encoding.tokens)
+
+    def normalize(self, text: str) -> str:
+        return text if self.normalizer is None else self.normalizer.normalize_str(text)
 
     def words(self, text: str) -> list[str]:
         return next(self.pre_tokens([text]))
@@ -201,6 +220,12 @@ class TokenizerView:
         symbols = symbols.removesuffix(self.family.suffix) or symbols
         text = self.readable(symbols)
         return None if self.byte_level and self.spell(text) != symbols else text.strip(" ") or text
+
+    def utf8(self, tokens: Sequence[str]) -> bytes:
+        """The text that neighbouring tokens stand for, without the spaces around it. It may end inside a character."""
+        symbols = "".join(token.removeprefix(self.family.prefix).removesuffix(self.family.suffix) for token in tokens)
+        text = symbols_to_bytes(symbols) if self.byte_level else self.readable(symbols).encode()
+        return text.strip(b" ") or text
 
     def spell(self, text: str) -> str:
         """The reverse of `readable`."""

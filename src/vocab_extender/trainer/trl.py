@@ -8,8 +8,8 @@ import numpy as np
 from datasets import Dataset, IterableDataset
 
 from .._compat import formatting_func_of, prepare_like_trl
-from ..config import TextData
 from ..corpus.split import Split
+from ..options import TextData
 from ..retokenize.retokenizer import PROOF_EXAMPLES, Retokenizer
 from ..retokenize.stored_ids import StoredIds
 from ..retokenize.tokenized_set import Setting, TokenizedSet
@@ -28,8 +28,8 @@ class TrlSet(TokenizedSet):
         super().__init__(name, dataset, raw, setting)
 
     def choose_columns(self, split: Split) -> list[str]:
-        own = [] if self.setting.options.columns else self.columns_read(split.text_columns)
-        return own or super().choose_columns(split)
+        columns = [] if self.setting.options["columns"] else self.columns_read(split.text_columns)
+        return columns or super().choose_columns(split)
 
     def find_retokenizer(self, stored: StoredIds, text: Dataset, lossy: np.ndarray) -> Retokenizer:
         if self.setting.preprocess is None and not self.lazy and (columns := self.columns_read(text.column_names)):
@@ -88,8 +88,8 @@ class TrlRetokenizer(Retokenizer):
             examples = sorted({*range(min(PROOF_EXAMPLES, len(dataset))), *lossy[:PROOF_EXAMPLES].tolist()})
             ours = self._prepare(self.text.select(examples, keep_in_memory=True))
         theirs = dataset[examples]
-        own = (name for name in _ENCODED if name in theirs and name != "KL_completion_ids")  # That is a neighbour's.
-        return all(ours[:].get(name) == theirs[name] for name in own)
+        compared = (name for name in _ENCODED if name in theirs and name != "KL_completion_ids")  # A neighbour's.
+        return all(ours[:].get(name) == theirs[name] for name in compared)
 
     def rebuild(self, changed: np.ndarray, vocabulary: str) -> Dataset:
         # Truncation can drop examples and packing joins them, so all of them are prepared again.

@@ -5,8 +5,8 @@ from typing import Any
 
 from datasets import concatenate_datasets
 
-from ..config import TextData
 from ..corpus.split import Split
+from ..options import TextData
 from ..retokenize.tokenized_set import Setting, TokenizedSet
 
 
@@ -27,7 +27,7 @@ class SentenceSet(TokenizedSet):
             super().__init__(name, dataset, raw, setting)
 
     def choose_columns(self, split: Split) -> list[str]:
-        return super().choose_columns(split) if self.setting.options.columns else self._fed(split)
+        return super().choose_columns(split) if self.setting.options["columns"] else self._fed(split)
 
     def _fed(self, split: Split) -> list[str]:
         return [name for name in split.text_columns if name not in self.labels]

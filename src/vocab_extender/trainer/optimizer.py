@@ -4,9 +4,9 @@ import torch
 from torch import nn
 
 from .._compat import TRAINED_ROWS
-from ..config import AnyModel
 from ..embeddings.layers import input_layer, plain_layers
 from ..errors import VocabExtenderError
+from ..options import AnyModel
 from ..undo import Undo
 
 

@@ -1,7 +1,6 @@
 """A Trainer's datasets: those that it holds, and those that `evaluate` and `predict` are given later."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -9,12 +8,14 @@ from datasets import Dataset
 from transformers import Trainer
 
 from .._compat import fingerprint_of, wrap_method
-from ..config import AnyTokenizer, Options, Preprocess, TextData
 from ..corpus.split import splits_of, train_split
 from ..errors import VocabExtenderError
-from ..retokenize.tokenized_set import Setting, TokenizedSet
+from ..options import AnyTokenizer, checked
+from ..plan import PlanData
+from ..retokenize.tokenized_set import HEAD_EXAMPLES, Setting, TokenizedSet
 from ..tokenizer.view import TokenizerView
 from ..undo import Undo
+from .link import Link
 from .sentence_transformers import SentenceSet
 from .trl import RewardSet, SftSet, TrlSet
 
@@ -62,8 +63,16 @@ def own_sets(trainer: Trainer, raw: Any, raw_eval: Any, setting: Setting) -> dic
     return {key: kind(*entry, setting) for key, entry in sets.items()}
 
 
-def replace_sets(trainer: Trainer, fresh: Mapping[str, TextData], undo: Undo) -> None:
-    """`fresh` holds those of `own_sets` that were rebuilt."""
+def replace_sets(
+    trainer: Trainer, link: Link, sets: Mapping[str, TokenizedSet], plan: PlanData, vocabulary: str, undo: Undo
+) -> None:
+    """Give the Trainer fresh ids in place of those of `own_sets` that are stale. The tokenizer is extended by now."""
+    fresh, link.fresh_sets = {}, {}
+    for name, item in sets.items():
+        dataset = item.rebuilt(plan, vocabulary)
+        if dataset is not item.dataset:
+            fresh[name] = dataset
+        link.fresh_sets |= {fingerprint_of(d): dataset for d in (item.dataset, dataset) if isinstance(d, Dataset)}
     if "train" in fresh:
         undo.set(trainer, "train_dataset", fresh["train"])
     if fresh.keys() - {"train"}:
@@ -72,42 +81,37 @@ def replace_sets(trainer: Trainer, fresh: Mapping[str, TextData], undo: Undo) ->
         undo.set(trainer, "eval_dataset", evals)
 
 
-@dataclass
-class LaterSets:
-    """Renews or refuses stale ids on their way into `evaluate` and `predict`."""
+def watch_later_sets(trainer: Trainer, link: Link, undo: Undo) -> None:
+    """Renew or refuse stale ids on their way into `evaluate` and `predict`."""
+    for method, keyword in ("evaluate", "eval_dataset"), ("predict", "test_dataset"):
+        wrap_method(trainer, method, partial(_with_fresh_set, trainer, link, keyword), undo, pickles=True)
 
-    trainer: Trainer
-    preprocess: Preprocess | None
-    explains_loss: Callable[[], bool]
-    known: dict[str, TextData]
-    """The fresh form of each `Dataset` that has been looked at, by its fingerprint."""
 
-    def watch(self, undo: Undo) -> None:
-        for method, keyword in ("evaluate", "eval_dataset"), ("predict", "test_dataset"):
-            wrap_method(self.trainer, method, partial(self._call, keyword), undo)
+def _with_fresh_set(
+    trainer: Trainer, link: Link, keyword: str, method: Callable[..., object], *args: Any, **kwargs: Any
+) -> object:
+    if args:
+        args = (_fresh(trainer, link, keyword, args[0]), *args[1:])
+    elif keyword in kwargs:
+        kwargs[keyword] = _fresh(trainer, link, keyword, kwargs[keyword])
+    return method(*args, **kwargs)
 
-    def _call(self, keyword: str, method: Callable[..., object], *args: Any, **kwargs: Any) -> object:
-        if args:
-            args = (self._fresh(keyword, args[0]), *args[1:])
-        elif keyword in kwargs:
-            kwargs[keyword] = self._fresh(keyword, kwargs[keyword])
-        return method(*args, **kwargs)
 
-    def _fresh(self, name: str, dataset: Any) -> Any:
-        if isinstance(dataset, Mapping):
-            return type(dataset)({key: self._fresh(name, item) for key, item in dataset.items()})  # type: ignore[call-arg]
-        if not _has_examples(dataset):
-            return dataset
-        key = fingerprint_of(dataset) if isinstance(dataset, Dataset) else None
-        if key in self.known:
-            return self.known[key]
-        view = TokenizerView(tokenizer_of(self.trainer))
-        setting = Setting(view, Options(max_rows=1000), self.preprocess, True, True, self.explains_loss)
-        found = kind_of(self.trainer)(name, dataset, None, setting)
-        fresh = found.renewed(view.fingerprint) if found.check_age() else dataset
-        if key is not None:
-            self.known |= dict.fromkeys((key, fingerprint_of(fresh)), fresh)
-        return fresh
+def _fresh(trainer: Trainer, link: Link, name: str, dataset: Any) -> Any:
+    if not link.tokens or not _has_examples(dataset):
+        return dataset
+    if isinstance(dataset, Mapping):
+        return type(dataset)({key: _fresh(trainer, link, name, item) for key, item in dataset.items()})  # type: ignore[call-arg]
+    key = fingerprint_of(dataset) if isinstance(dataset, Dataset) else None
+    if key in link.fresh_sets:
+        return link.fresh_sets[key]
+    view, options = TokenizerView(tokenizer_of(trainer)), checked({"max_rows": HEAD_EXAMPLES})
+    setting = Setting(view, options, link.request.preprocess, True, True, link.other_splits_lose_text)
+    found = kind_of(trainer)(name, dataset, None, setting)
+    fresh = found.renewed(view.fingerprint) if found.check_age() else dataset
+    if key is not None:
+        link.fresh_sets |= dict.fromkeys((key, fingerprint_of(fresh)), fresh)
+    return fresh
 
 
 def _has_examples(dataset: Any) -> bool:

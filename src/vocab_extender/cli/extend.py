@@ -1,0 +1,79 @@
+"""The steps of the `extend` command. The model and the data end with each function, and so let go of their files."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from ..apply import check_can_extend, stage, stage_with_rows, view_and_model
+from ..auditing.scan import scan
+from ..corpus.corpus import Corpus
+from ..options import AnyModel, Options
+from ..plan import PlanData
+from ..planning.given_plan import measured_on, part_not_applied
+from ..planning.planner import choose
+from ..planning.train_text import train_text
+from ..report.private import save_beside_weights
+from ..report.results import Extension
+from ..tokenizer.saving import save_tokenizer
+from ..tokenizer.view import TokenizerView
+from ..undo import all_or_nothing
+from .data import load_data, subject_of
+from .models import copy_companions, load_model, load_tokenizer, lora_advice, without_made_up_fit
+from .output import writing
+from .reading import Reading
+
+
+class Sources(NamedTuple):
+    """What the command names. `plan` takes the place of choosing tokens."""
+
+    data: list[str] | None
+    tokenizer: str
+    model: str | None
+    plan: PlanData | None
+
+
+class Outcome(NamedTuple):
+    plan: PlanData
+    extension: Extension
+    advice: str = ""
+
+
+def preview(sources: Sources, reading: Reading, options: Options) -> Outcome:
+    """What would be added. This loads no weights."""
+    view = TokenizerView(load_tokenizer(sources.tokenizer))
+    plan, _ = _planned(sources, reading, view, None, options | {"init": None})
+    return Outcome(plan, stage(plan, view, None, None).extension)
+
+
+def write_extended(sources: Sources, reading: Reading, options: Options, folder: Path, output: Path) -> Outcome:
+    """Fill `folder`, which will become `output`."""
+    tokenizer = load_tokenizer(sources.tokenizer)
+    checkpoint = load_model(sources.model) if sources.model else None
+    view, model = view_and_model(tokenizer, checkpoint.model if checkpoint else None)
+    if checkpoint:
+        options = without_made_up_fit(options, checkpoint)
+    plan, corpus = _planned(sources, reading, view, model, options)
+    staged = stage_with_rows(plan, view, model, corpus, options)
+    with all_or_nothing() as undo:
+        staged.commit(undo)
+    with writing(str(output)):
+        save_tokenizer(view.wrapper, folder)
+        if checkpoint:
+            checkpoint.save(folder)
+        for source in dict.fromkeys(filter(None, (sources.tokenizer, sources.model))):
+            copy_companions(source, folder, of_model=source == sources.model)
+        save_beside_weights(plan.shareable(staged.extension), folder)
+    return Outcome(plan, staged.extension, lora_advice(checkpoint) if checkpoint and plan.new_tokens else "")
+
+
+def _planned(
+    sources: Sources, reading: Reading, view: TokenizerView, model: AnyModel | None, options: Options
+) -> tuple[PlanData, Corpus | None]:
+    given = sources.plan and part_not_applied(sources.plan, view, options)
+    corpus = train_text(load_data(sources.data, reading) if sources.data else None, options)
+    check_can_extend(view, model, corpus, options, given)
+    counts = scan(corpus, view, options)
+    plan = measured_on(given, counts, corpus, view, options) if given else choose(counts, corpus, view, options)
+    return replace(plan, subject=subject_of(sources.tokenizer, sources.data)), corpus

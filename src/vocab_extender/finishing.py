@@ -1,0 +1,82 @@
+"""What follows the commit outside a Trainer: fresh cache keys, a note for the callback, and the summary."""
+
+import json
+import logging
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+
+from datasets import Dataset
+
+from ._compat import set_fingerprint
+from .apply import Staged
+from .auditing.scan import scan
+from .corpus.columns import columns_to_audit
+from .corpus.corpus import Corpus
+from .corpus.split import Split, splits_of
+from .errors import VocabExtenderError
+from .options import Options, TextData, checked
+from .report.results import Extension, from_plain, plain
+from .retokenize.datasets import derived_fingerprint
+from .tokenizer.view import TokenizerView
+from .undo import Undo
+
+NOTE = "vocab_extender_note"  # Not the name of the record: saving would put the attribute in its place.
+CHECKED_EXAMPLES, CHECKED_STREAM_EXAMPLES = 1_000_000, 10_000  # Of each other split. A stream may be a download.
+
+
+@dataclass(frozen=True)
+class Note:
+    """What `extend` saw of text that the script may drop before it builds a Trainer. The tokenizer carries it.
+
+    It only feeds the callback's metrics and checks, so it is not saved, and no token depends on it.
+    """
+
+    extension: Extension
+    num_rounds: int
+    max_rows: int | None
+    other_splits_lose_text: bool
+    has_mean_rows: bool
+
+
+def read_note(view: TokenizerView) -> Note | None:
+    """The note of the tokenizer's last extension, if there is one."""
+    text = vars(view.wrapper).get(NOTE)
+    note = text and from_plain(Note, json.loads(text))
+    return note if note and note.num_rounds == len(view.rounds) else None
+
+
+def finish(staged: Staged, dataset: "TextData | None", options: Options, undo: Undo) -> None:
+    extension, tokenizer = staged.plan.shareable(staged.extension), staged.tokenizer
+    wrapper, splits = tokenizer.old.wrapper, splits_of(dataset) or {"train": dataset}
+    if tokenizer.rounds:
+        # `map` does not always hash the tokenizer that a function calls. With a new key, it cannot find the old ids.
+        for split in splits.values():
+            if isinstance(split, Dataset):
+                set_fingerprint(split, derived_fingerprint(split, extension.fingerprint), undo)
+    if wrapper is not None and extension.before.num_rows and (extension.new_tokens or NOTE not in vars(wrapper)):
+        others = [split for name, split in splits.items() if name != "train" and tokenizer.rounds]
+        lose_text = any(_may_lose_text(split, tokenizer.new) for split in others)
+        undo.remember(wrapper)
+        # As JSON, so that the tokenizer can be unpickled without this package.
+        note = Note(extension, len(tokenizer.rounds), options["max_rows"], lose_text, staged.has_mean_rows)
+        vars(wrapper)[NOTE] = json.dumps(plain(note), default=int)
+    if os.environ.get("RANK", "0") == "0" and (extension.new_tokens or extension.before.num_rows or extension.start):
+        log(str(extension))
+
+
+def log(summary: str) -> None:
+    logger = logging.getLogger("vocab_extender")
+    logger.setLevel(logger.level or logging.INFO)
+    if not logger.hasHandlers():
+        logger.addHandler(logging.StreamHandler())
+    logger.info("%s", summary)
+
+
+def _may_lose_text(data: TextData, view: TokenizerView) -> bool:
+    if view.lossless or view.family.unk_token is None:  # Without an UNK token, no ids show whether they lost text.
+        return not view.lossless
+    with suppress(VocabExtenderError):  # A split that is empty, or holds no text, loses none.
+        split = Split(data, CHECKED_EXAMPLES if isinstance(data, Dataset) else CHECKED_STREAM_EXAMPLES)
+        return scan(Corpus(split, columns_to_audit(split, None)), view, checked({"sample_size": 1})).num_lossy > 0
+    return False

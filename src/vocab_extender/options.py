@@ -1,0 +1,209 @@
+"""What the public calls take. Each option is declared here once, with its default, its meaning and its check."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from difflib import get_close_matches
+from functools import partial, wraps
+from numbers import Integral
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypeAlias, TypedDict, TypeVar, cast
+
+from .errors import VocabExtenderError
+
+if TYPE_CHECKING:
+    import torch
+    from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
+    from peft import PeftModel
+    from tokenizers import Tokenizer
+    from tokenizers.implementations import BaseTokenizer
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
+
+AnyDataset: TypeAlias = "Dataset | IterableDataset | DatasetDict | IterableDatasetDict"
+TextData: TypeAlias = "AnyDataset | torch.utils.data.Dataset | Iterable[str | Mapping[str, Any] | None]"
+AnyTokenizer: TypeAlias = "PreTrainedTokenizerBase | ProcessorMixin | Tokenizer | BaseTokenizer"
+AnyModel: TypeAlias = "PreTrainedModel | PeftModel"
+Strings = str | Iterable[str]
+Segmenter = Callable[[str], Iterable[str]]
+Preprocess = Callable[[Any], Mapping[str, Any]]
+Call = TypeVar("Call", bound=Callable[..., Any])
+
+
+class Option(NamedTuple):
+    """`check` takes the option's name and a value, and returns the value to use or raises."""
+
+    default: Any
+    check: Callable[[str, Any], Any]
+    meaning: str
+
+
+def check_count(name: str, value: Any, least: int = 1, *, optional: bool = True) -> Any:
+    is_whole = isinstance(value, Integral) and not isinstance(value, bool)
+    if (is_whole and value >= least) or (value is None and optional):
+        return value
+    also = ", or None" if optional else ""
+    raise VocabExtenderError(f"{name} must be a whole number of at least {least}{also}, not {value!r}.")
+
+
+def _strings(name: str, value: object) -> tuple[str, ...]:
+    items: list[Any] = list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else [value]
+    for item in items:
+        if not isinstance(item, str) or any("\ud800" <= character <= "\udfff" for character in item):
+            raise VocabExtenderError(f"{name} must be a string or strings of valid text, but holds {item!r}.")
+    # A set's order changes with the hash seed, and the ids would follow it.
+    return tuple(sorted(items) if isinstance(value, set | frozenset) else dict.fromkeys(items))
+
+
+def _column_names(name: str, value: object) -> tuple[str, ...] | None:
+    if value is None:
+        return None
+    if not (names := _strings(name, value)):
+        raise VocabExtenderError("columns is empty. Name at least one column, or leave it out.")
+    return names
+
+
+def _filled_strings(name: str, value: object) -> tuple[str, ...]:
+    if "" in (texts := _strings(name, value)):
+        raise VocabExtenderError(f"{name} holds an empty string. Name a character or a word.")
+    return texts
+
+
+def _one_of(choices: tuple[object, ...], name: str, value: object) -> object:
+    if not any(type(value) is type(choice) and value == choice for choice in choices):
+        raise VocabExtenderError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
+    return value
+
+
+def _segmenter(name: str, value: object) -> object:
+    if value not in (None, "jieba", "cantonese") and not callable(value):
+        raise VocabExtenderError(
+            f"segmenter={value!r} is not known. Pass 'jieba', 'cantonese' or a function from text to words."
+        )
+    return value
+
+
+class TextOptions(TypedDict, total=False):
+    """Which text is read."""
+
+    columns: Annotated[
+        str | Sequence[str] | None,
+        Option(None, _column_names, "The columns to read. By default all text, but ids and labels only in an audit."),
+    ]
+    max_rows: Annotated[
+        int | None, Option(None, check_count, "Read only the first examples. A stream that never ends needs it.")
+    ]
+
+
+class AuditOptions(TextOptions, total=False):
+    """How it is scanned."""
+
+    sample_size: Annotated[
+        int | None, Option(10_000, check_count, "The examples on which tokens are counted. Loss is counted on all.")
+    ]
+    segmenter: Annotated[
+        str | Segmenter | None,
+        Option(None, _segmenter, '"jieba", "cantonese" or a function from text to words, for scripts without spaces.'),
+    ]
+    num_proc: Annotated[int | None, Option(None, check_count, "The processes that scan a Dataset.")]
+
+
+class TokenOptions(TypedDict, total=False):
+    """Which tokens are chosen. A plan has these settled."""
+
+    min_word_count: Annotated[
+        int,
+        Option(
+            10,
+            partial(check_count, optional=False),
+            "A token of more than one character must occur in this many distinct examples, unless you name it.",
+        ),
+    ]
+    max_words: Annotated[
+        int | None, Option(1000, partial(check_count, least=0), "The most lost words to add, best savings first.")
+    ]
+    tokens: Annotated[Strings, Option((), _strings, "Words to have as single tokens, lost or not.")]
+    exclude: Annotated[Strings, Option((), _filled_strings, "Characters or words that no new token may hold.")]
+    compress: Annotated[
+        int,
+        Option(0, partial(check_count, least=0, optional=False), "Learn up to this many tokens that shorten the text."),
+    ]
+    special_tokens: Annotated[
+        Strings, Option((), _strings, 'Markers such as "<tool_call>" or a language code, which are never split.')
+    ]
+    keep_marks: Annotated[
+        bool, Option(False, partial(_one_of, (True, False)), "Keep the text's accents and vowel signs in their words.")
+    ]
+
+
+class RowOptions(TypedDict, total=False):
+    """How the model's new rows start."""
+
+    init: Annotated[
+        Literal["mean", "fitted"] | None,
+        Option(
+            None,
+            partial(_one_of, ("mean", "fitted", None)),
+            'How new rows start: "mean" of their pieces, or "fitted" to the text. By default, a quick fit if it helps.',
+        ),
+    ]
+    pad_to_multiple_of: Annotated[
+        int | None, Option(None, check_count, "Give the model's matrices a multiple of this many rows.")
+    ]
+
+
+class ProposeOptions(AuditOptions, TokenOptions):
+    pass
+
+
+class ApplyOptions(TextOptions, RowOptions):
+    pass
+
+
+class Options(ProposeOptions, RowOptions):
+    """All of them. Past `checked`, every key is there."""
+
+
+def declared(kind: type) -> dict[str, tuple[Any, Option]]:
+    """The type and the declaration of each option of one of the classes above."""
+    return {name: (hint.__origin__, hint.__metadata__[0]) for name, hint in kind.__annotations__.items()}
+
+
+def checked(given: Mapping[str, Any]) -> Options:
+    """Every option, as given or by default."""
+    values = {name: item.check(name, given.get(name, item.default)) for name, (_, item) in declared(Options).items()}
+    return cast("Options", values)
+
+
+def changes_clean_text(options: TokenOptions) -> bool:
+    """Whether text without loss may get other ids."""
+    return bool(options["tokens"] or options["compress"] or options["special_tokens"] or options["keep_marks"])
+
+
+def takes(kind: type) -> Callable[[Call], Call]:
+    """Spell out a call's `**options` in its signature and under its `Args:`, and refuse any other keyword."""
+
+    def decorate(function: Call) -> Call:
+        signature, options = inspect.signature(function), declared(kind)
+        parameters = [item for item in signature.parameters.values() if item.kind is not item.VAR_KEYWORD]
+        for name, (hint, item) in options.items():
+            keyword = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=item.default, annotation=hint)
+            parameters.append(keyword)
+        names = [item.name for item in parameters if item.name != "self"]
+
+        @wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            for name in sorted(kwargs.keys() - names):
+                close = get_close_matches(name, names, n=1)
+                hint = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(names)}."
+                raise VocabExtenderError(f"There is no option {name!r} here. {hint}")
+            return function(*args, **kwargs)
+
+        vars(call)["__signature__"] = signature.replace(parameters=parameters)
+        call.__doc__ = with_options(function.__doc__, kind)
+        return cast("Call", call)
+
+    return decorate
+
+
+def with_options(docstring: str | None, kind: type) -> str:
+    """The docstring with a line for each option in place of the line `**options`."""
+    lines = [f"    {name}: {item.meaning}" for name, (_, item) in declared(kind).items()]
+    return inspect.cleandoc(docstring or "").replace("    **options", "\n".join(lines))

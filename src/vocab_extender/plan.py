@@ -1,0 +1,156 @@
+"""The plan: all that will change in a tokenizer and its model, as plain data. And the file that holds it."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from .errors import VocabExtenderError
+from .exclusions import Exclusions, fingerprint_of
+from .options import TokenOptions, changes_clean_text, checked, declared
+from .record import Round, check_version, tokens_of
+from .report.private import without_private_text
+from .report.results import Extension, NewToken, Printable, Report, Skipped, from_plain, write_text
+from .tokenizer.components import as_json
+from .tokenizer.family import VocabularyEdit
+from .tokenizer.view import TokenizerView
+
+FORMAT, VERSION = "vocab-extender plan", 1
+Result = TypeVar("Result", Extension, "PlanData")
+
+
+@dataclass(frozen=True)
+class RowPlan:
+    """The model's part of a plan. It is worked out when the plan meets a model, so the file does not hold it."""
+
+    rounds: tuple[Round, ...]
+    """The tokenizer's record, once the plan is applied."""
+    size: int
+    """The ids that must have rows."""
+    start: frozenset[int]
+    """The ids whose rows start anew, from their tokens' pieces. Every other row stays as it is."""
+    num_kept: int = 0
+    """The tokens that the model has no record of, and whose rows stay because they may be trained."""
+    multiple: int | None = None
+    end_id: int | None = None
+    added_ids: frozenset[int] = frozenset()
+    late_ids: frozenset[int] = frozenset()
+    """The added tokens that the tokenizer was not loaded with."""
+    replaced_from: int | None = None
+    """From this id on, the rows are those of tokens that the tokenizer gives up."""
+    num_dropped: int = 0
+    """The rows that go from the end of each matrix."""
+
+    @property
+    def tokens(self) -> list[NewToken]:
+        return tokens_of(self.rounds)
+
+
+@dataclass(frozen=True)
+class Replacement:
+    """A checkpoint's vocabulary, to take the place of the one that this run chose."""
+
+    tokenizer_json: str
+    rounds: tuple[Round, ...]
+    height: int | None
+    """The rows of its matrices, if it says."""
+
+
+@dataclass(frozen=True, repr=False)
+class PlanData(Printable):
+    """The public `Plan` adds `apply` to this, and describes the public fields."""
+
+    new_tokens: tuple[NewToken, ...]
+    skipped: tuple[Skipped, ...] = field(compare=False)
+    before: Report = field(compare=False)
+    after: Report = field(compare=False)
+    options: TokenOptions = field(compare=False)
+    old_size: int
+    old_digest: str
+    """With `old_size`, this identifies the tokenizer that the plan is for."""
+    edit: VocabularyEdit = field(default_factory=VocabularyEdit)
+    compressed: Mapping[str, int] = field(default_factory=dict)
+    compression_curve: tuple[tuple[int, float], ...] = ()
+    excluded: tuple[str, ...] = ()
+    """The fingerprints of what is excluded, now or earlier."""
+    num_held_back: int = 0
+    rows: RowPlan | None = field(default=None, metadata={"saved": False})
+    replacement: Replacement | None = field(default=None, metadata={"saved": False})
+
+    @property
+    def changes_tokenizer(self) -> bool:
+        return bool(self.edit or self.replacement)
+
+    @property
+    def changes_clean_text(self) -> bool:
+        return changes_clean_text(self.options) or self.replacement is not None
+
+    def preview(self, view: TokenizerView) -> TokenizerView:
+        """The tokenizer as it will be."""
+        return view.replaced(self.replacement.tokenizer_json) if self.replacement else view.extended(self.edit)
+
+    def rounds_after(self, view: TokenizerView) -> tuple[Round, ...]:
+        if self.replacement:
+            return self.replacement.rounds
+        if not self.edit:
+            return view.rounds
+        old_steps = {name: as_json(name, view.steps[name]) for name, _ in self.edit.pipeline}
+        return (*view.rounds, Round(self.new_tokens, self.compressed, old_steps))
+
+    def shareable(self, result: Result) -> Result:
+        """This plan or its extension, without the user's text. The only words left are tokens, or were asked for."""
+        excluded = Exclusions(self.excluded)
+        named = [*self.options["tokens"], *self.options["special_tokens"], f"compress={self.options['compress']}"]
+        words = {token.surface for token in result.new_tokens} | {text.strip() for text in named}
+
+        def may_show(text: str) -> bool:
+            return (len(text) == 1 or text.strip() in words) and text not in excluded
+
+        def cleaned(report: Report) -> Report:
+            return without_private_text(report, may_show)
+
+        changes: dict[str, Any] = {"before": cleaned(result.before), "after": cleaned(result.after)}
+        if isinstance(result, Extension):
+            changes["evals"] = {name: tuple(map(cleaned, pair)) for name, pair in result.evals.items()}
+        else:
+            options: dict[str, Any] = dict(self.options) | {"exclude": ()}
+            for name in "tokens", "special_tokens":
+                options[name] = [text for text in options[name] if text not in excluded]
+            changes["options"] = token_options(options)
+        return replace(result, skipped=tuple(item for item in result.skipped if may_show(item.text)), **changes)
+
+
+def token_options(options: Mapping[str, Any]) -> TokenOptions:
+    values: Mapping[str, Any] = checked(options)
+    return cast("TokenOptions", {name: values[name] for name in declared(TokenOptions)})
+
+
+def write_plan(plan: PlanData, path: str | PathLike[str]) -> None:
+    content = plan.shareable(plan).to_dict()
+    saved = {"format": FORMAT, "format_version": VERSION, "checksum": _checksum(content), "plan": content}
+    write_text(Path(path), json.dumps(saved, ensure_ascii=False, indent=1, default=int) + "\n")
+
+
+def read_plan(path: str | PathLike[str]) -> PlanData:
+    again = "Save the plan again. To leave a token out, propose with exclude= rather than edit the file."
+    try:
+        saved = json.loads(Path(path).read_bytes())
+    except OSError as error:
+        raise VocabExtenderError(f"Cannot read the plan {path}: {error.strerror}. Check the path.") from error
+    except (ValueError, RecursionError) as error:
+        raise VocabExtenderError(f"The plan {path} is damaged: it is not valid JSON ({error}). {again}") from error
+    if not isinstance(saved, dict) or saved.get("format") != FORMAT or type(saved.get("format_version")) is not int:
+        raise VocabExtenderError(f"{path} is not a plan. Pass a file that Plan.save or --save-plan wrote.")
+    check_version(f"The plan {path}", saved["format_version"], VERSION)
+    if saved.get("checksum") != _checksum(content := saved.get("plan", {})):
+        raise VocabExtenderError(f"The plan {path} is damaged: it was changed after it was saved. {again}")
+    plan = from_plain(PlanData, content)
+    spelt_out = map(fingerprint_of, plan.options["exclude"])  # As the first plan files have them.
+    return replace(plan, options=token_options(plan.options), excluded=tuple(sorted({*plan.excluded, *spelt_out})))
+
+
+def _checksum(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True, default=int).encode()).hexdigest()[:16]

@@ -1,0 +1,80 @@
+"""A plan that was made earlier, on the tokenizer and the text at hand."""
+
+from dataclasses import replace
+
+from ..auditing.build_report import report_of, subject_of
+from ..auditing.counts import Counts
+from ..auditing.scan import scan
+from ..corpus.corpus import Corpus
+from ..errors import VocabExtenderError
+from ..options import Options
+from ..plan import PlanData, token_options
+from ..ranks import ONE_PROCESS, Ranks
+from ..report.results import Report
+from ..tokenizer.components import from_json, steps_of
+from ..tokenizer.family import VocabularyEdit
+from ..tokenizer.view import TokenizerView
+
+
+def part_not_applied(plan: PlanData, view: TokenizerView, options: Options) -> PlanData:
+    """The plan, or an empty one if the tokenizer has it already. Another tokenizer than the plan's is refused."""
+    given, defaults = dict(token_options(options)), dict(token_options({}))
+    if clashes := [name for name in given if given[name] != defaults[name]]:
+        raise VocabExtenderError(
+            f"A plan has its tokens chosen already, so {clashes[0]} would do nothing. Leave it out, or make a new "
+            "plan with it."
+        )
+    plan = replace(plan, excluded=tuple(sorted({*plan.excluded, *view.excluded})))
+    is_applied = _is_applied(plan, view)
+    # The digest also covers how text is cut, which the plan itself may have changed.
+    same_start = view.digest(plan.old_size) == plan.old_digest or (is_applied and plan.edit.pipeline)
+    if not same_start or not (is_applied or view.size == plan.old_size):
+        cause = f"That one had {plan.old_size:,} tokens, and this one has {view.size:,}"
+        if view.size == plan.old_size:
+            cause = "This one has as many tokens, but they or its normalizer or pre-tokenizer differ"
+        raise VocabExtenderError(
+            f"The plan was made for another tokenizer. {cause}. Load the tokenizer as you did for the plan, with any "
+            "tokens that you had added, or make a new plan."
+        )
+    if not is_applied:
+        return plan
+    nothing = VocabularyEdit()
+    return replace(
+        plan, new_tokens=(), compression_curve=(), before=plan.after, edit=nothing, options=token_options({})
+    )
+
+
+def _is_applied(plan: PlanData, view: TokenizerView) -> bool:
+    edit, added = plan.edit, {(token.content, token.special) for token in view.added}
+    return (
+        all((view.backend.token_to_id(token.text) or 0) >= token.id for token in plan.new_tokens)
+        and all((token.text, token.special) in added for token in edit.added)
+        and all(steps_of(from_json(name, state)) == view.steps[name] for name, state in edit.pipeline)
+        and (not edit.merges or set(edit.merges) <= set(map(tuple, view.family.spec["merges"])))
+    )
+
+
+def measured_on(
+    plan: PlanData,
+    counts: Counts,
+    corpus: Corpus | None,
+    view: TokenizerView,
+    options: Options,
+    ranks: Ranks = ONE_PROCESS,
+) -> PlanData:
+    """The plan with the audits of this corpus in place of its own. `counts` is the corpus's scan."""
+    plan = replace(plan, subject=subject_of(view, corpus and corpus.split.dataset))
+    if corpus is None:
+        return plan
+    before, after = audits_around(plan, counts, corpus, view, options, ranks)
+    return replace(plan, before=before, after=after)
+
+
+def audits_around(
+    plan: PlanData, counts: Counts, corpus: Corpus, view: TokenizerView, options: Options, ranks: Ranks
+) -> tuple[Report, Report]:
+    """The reports on a corpus before and after the plan."""
+    before, new = report_of(counts, view), plan.preview(view)
+    if not plan.changes_tokenizer:
+        return before, before
+    return before, report_of(scan(corpus, new, options, ranks, None if plan.changes_clean_text else counts), new)

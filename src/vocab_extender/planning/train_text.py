@@ -1,0 +1,30 @@
+"""The text that a vocabulary may learn from. Test text must not shape it."""
+
+from __future__ import annotations
+
+from ..corpus.columns import columns_to_learn_from
+from ..corpus.corpus import Corpus
+from ..corpus.split import Split, splits_of, train_split
+from ..errors import warn
+from ..options import Options, TextData
+
+NO_LEARNING: Options = {"compress": 0, "keep_marks": False, "init": None}
+
+
+def train_text(dataset: TextData | None, options: Options) -> Corpus | None:
+    if dataset is None:
+        return None
+    split = Split(train_split(dataset), options["max_rows"])
+    return Corpus(split, columns_to_learn_from(split, options["columns"]))
+
+
+def without_learning(dataset: TextData | None, options: Options) -> tuple[TextData | None, Options]:
+    """The dataset and the options as they are, or none to learn from if a script has loaded no train split."""
+    splits = splits_of(dataset)
+    if splits is None or "train" in splits:
+        return dataset, options
+    warn(
+        f"There is no 'train' split, only {list(splits)}, so no tokens were learned. That is right for a run that "
+        "only evaluates. If you train on one of these, pass that split."
+    )
+    return None, options | NO_LEARNING

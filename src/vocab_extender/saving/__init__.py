@@ -1,0 +1,1 @@
+"""Writing a model back as its source stored it, with only what changed."""

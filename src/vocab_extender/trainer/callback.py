@@ -1,0 +1,162 @@
+"""The `TrainerCallback`."""
+
+from __future__ import annotations
+
+from os import PathLike
+from typing import Any, Unpack
+
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from .._compat import calling_trainer
+from ..embeddings.frozen import FROZEN, is_frozen
+from ..embeddings.layers import text_model
+from ..errors import VocabExtenderError, warn
+from ..options import Options, Preprocess, TextData, check_count, checked, takes, with_options
+from ..plan import PlanData, read_plan
+from ..record import KEY, VERSION, digest_of
+from ..report.results import Extension
+from ..undo import all_or_nothing
+from .checkpoints import watch_checkpoints
+from .link import Link, Request, link_of
+from .rows_only import HeldStep, check_rows_only
+from .steps import audit_trainer, extend_trainer
+from .trainer_sets import watch_later_sets
+
+TOKENS_EACH = 50
+"""Rows that start from the mean need more training tokens than this for each. docs/compress.md has the measurement."""
+
+
+class VocabExtender(TrainerCallback):
+    """Audits the Trainer's data, extends its tokenizer and model, renews stale ids and logs coverage.
+
+    Pass it as `Trainer(..., processing_class=tokenizer, callbacks=[VocabExtender()])`.
+
+    Args:
+        dataset: The raw text behind the Trainer's train set, example for example, if that no longer holds it.
+        eval_dataset: The same for its eval set, or a dict of them.
+        preprocess: The batched function that you gave to `dataset.map`, if it was not a plain call.
+        audit_only: Report, log the `_before` metrics and change nothing.
+        plan: A `Plan` or its path, to apply in place of choosing tokens.
+        rows_only_steps: In this many first steps, only the new rows train.
+        **options
+
+    Attributes:
+        extension: What was found and added, once the Trainer is built. None if there was no text to read.
+    """
+
+    __doc__ = with_options(__doc__, Options)
+
+    @takes(Options)
+    def __init__(
+        self,
+        dataset: TextData | None = None,
+        *,
+        eval_dataset: TextData | None = None,
+        preprocess: Preprocess | None = None,
+        audit_only: bool = False,
+        plan: PlanData | str | PathLike[str] | None = None,
+        rows_only_steps: int = 0,
+        **options: Unpack[Options],
+    ) -> None:
+        check_count("rows_only_steps", rows_only_steps, least=0, optional=False)
+        if preprocess is not None and not callable(preprocess):
+            raise VocabExtenderError("preprocess must be the batched function that you give to dataset.map.")
+        plan = plan if plan is None or isinstance(plan, PlanData) else read_plan(plan)
+        self.extension: Extension | None = None
+        self._request = Request(checked(options), dataset, eval_dataset, preprocess, plan, audit_only)
+        self._rows_only_steps = 0 if audit_only else rows_only_steps
+        self._held: HeldStep | None = None
+
+    def attach(self, trainer: Trainer) -> VocabExtender:
+        """Do the work on a Trainer that is already built, and join its callbacks.
+
+        Args:
+            trainer: One that has not begun to train.
+        """
+        if any(isinstance(other, VocabExtender) and other is not self for other in trainer.callback_handler.callbacks):
+            raise VocabExtenderError(
+                "This Trainer has two VocabExtender callbacks, and its checkpoints can follow only one. Give all the "
+                "options to one."
+            )
+        if self._rows_only_steps:
+            check_rows_only(trainer)
+        if link_of(trainer, self) is None:
+            link = Link(self, self._request)
+            with all_or_nothing() as undo:
+                if self._request.audit_only:
+                    audit_trainer(trainer, link)
+                else:
+                    watch_checkpoints(trainer, link, undo)
+                    watch_later_sets(trainer, link, undo)
+                    extend_trainer(trainer, link)
+            vars(trainer)[KEY], self.extension = link, link.extension
+        if self not in trainer.callback_handler.callbacks:
+            trainer.add_callback(self)
+        return self
+
+    def on_init_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        # Any later, and the optimizer and the DDP wrapper would hold the old matrices.
+        if (trainer := calling_trainer(self)) is not None:
+            self.attach(trainer)
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        trainer = calling_trainer(self)
+        if trainer is None or (link := link_of(trainer, self)) is None:
+            raise VocabExtenderError(
+                "VocabExtender was added after the Trainer was built, so it has done nothing. Pass it in "
+                "Trainer(callbacks=[...]), or call VocabExtender().attach(trainer) in place of add_callback."
+            )
+        if self._rows_only_steps and not link.tokens:
+            warn("rows_only_steps is ignored, since there are no new rows. The whole model trains from the first step.")
+        if not self._request.audit_only:
+            record = {"version": VERSION, "digest": digest_of(link.tokens)}
+            state.stateful_callbacks[KEY] = record  # type: ignore[index,call-overload]
+            if link.extension and link.extension.new_tokens and is_frozen(text_model(kwargs["model"])):
+                raise VocabExtenderError(FROZEN)
+        if state.global_step == 0:  # A resumed run has them in its history.
+            _log(trainer, link)
+            _warn_if_too_short(link, args, state)
+
+    def on_pre_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        link = link_of(calling_trainer(self), self) if state.global_step < self._rows_only_steps else None
+        if link is not None and link.tokens:
+            self._held = HeldStep(kwargs["model"], kwargs["optimizer"], [token.id for token in link.tokens])
+
+    def on_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if self._held is not None:
+            self._held.release()
+            self._held = None
+
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        trainer = calling_trainer(self)
+        if trainer is not None and trainer.train_dataset is None and (link := link_of(trainer, self)):
+            _log(trainer, link)
+
+
+def _log(trainer: Trainer, link: Link) -> None:
+    if (extension := link.extension) is None:
+        return
+    metrics = extension.metrics()
+    if not extension.before.num_rows:
+        metrics = {name: value for name, value in metrics.items() if name.startswith("eval")}
+    if link.request.audit_only:
+        metrics = {name: value for name, value in metrics.items() if name.endswith("_before")}
+    trainer.log({f"vocab/{name}": value for name, value in metrics.items()})
+
+
+def _warn_if_too_short(link: Link, args: TrainingArguments, state: TrainerState) -> None:
+    if not link.has_mean_rows or (extension := link.extension) is None or not extension.compression_curve:
+        return
+    examples = state.max_steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+    each = examples * extension.after.num_tokens / max(extension.after.num_rows, 1) / extension.compression_curve[-1][0]
+    if each < TOKENS_EACH:
+        warn(
+            f"This run is too short for compress= to pay: it trains on {each:.1f} tokens for each new one, and the "
+            "model is likely to end worse than without them. Pass init='fitted', lower compress=, or train for longer."
+        )

@@ -1,0 +1,97 @@
+"""Resuming with the checkpoint's own tokens. No callback event comes early enough, or is told its path."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, Trainer
+from transformers.trainer_utils import TrainOutput, get_last_checkpoint
+
+from .._compat import wrap_method
+from ..auditing.scan import scan
+from ..characters import marks_of
+from ..errors import VocabExtenderError
+from ..plan import PlanData, Replacement
+from ..planning.planner import empty_plan
+from ..record import KEY, Round, digest_of, read_rounds, tokens_of
+from ..tokenizer.view import TokenizerView
+from ..undo import Undo
+from .link import Link
+from .steps import extend_trainer
+from .trainer_sets import tokenizer_of
+
+
+def watch_checkpoints(trainer: Trainer, link: Link, undo: Undo) -> None:
+    wrap_method(trainer, "train", partial(_train, trainer, link), undo, pickles=True)
+
+
+def _train(
+    trainer: Trainer,
+    link: Link,
+    train: Callable[..., TrainOutput],
+    resume_from_checkpoint: str | bool | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> TrainOutput:
+    folder: Any
+    folder, output = resume_from_checkpoint, str(trainer.args.output_dir)
+    if folder is True:
+        folder = Path(output).is_dir() and get_last_checkpoint(output)
+    if folder and Path(folder).is_dir() and _digest_in(Path(folder)) != digest_of(link.tokens):
+        plan = _plan_of_checkpoint(Path(folder), TokenizerView(tokenizer_of(trainer)), link)
+        if plan is None:
+            raise VocabExtenderError(
+                f"The checkpoint {folder} was trained with other new tokens than this run's data and options give, so "
+                "its ids would mean other tokens. Resume with the same data and options. To go on with new data, "
+                "load the model and the tokenizer from the checkpoint and start a new run."
+            )
+        try:
+            extend_trainer(trainer, link, plan)
+        except VocabExtenderError as error:
+            raise VocabExtenderError(
+                f"The checkpoint {folder} has tokens of its own, and this Trainer cannot take them over. Load the "
+                f"model and the tokenizer from the checkpoint, and resume with those. ({error})"
+            ) from error
+        vars(link.callback)["extension"] = link.extension
+    return train(resume_from_checkpoint, *args, **kwargs)
+
+
+def _plan_of_checkpoint(folder: Path, view: TokenizerView, link: Link) -> PlanData | None:
+    """The plan to take over its tokens, if they were learned from this run's data, as by a release with other rules."""
+    if not (folder / "tokenizer.json").is_file() or view.has_python:
+        return None
+    saved = (folder / "tokenizer.json").read_text("utf-8")
+    rounds, theirs = read_rounds(_read(folder / "tokenizer_config.json")), view.replaced(saved)
+    first = min(token.id for token in (*tokens_of(rounds), *link.tokens))
+    same_base = all(theirs.backend.id_to_token(index) == view.backend.id_to_token(index) for index in range(first))
+    if not same_base or _digest_in(folder) != digest_of(tokens_of(rounds)):
+        return None
+    if _traces_of_data(rounds, theirs) != _traces_of_data(view.rounds, view):
+        return None
+    has_config = (folder / "config.json").is_file()
+    height = AutoConfig.from_pretrained(folder).get_text_config().vocab_size if has_config else None
+    plan = empty_plan(scan(None, view, link.request.options), None, view, link.request.options)
+    tokens = tuple(replace(token, surface=theirs.surface(token.text)) for token in tokens_of(rounds))
+    return replace(plan, new_tokens=tokens, replacement=Replacement(saved, rounds, height))
+
+
+def _traces_of_data(rounds: Sequence[Round], view: TokenizerView) -> list[object]:
+    """What any rule for choosing tokens takes from the data and the options: the lost characters, and so on."""
+    surfaces = {view.surface(t.text) or "" for t in tokens_of(rounds) if t.basis != "spelling" and t.count}
+    characters = {text for text in surfaces if len(text) == 1}
+    if any("normalizer" in entry.pipeline for entry in rounds):  # How kept marks are spelt is up to the rule.
+        characters = {character for character in characters if not marks_of(character)}
+    budgets = {digest: budget for entry in rounds for digest, budget in entry.compressed.items()}
+    return [characters, budgets, {token.content for token in view.added if token.special}]
+
+
+def _digest_in(folder: Path) -> str:
+    kept = _read(folder / "trainer_state.json").get("stateful_callbacks", {}).get(KEY)
+    return kept["digest"] if kept else digest_of(tokens_of(read_rounds(_read(folder / "tokenizer_config.json"))))
+
+
+def _read(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_bytes()) if path.is_file() else {}

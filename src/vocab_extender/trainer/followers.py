@@ -1,0 +1,78 @@
+"""What must follow a Trainer's model when it gets new rows: its optimizer, other models and other tokenizers."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from transformers import Trainer
+from transformers.trainer_utils import number_of_arguments
+
+from .._compat import show_ties_to_fsdp
+from ..apply import Staged
+from ..embeddings.edit import ModelEdit
+from ..embeddings.frozen import FROZEN, is_frozen
+from ..embeddings.layers import text_model
+from ..errors import VocabExtenderError, warn
+from ..tokenizer.edit import save_without_python, tokenizer_edit
+from ..tokenizer.view import TokenizerView
+from ..undo import Undo, all_or_nothing
+from .link import Link
+from .optimizer import check_optimizer, update_optimizer
+from .reference import reference_change
+from .trainer_sets import tokenizer_of
+
+
+@contextmanager
+def bring_along(trainer: Trainer, link: Link, staged: Staged, undo: Undo) -> Iterator[None]:
+    """Check that they can follow, let the block commit `staged`, and then change them."""
+    edit, view = staged.model, staged.tokenizer.old
+    assert edit is not None
+    if trainer.train_dataset is not None and (staged.plan.new_tokens or edit.plan.start):
+        if is_frozen(edit.model):
+            raise VocabExtenderError(FROZEN)
+        if trainer.optimizer is not None:
+            check_optimizer(trainer.optimizer, edit.model)
+    collators_tokenizer = getattr(trainer.data_collator, "tokenizer", None)
+    if staged.plan.changes_tokenizer and collators_tokenizer not in (None, view.wrapper, view.tokenizer):
+        warn(
+            "The data collator has a tokenizer object of its own, which lacks the new tokens. Give it the one that "
+            "the Trainer has as processing_class."
+        )
+    change_reference, old_parameters = reference_change(trainer, edit, view), dict(edit.model.named_parameters())
+
+    yield
+
+    change_reference(undo)
+    save_without_python(view, undo)
+    _share_tokenizer(trainer, trainer.model, undo)
+    if trainer.optimizer is not None:
+        update_optimizer(trainer.optimizer, edit.model, old_parameters, undo)
+    if trainer.is_fsdp_enabled and edit.adapter:
+        show_ties_to_fsdp(trainer, undo)
+    if trainer.model_init is not None and not link.model_changes:
+        undo.set(trainer, "model_init", partial(_grown_model, trainer.model_init, trainer, link))
+    link.model_changes = [*link.model_changes, (edit.plan, staged.rows)]
+
+
+def _grown_model(make: Callable[..., Any], trainer: Trainer, link: Link, trial: object = None) -> Any:
+    """`model_init` builds a fresh model for every `train()` and every trial of a search."""
+    model = make(trial) if number_of_arguments(make) else make()
+    with all_or_nothing() as undo:
+        _share_tokenizer(trainer, model, undo)
+        for plan, rows in link.model_changes:
+            ModelEdit(text_model(model), plan, rows).commit(undo)
+    return model
+
+
+def _share_tokenizer(trainer: Trainer, model: Any, undo: Undo) -> None:
+    """A `SentenceTransformer` holds a tokenizer, which need not be the Trainer's. It must get the same tokens."""
+    if text_model(model) is model or not hasattr(model, "tokenizer"):
+        return
+    trainers, models = TokenizerView(tokenizer_of(trainer)), TokenizerView(model.tokenizer)
+    if not trainers.rounds or models.fingerprint == trainers.fingerprint:
+        return
+    size = min([models.size, *(token.id for entry in trainers.rounds for token in entry.tokens)])
+    if any(models.backend.id_to_token(index) != trainers.backend.id_to_token(index) for index in range(size)):
+        raise VocabExtenderError("The model holds another tokenizer than the Trainer's. Give both the same one.")
+    tokenizer_edit(models, trainers, trainers.rounds, trainers.excluded, text_model(model).config).commit(undo)

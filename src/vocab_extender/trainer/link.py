@@ -1,0 +1,48 @@
+"""What the callback was asked to do, and what it left on a Trainer."""
+
+from dataclasses import dataclass, field
+
+from transformers import Trainer, TrainerCallback
+
+from ..embeddings.rows import Rows
+from ..options import Options, Preprocess, TextData
+from ..plan import PlanData, RowPlan
+from ..record import KEY
+from ..report.results import Extension, NewToken
+
+
+@dataclass(frozen=True)
+class Request:
+    """`dataset` and `eval_dataset` are the raw text behind the Trainer's own sets, if the user named any."""
+
+    options: Options
+    dataset: "TextData | None"
+    eval_dataset: "TextData | None"
+    preprocess: Preprocess | None
+    plan: PlanData | None
+    audit_only: bool
+
+
+@dataclass
+class Link:
+    """The Trainer holds this, so that a copy of it has its own and the callback keeps no model alive."""
+
+    callback: TrainerCallback
+    request: Request
+    extension: Extension | None = None
+    model_changes: list[tuple[RowPlan, Rows | None]] = field(default_factory=list)
+    """What the model went through, to do again on each one that `model_init` builds."""
+    fresh_sets: dict[str, TextData] = field(default_factory=dict)
+    """The fresh form of each `Dataset` that has been looked at, by its fingerprint."""
+    other_splits_lose_text: bool = False
+    has_mean_rows: bool = False
+
+    @property
+    def tokens(self) -> list[NewToken]:
+        """All the tokenizer's new tokens, of earlier extensions too."""
+        return self.model_changes[-1][0].tokens if self.model_changes else []
+
+
+def link_of(trainer: Trainer | None, callback: TrainerCallback) -> Link | None:
+    link = None if trainer is None else vars(trainer).get(KEY)
+    return link if link is not None and link.callback is callback else None

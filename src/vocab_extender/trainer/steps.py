@@ -1,0 +1,157 @@
+"""The steps of `extend` on a Trainer, with its eval sets, stale ids and ranks. And the fewer of `audit_only`."""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from transformers import Trainer
+
+from ..apply import check_can_extend, stage_with_rows, view_and_model
+from ..auditing.build_report import report_of
+from ..auditing.scan import scan
+from ..errors import VocabExtenderError, warn
+from ..finishing import Note, read_note
+from ..options import Options, changes_clean_text
+from ..plan import PlanData
+from ..planning.given_plan import audits_around, measured_on, part_not_applied
+from ..planning.planner import choose, empty_plan
+from ..planning.train_text import NO_LEARNING
+from ..ranks import Ranks
+from ..report.private import save_beside_weights
+from ..report.results import Extension
+from ..report.summary import headline
+from ..retokenize.tokenized_set import Setting, TokenizedSet
+from ..tokenizer.view import TokenizerView
+from ..undo import all_or_nothing
+from .followers import bring_along
+from .link import Link
+from .trainer_sets import own_sets, replace_sets, tokenizer_of
+
+
+def extend_trainer(trainer: Trainer, link: Link, of_checkpoint: PlanData | None = None) -> None:
+    """`of_checkpoint` is the plan that gives an extended Trainer a checkpoint's tokens in place of its own."""
+    request, ranks = link.request, _ranks_of(trainer)
+    with all_or_nothing() as undo, ranks.together():
+        view, model = view_and_model(tokenizer_of(trainer), trainer.model)
+        note = None if request.plan or of_checkpoint else read_note(view)
+        options = _options(trainer, link, note)
+        given = of_checkpoint or (request.plan and part_not_applied(request.plan, view, options))
+        changes_all = given.changes_tokenizer if given else changes_clean_text(options)
+        sets = _open_sets(trainer, link, view, options, None if changes_all else note)
+        corpus = sets["train"].corpus if "train" in sets else None
+        if "train" in sets and corpus is None:
+            sets["train"].check_without_text(changes_all, note.extension.after if note else None)
+        check_can_extend(view, model, corpus, options, given)
+
+        counts = {name: scan(item.corpus, view, options, ranks) for name, item in sets.items()}
+        seen = counts["train"] if "train" in sets else scan(None, view, options)
+        if given:
+            plan = measured_on(given, seen, corpus, view, options, ranks)
+        else:
+            plan = choose(seen, corpus, view, options, ranks)
+        ranks.require_same(plan.edit, "The processes chose different tokens. Is the segmenter deterministic?")
+        staged = stage_with_rows(plan, view, model, corpus, options, ranks)
+        plan, evals = staged.plan, {}
+        for name, item in sets.items():
+            if name != "train" and item.corpus:
+                evals[name] = audits_around(plan, counts[name], item.corpus, view, options, ranks)
+            item.prove(plan, counts[name], evals[name][0] if name in evals else plan.before)
+
+        undo.remember(link)
+        with bring_along(trainer, link, staged, undo):
+            ranks.gather(None)
+            staged.commit(undo)
+        replace_sets(trainer, link, sets, plan, staged.extension.fingerprint, undo)
+        link.other_splits_lose_text = bool(note and note.other_splits_lose_text and not plan.changes_tokenizer)
+        link.has_mean_rows = staged.has_mean_rows or bool(note and note.has_mean_rows)
+        ranks.gather(None)  # Nothing is published until every rank has come this far.
+
+        extension = replace(staged.extension, evals=evals)
+        if of_checkpoint and link.extension:
+            extension = replace(extension, before=link.extension.before, evals=link.extension.evals)
+            _publish(trainer, link, plan, extension, "vocab-extender: the run goes on with the checkpoint's tokens.")
+        elif note and not plan.changes_tokenizer:
+            _publish_note(trainer, link, plan, note, evals)
+        else:
+            _publish(trainer, link, plan, extension)
+
+
+def audit_trainer(trainer: Trainer, link: Link) -> None:
+    ranks = _ranks_of(trainer)
+    with ranks.together():
+        view, options = TokenizerView(tokenizer_of(trainer)), link.request.options
+        note = read_note(view)
+        sets = _open_sets(trainer, link, view, options, note)
+        corpora = {name: item.corpus for name, item in sets.items() if item.corpus}
+        corpus = corpora.pop("train", None)
+        if "train" in sets and corpus is None and note is None:
+            sets["train"].warn_not_audited()
+        plan = empty_plan(scan(corpus, view, options, ranks), corpus, view, options)
+        reports = {name: report_of(scan(item, view, options, ranks), view) for name, item in corpora.items()}
+        evals = {name: (report, report) for name, report in reports.items()}
+        if note and corpus is None:
+            _publish_note(trainer, link, plan, note, evals)
+        else:
+            extension = Extension((), (), plan.before, plan.after, view.fingerprint, evals=evals, subject=plan.subject)
+            _publish(trainer, link, plan, extension)
+
+
+def _ranks_of(trainer: Trainer) -> Ranks:
+    return Ranks(trainer.accelerator.process_index, trainer.accelerator.num_processes)
+
+
+def _options(trainer: Trainer, link: Link, note: Note | None) -> Options:
+    options = link.request.options
+    if note and options["max_rows"] is None:
+        options = options | {"max_rows": note.max_rows}
+    return options if trainer.train_dataset is not None else options | NO_LEARNING
+
+
+def _open_sets(
+    trainer: Trainer, link: Link, view: TokenizerView, options: Options, follows: Note | None
+) -> dict[str, TokenizedSet]:
+    """`follows` is the note of an `extend` that has chosen the tokens already."""
+    if trainer.model_wrapped is not trainer.model:
+        raise VocabExtenderError("This Trainer has already wrapped its model. Attach before the first train().")
+    request, lose_text = link.request, follows is not None and follows.other_splits_lose_text
+    setting = Setting(view, options, request.preprocess, request.audit_only, follows is not None, lose_text)
+    sets = own_sets(trainer, request.dataset, request.eval_dataset, setting)
+    _ranks_of(trainer).require_same(
+        [view.fingerprint, *(item.identity() for item in sets.values())],
+        "The processes hold different tokenizers or data. Give each the same whole dataset, not a shard.",
+    )
+    return sets
+
+
+def _publish_note(trainer: Trainer, link: Link, plan: PlanData, note: Note, evals: Any) -> None:
+    extension = replace(note.extension, evals=evals, subject=plan.subject)
+    line = f"vocab-extender: the Trainer goes on with the {len(extension.new_tokens):,} new tokens of extend."
+    _publish(trainer, link, plan, extension, line)
+
+
+def _publish(trainer: Trainer, link: Link, plan: PlanData, extension: Extension, line: str = "") -> None:
+    """Write the report, and print `line` or else the summary. What cannot be written is only a warning."""
+    if not (extension.before.num_rows or extension.evals):
+        return
+    link.extension = extension
+    if not trainer.is_world_process_zero():
+        return
+    shown, folder = plan.shareable(extension), Path(str(trainer.args.output_dir))
+    trains = trainer.train_dataset is not None
+    only_audits = link.request.audit_only and trains
+    try:
+        if trains or not (folder / "vocab_report.json").exists():  # An evaluation must not replace a training's report.
+            save_beside_weights(shown, folder, audit_only=only_audits)
+    except VocabExtenderError as error:
+        warn(f"The report was not saved, and callback.extension holds it. {error}")
+    if line:
+        text = line
+    elif only_audits:
+        text = str(shown.before)
+    elif shown.new_tokens or shown.before.num_rows_with_loss or shown.start or not trains:
+        text = str(shown)
+    else:
+        text = f"vocab-extender: {headline(shown.before.to_dict())}."
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))

@@ -1,0 +1,167 @@
+"""Text that few examples hold, or that is excluded, gets into no token, no saved file and no log."""
+
+import json
+import logging
+import random
+import re
+import string
+from pathlib import Path
+
+import pytest
+from datasets import Dataset
+from helpers import BERT, CLEAN, GPT2, T5, VARIANTS, in_examples, load, make_model, make_tokenizer, make_trainer
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from vocab_extender import VocabExtender, extend, propose
+from vocab_extender.corpus import batches
+
+pytestmark = pytest.mark.filterwarnings("ignore:compress=", "ignore:This run is too short")
+KEY = "sk-qzvjxwkfqpzmbvxjwqzkfhgy"
+
+
+def comments(count):
+    generator, words = random.Random(0), " ".join(CLEAN[:3]).split()
+    return [" ".join(generator.choices(words, k=6)) + generator.choice(["", " žluť"]) for _ in range(count)]
+
+
+def published(folder, dataset, tokenizer, **options):
+    """Extend through a Trainer, and return the tokens and all the text that is saved, the plan's too."""
+    propose(dataset, tokenizer, **options).save(folder / "plan.json")
+    model, callback = make_model(tokenizer), VocabExtender(init="mean", **options)
+    make_trainer(folder, tokenizer, model, Dataset.from_list(dataset), callback).save_model(folder)
+    files = [path for path in Path(folder).iterdir() if path.suffix not in (".safetensors", ".bin")]
+    assert {"tokenizer.json", "plan.json", "vocab_report.json", "vocab_report.html"} <= {path.name for path in files}
+    decoded = [tokenizer.decode([token.id]) for token in callback.extension.new_tokens]
+    return callback.extension, "\n".join([*decoded, *(path.read_bytes().decode(errors="replace") for path in files)])
+
+
+def leaks(secret, text):
+    return [secret[start : start + 8] for start in range(len(secret) - 7) if secret[start : start + 8] in text]
+
+
+def rows(texts):
+    return [{"text": text} for text in texts]
+
+
+def test_a_key_that_two_comments_hold_is_in_no_file_and_the_summary_counts_what_was_held_back(tokenizer, tmp_path):
+    data = rows([*comments(300), f"my {KEY}", f"the {KEY} too"])
+    extension, saved = published(tmp_path, data, tokenizer, compress=2000)
+    assert not leaks(KEY, saved) and extension.num_held_back > 0
+    assert re.search(rf"{extension.num_held_back:,} tokens? w\w+ held back", str(extension))
+
+
+def test_it_is_the_rule_that_keeps_the_key_out(tokenizer, tmp_path):
+    data = rows([*comments(300), f"my {KEY}", f"the {KEY} too"])
+    assert leaks(KEY, published(tmp_path, data, tokenizer, compress=2000, min_word_count=2)[1])
+
+
+def test_a_key_in_both_answers_of_one_pair_counts_once(tokenizer, tmp_path):
+    pairs = [{"chosen": text, "rejected": text + " no"} for text in [*comments(50), f"my {KEY}"]]
+    options = {"columns": ["chosen", "rejected"], "compress": 2000, "min_word_count": 2}
+    assert not leaks(KEY, published(tmp_path, pairs, tokenizer, **options)[1])
+
+
+@pytest.mark.downloads
+def test_an_address_in_a_paragraph_that_ten_questions_share_is_in_no_file(tmp_path):
+    address = "řehoř.dvořáček@example.org"
+    data = [{"context": f"Write to {address} if you are late", "question": text} for text in comments(10)]
+    extension, saved = published(tmp_path, data, load(T5), columns=["context", "question"])
+    assert not leaks(address, saved) and extension.num_held_back == 1 and extension.after.num_rows_with_loss == 0
+
+
+@pytest.mark.downloads
+def test_an_excluded_key_is_in_no_file_whole_or_in_long_parts(tmp_path, capsys):
+    data = rows([*comments(50), *in_examples(f"my {KEY}", 30)])
+    extension, saved = published(tmp_path, data, load(GPT2), compress=200, exclude=[KEY], tokens=[f"x{KEY}"])
+    assert not leaks(KEY, saved + capsys.readouterr().out) and extension.skipped[0].text == KEY
+
+
+def test_a_part_of_an_excluded_text_is_a_token_only_if_it_is_common_elsewhere(tokenizer):
+    excluded = in_examples("žluť-ñandu")
+    surfaces = {t.surface for t in propose(excluded + in_examples("žluť"), tokenizer, exclude="žluť-ñandu").new_tokens}
+    assert "žluť" in surfaces and not any(len(text or "") > 1 and "ñ" in text for text in surfaces)
+
+
+@pytest.mark.downloads
+def test_an_excluded_text_is_found_in_another_case():
+    plan = propose(in_examples("SECRETZORBQUUX"), load(BERT), exclude="secretzorbquux", compress=50)
+    assert not any("orb" in token.text for token in plan.new_tokens)
+
+
+@pytest.mark.downloads
+def test_a_key_that_is_too_long_for_a_token_is_in_no_file(tmp_path, capsys):
+    key = "".join(random.Random(0).choices(string.ascii_lowercase, k=157))
+    extension, saved = published(tmp_path, rows(in_examples(key)), load(BERT))
+    assert not leaks(key, saved + capsys.readouterr().out) and extension.before.lost_words == {key: 10}
+
+
+def test_audit_only_prints_counts_and_characters_only(tmp_path, capsys):
+    tokenizer, data = make_tokenizer("wordpiece"), Dataset.from_list(rows(in_examples("mirabel dvořák <my_secret>")))
+    make_trainer(tmp_path, tokenizer, make_model(tokenizer), data, VocabExtender(audit_only=True))
+    printed = capsys.readouterr().out
+    assert "10 of 10 rows lose text" in printed and "U+0159" in printed
+    assert not any(word in printed for word in ("mirabel", "dvo", "my_secret"))
+
+
+def test_the_log_of_extend_names_no_excluded_text_and_no_word_without_a_token(caplog):
+    with caplog.at_level(logging.INFO, "vocab_extender"):
+        extension = extend(["ž " + "secret" * 20, KEY], make_tokenizer("wordpiece"), exclude=KEY)
+    assert len(extension.skipped) == 2 and "new tokens" in caplog.text
+    assert "secret" not in caplog.text and not leaks(KEY, caplog.text)
+
+
+@pytest.mark.parametrize(
+    ("data", "is_token"),
+    [
+        (in_examples("žluť", 10), True),
+        (in_examples("žluť žluť", 9), False),
+        (in_examples("žluť", 9) * 50, False),
+        ([{"a": in_examples("the dog and the žluť", 10)}] * 10, False),
+        ([{"a": text.split()} for text in in_examples("žluť", 10)], True),
+        ([{"a": text.split()} for text in in_examples("žluť", 9) * 2], False),
+        ([{"a": ["you are the one and only žluť", text]} for text in in_examples("the lazy dog", 20)], False),
+    ],
+    ids=["ten", "nine", "repeats", "one chat repeated", "word lists", "equal word lists", "a shared system prompt"],
+)
+@pytest.mark.parametrize("batch_bytes", [40, 1 << 20])
+def test_distinct_examples_are_counted_exactly(data, is_token, batch_bytes, monkeypatch):
+    monkeypatch.setattr(batches, "BATCH_BYTES", batch_bytes)
+    plan = propose(data, make_tokenizer("unigram"))
+    assert ("žluť" in {token.surface for token in plan.new_tokens}) == is_token != bool(plan.num_held_back)
+
+
+def test_what_the_user_names_needs_no_examples(tokenizer):
+    assert "zorb" in {token.surface for token in propose(["a zorb"], tokenizer, tokens="zorb").new_tokens}
+
+
+@given(
+    variant=st.sampled_from(VARIANTS),
+    seed=st.integers(0, 2**32),
+    min_word_count=st.integers(2, 12),
+    options=st.fixed_dictionaries(
+        {"compress": st.sampled_from([0, 30, 3000]), "max_words": st.sampled_from([None, 0, 5])},
+        optional={"tokens": st.just(["zorb"]), "special_tokens": st.just("<tag>"), "keep_marks": st.booleans()},
+    ),
+)
+@settings(max_examples=15)
+def test_no_long_part_of_a_planted_string_is_in_any_saved_file(
+    tmp_path_factory, variant, seed, min_word_count, options
+):
+    generator = random.Random(seed)
+    rare, repeated, excluded = (
+        "".join(generator.choices("bcdfghjkmpqvwxzřñ", k=generator.choice([12, 30, 120]))) for _ in range(3)
+    )
+    texts = [
+        *comments(40),
+        *in_examples(f"{rare} {rare}", min_word_count - 1),
+        *[f"the {repeated}"] * 40,
+        *in_examples(excluded, 40),
+    ]
+    generator.shuffle(texts)
+    folder, tokenizer = tmp_path_factory.mktemp("run"), make_tokenizer(variant)
+    _, saved = published(folder, rows(texts), tokenizer, min_word_count=min_word_count, exclude=excluded, **options)
+    assert not [part for secret in (rare, repeated, excluded) for part in leaks(secret, saved)]
+    for token in json.loads((folder / "plan.json").read_bytes())["plan"]["new_tokens"]:
+        if len(text := token["surface"] or "") > 1 and text not in "zorb <tag>":
+            assert sum(text in example for example in set(texts)) >= min_word_count
