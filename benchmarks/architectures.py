@@ -180,7 +180,8 @@ def assert_whole(before, after, size=SIZE):
     """The same tensors with the same bits, apart from the entries of ids from `size` on."""
     assert before.keys() == after.keys(), f"lost or added: {sorted(before.keys() ^ after.keys())}"
     for key, old in before.items():
-        kept = tuple(slice(was if was == now else size) for was, now in zip(old.shape, after[key].shape, strict=True))
+        shapes = zip(old.shape, after[key].shape, strict=True)
+        kept = tuple(slice(was if was == now else min(was, size)) for was, now in shapes)
         torch.testing.assert_close(after[key][kept], old[kept], rtol=0, atol=0, equal_nan=True, msg=f"{key} changed")
 
 

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from ..embeddings.configs import configs_of
-from ..embeddings.layers import input_height
+from ..embeddings.layers import input_height, input_layer, plain_layers
 from ..errors import VocabExtenderError
 from .settings import Settings, for_transformers_4, patched, write_settings
 from .stored import Tensors, digest, find_file, keys_by_name, most_alike, read_shards, write_shards
@@ -60,7 +60,7 @@ class Checkpoint:
 
     def _find_unloaded_tables(self) -> None:
         """Tensors with an entry for each token that this class does not load, such as the head of another task."""
-        buffers = tuple(name.rpartition(".")[2] for name, _ in self.model.named_buffers())
+        buffers = tuple(".".join(name.split(".")[-2:]) for name, _ in self.model.named_buffers())
         unloaded = [key for key in self.stored.keys() - self.keys.values() if not key.endswith(buffers)]
         self.tables = {key: self.stored[key] for key in unloaded if self._axes(key)}
         loaded = {digest(self.stored[key]): key for key in self.keys.values() if self._axes(key)}
@@ -138,8 +138,19 @@ class Checkpoint:
             with tempfile.TemporaryDirectory(dir=folder) as scratch:
                 self.model.save_pretrained(scratch, state_dict=others)
                 others = {key: value.clone() for shard in read_shards(scratch) for key, value in shard.items()}
+            others |= self._cut_as_stored(others)
         changed |= {key: value for key, value in others.items() if key in self.stored}
         return changed, added | {key: value for key, value in others.items() if key not in self.stored}
+
+    def _cut_as_stored(self, tensors: Tensors) -> Tensors:
+        """Molmo 3 stores its input matrix in parts. transformers would cut the grown one in other places."""
+        matrix = plain_layers(input_layer(self.model))[0].weight.detach().cpu()
+        keys = [key for key, value in tensors.items() if value.shape != self.stored.get(key, value).shape]
+        if len(keys) < 2 or sum(len(tensors[key]) for key in keys) != len(matrix):
+            return {}
+        keys.sort(key=lambda key: int((matrix == tensors[key][0]).all(dim=1).nonzero()[0]))
+        lengths = [len(self.stored[key]) for key in keys[:-1]]
+        return dict(zip(keys, matrix.split([*lengths, len(matrix) - sum(lengths)]), strict=True))
 
     def _settings(self) -> tuple[Settings, Settings]:
         generation = getattr(self.model, "generation_config", None)
