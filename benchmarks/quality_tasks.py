@@ -26,7 +26,6 @@ OPTIONS = {
     "characters": {"max_words": 0},
     "mean": {"init": "mean"},
     "fitted": {"init": "fitted"},
-    "marks": {"keep_marks": True},
 }
 Rows = list[dict[str, Any]]
 

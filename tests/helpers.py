@@ -25,6 +25,7 @@ BERT = "google-bert/bert-base-uncased"
 MBERT = "google-bert/bert-base-multilingual-cased"
 T5 = "google-t5/t5-small"
 XLMR = "FacebookAI/xlm-roberta-base"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

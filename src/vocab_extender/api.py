@@ -78,7 +78,7 @@ def extend(
     check_can_extend(view, model, corpus, settings)
 
     counts = scan(corpus, view, settings)
-    plan = choose(counts, corpus, view, settings)
+    plan = choose(counts, corpus, view, settings, model)
     plan = plan_rows(plan, view, model, settings)
     rows = start_rows(model, plan, view, corpus, settings)
     staged = stage(plan, view, model, rows)
@@ -123,7 +123,7 @@ def extend_and_tokenize(
     corpus = train_text(text, settings | {"columns": columns})
     check_can_extend(view, model, corpus, settings)
 
-    plan = choose(scan(corpus, view, settings), corpus, view, settings)
+    plan = choose(scan(corpus, view, settings), corpus, view, settings, model)
     staged = stage_with_rows(plan, view, model, corpus, settings)
     with all_or_nothing() as undo:
         staged.commit(undo)
@@ -142,6 +142,7 @@ class Plan(PlanData):
         before: The audit of the text with the tokenizer as it is.
         after: The audit of the text with the new tokens.
         num_held_back: The tokens that were left out because too few examples hold them.
+        decisions: A sentence on what `keep_marks` and `keep_whitespace` came to, where that matters.
         compression_curve: Pairs of a budget and the share of tokens that it saves. The other attributes are private.
     """
 

@@ -23,6 +23,7 @@ from .record import read_model_record, tokens_of
 from .report.results import Extension
 from .tokenizer.edit import TokenizerEdit, tokenizer_edit
 from .tokenizer.python_tokenizers import check_extendable
+from .tokenizer.reloading import loaded_wrongly
 from .tokenizer.view import TokenizerView
 from .undo import Undo
 
@@ -52,6 +53,7 @@ class Staged:
 def stage(plan: PlanData, view: TokenizerView, model: AnyModel | None, rows: Rows | None) -> Staged:
     config = None if model is None else model.config
     tokenizer = tokenizer_edit(view, plan.preview(view), plan.rounds_after(view), plan.excluded, config)
+    tokenizer = replace(tokenizer, exact_decoding=plan.exact_decoding)
     model_edit = None if model is None or plan.rows is None else ModelEdit(model, plan.rows, rows)
     extension = Extension(
         plan.new_tokens,
@@ -63,6 +65,7 @@ def stage(plan: PlanData, view: TokenizerView, model: AnyModel | None, rows: Row
         start=rows.description if rows else "",
         compression_curve=plan.compression_curve,
         num_held_back=plan.num_held_back,
+        decisions=plan.decisions,
         subject=plan.subject,
     )
     return Staged(plan, extension, tokenizer, model_edit, rows)
@@ -95,6 +98,8 @@ def check_can_extend(
     view: TokenizerView, model: AnyModel | None, corpus: Corpus | None, options: Options, given: PlanData | None = None
 ) -> None:
     """Refuse what can be refused before the scan."""
+    if problem := loaded_wrongly(view):
+        raise VocabExtenderError(problem)
     if view.is_mirror:
         check_extendable(view.wrapper, given.options if given else options)
     if view.wrapper is None and (model is not None or (given.options if given else options)["compress"]):
@@ -118,15 +123,15 @@ def check_can_extend(
     except VocabExtenderError:
         # Such a model is fine while it needs no rows, as when it was extended and saved before it was sharded.
         may_have_rows = read_model_record(model.config)[0] > len(tokens_of(view.rounds))
-        if not may_have_rows and (given.new_tokens if given else _surely_adds_tokens(view, corpus, options)):
+        if not may_have_rows and (given.new_tokens if given else _surely_adds_tokens(view, model, corpus, options)):
             raise
 
 
-def _surely_adds_tokens(view: TokenizerView, corpus: Corpus | None, options: Options) -> bool:
+def _surely_adds_tokens(view: TokenizerView, model: AnyModel, corpus: Corpus | None, options: Options) -> bool:
     """Judged by the first examples, so that a model that cannot grow is refused without a long scan."""
     if options["compress"] and not view.rounds:
         return True
     options = options | {"compress": 0, "num_proc": None, "segmenter": None}
     limit = min(options["max_rows"] or FIRST_EXAMPLES, FIRST_EXAMPLES)
     first = corpus and Corpus(Split(corpus.split.dataset, limit), corpus.columns)
-    return bool(choose(scan(first, view, options), first, view, options).new_tokens)
+    return bool(choose(scan(first, view, options), first, view, options, model).new_tokens)

@@ -28,6 +28,9 @@ _UNSPACED_RUN = regex.compile(f"{UNSPACED.pattern}+")
 
 _MARK = regex.compile(r"[\p{M}--\p{Default_Ignorable_Code_Point}--\p{Me}]", regex.V1)
 
+RESHAPED = regex.compile(r"[\p{dt=Super}\p{dt=Sub}\p{dt=Fraction}\p{dt=Circle}\p{dt=Square}\p{dt=Font}]")
+"""A symbol whose meaning lies in its shape or place, such as `²` or `™`. Some normalizers flatten those."""
+
 REPLACEMENT = "\ufffd"
 
 

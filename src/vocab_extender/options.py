@@ -72,6 +72,9 @@ def _one_of(choices: tuple[object, ...], name: str, value: object) -> object:
     return value
 
 
+_yes_or_no = partial(_one_of, (True, False, None))
+
+
 def _segmenter(name: str, value: object) -> object:
     if value not in (None, "jieba", "cantonese") and not callable(value):
         raise VocabExtenderError(
@@ -129,7 +132,14 @@ class TokenOptions(TypedDict, total=False):
         Strings, Option((), _strings, 'Markers such as "<tool_call>" or a language code, which are never split.')
     ]
     keep_marks: Annotated[
-        bool, Option(False, partial(_one_of, (True, False)), "Keep the text's accents and vowel signs in their words.")
+        bool | None, Option(None, _yes_or_no, "Keep accents and vowel signs. By default, if the text needs them.")
+    ]
+    keep_whitespace: Annotated[
+        bool | None,
+        Option(None, _yes_or_no, "Keep line breaks, tabs and indentation. By default, if the model will write code."),
+    ]
+    byte_fallback: Annotated[
+        bool, Option(False, partial(_one_of, (True, False)), "Spell any character that has no token in bytes.")
     ]
 
 
@@ -174,7 +184,8 @@ def checked(given: Mapping[str, Any]) -> Options:
 
 def changes_clean_text(options: TokenOptions) -> bool:
     """Whether text without loss may get other ids."""
-    return bool(options["tokens"] or options["compress"] or options["special_tokens"] or options["keep_marks"])
+    adds_pieces = options["tokens"] or options["compress"] or options["special_tokens"]
+    return bool(adds_pieces or options["keep_marks"] or options["keep_whitespace"])
 
 
 def takes(kind: type) -> Callable[[Call], Call]:

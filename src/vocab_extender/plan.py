@@ -77,6 +77,9 @@ class PlanData(Printable):
     excluded: tuple[str, ...] = ()
     """The fingerprints of what is excluded, now or earlier."""
     num_held_back: int = 0
+    decisions: tuple[str, ...] = ()
+    exact_decoding: bool = False
+    """Whether `decode` is to stop removing the spaces before punctuation."""
     rows: RowPlan | None = field(default=None, metadata={"saved": False})
     replacement: Replacement | None = field(default=None, metadata={"saved": False})
 

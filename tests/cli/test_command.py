@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from datasets import Dataset, DatasetDict
-from helpers import CLEAN, LOSSY, make_model, make_tokenizer, python, round_trip
+from helpers import BERT, CLEAN, LOSSY, T5, make_model, make_tokenizer, python, round_trip
 from transformers import AutoTokenizer, LlamaForSequenceClassification
 
 from vocab_extender import audit
@@ -173,3 +173,15 @@ def test_a_plan_is_saved_for_review_and_applied_later(run):
 def test_words_are_added_with_no_data(run):
     assert run("extend --token zorb --tokenizer tok --output out")[0] == 0
     assert AutoTokenizer.from_pretrained("out").tokenize("zorb") == ["▁zorb"]
+
+
+@pytest.mark.downloads
+@pytest.mark.parametrize(
+    ("name", "text", "flag"), [(BERT, "bán nhà, bàn nhà", "marks"), (T5, "if a:\n  b", "whitespace")]
+)
+def test_the_gate_counts_erasure_that_extend_then_repairs(run, name, text, flag):
+    Path("d.jsonl").write_text(json.dumps({"text": text}))
+    assert run(f"audit d.jsonl --tokenizer {name} --min-coverage 0.5")[0] == 1
+    for folder, more, code in ("kept", "", 0), ("erased", f"--no-keep-{flag}", 1):
+        assert run(f"extend d.jsonl --tokenizer {name} --output {folder} {more}")[0] == 0
+        assert run(f"audit d.jsonl --tokenizer {folder} --min-coverage 0.5")[0] == code

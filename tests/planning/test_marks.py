@@ -1,14 +1,18 @@
-"""What a normalizer erases or decoding alters, and `keep_marks=True`."""
+"""What a normalizer erases or decoding alters, and `keep_marks`."""
 
+import copy
 import unicodedata
 
 import pytest
+import torch
 import transformers
 from datasets import Dataset
 from helpers import (
     BERT,
     CLEAN,
     GPT2,
+    LOSSY,
+    MINILM,
     T5,
     ids,
     in_examples,
@@ -37,12 +41,18 @@ def uncased(family="wordpiece"):
     return tokenizer
 
 
+def qwen2(tokenizer):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
+    return transformers.Qwen2ForCausalLM(transformers.Qwen2Config(vocab_size=len(tokenizer), **sizes))
+
+
 def marks_of(text):
     return {c for c in unicodedata.normalize("NFD", text) if unicodedata.category(c) == "Mn"}
 
 
 def test_the_audit_counts_words_that_become_the_same_apart_from_case():
-    report = audit(["ma má, Ma mà", "café CAFÉ dog Dog"], uncased())
+    report = audit(["ma má, Ma mà", "café CAFÉ dog Dog", ""], uncased())
+    assert (report.num_rows_with_loss, report.num_rows_with_erasure) == (0, 2) and "2 of 3 rows lose" in str(report)
     assert report.metrics()["erasure_rate"] == 4 / 8 and report.erased_words == {"ma": ("ma", "mà", "má")}
     assert "No text is lost" not in str(report) and "50.00% of the words" in str(report) and "keep_marks" in str(report)
     assert "No text is lost" in str(audit(["dog Dog"], uncased()))
@@ -103,15 +113,22 @@ def test_a_byte_level_tokenizer_learns_whole_words_with_their_vowel_signs(tmp_pa
 
 
 @pytest.mark.skipif(transformers.__version__ < "5", reason="transformers 4 keeps the saved pre-tokenizer")
+def test_the_default_leaves_alone_and_reports_what_would_not_load():
+    tokenizer = uncased("bytes")
+    model, before = qwen2(tokenizer), snapshot(tokenizer)
+    extension = extend(["ma má mà"], tokenizer, model)
+    assert snapshot(tokenizer) == before and "would undo the change" in extension.decisions[0]
+    assert extension.after.metrics()["row_coverage"] == 0
+
+
+@pytest.mark.skipif(transformers.__version__ < "5", reason="transformers 4 keeps the saved pre-tokenizer")
 def test_it_is_refused_where_the_saved_tokenizer_would_load_with_other_ids():
     tokenizer = make_tokenizer("bytes")
     split = pre_tokenizers.Split(Regex(r" ?\p{L}+|."), "isolated")
     tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [split, pre_tokenizers.ByteLevel(False, use_regex=False)]
     )
-    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
-    model = transformers.Qwen2ForCausalLM(transformers.Qwen2Config(vocab_size=len(tokenizer), **sizes))
-    before = snapshot(tokenizer)
+    model, before = qwen2(tokenizer), snapshot(tokenizer)
     with pytest.raises(VocabExtenderError, match="would load with other ids"):
         extend(["किताब"], tokenizer, model, keep_marks=True)
     assert snapshot(tokenizer) == before
@@ -143,3 +160,110 @@ def test_a_prefix_space_survives(tmp_path):
         len(ids(loaded, "किताब")) < len(ids(old, "किताब"))
         and len(loaded.backend_tokenizer.pre_tokenizer.pre_tokenize_str("किताब")) == 1
     )
+
+
+VIETNAMESE = ["bán nhà", "bàn nhà", "thé cát sát ón thè mát", "thẻ dóg"]
+
+
+@pytest.mark.parametrize("family", ["wordpiece", "unigram", "bpe"])
+@pytest.mark.parametrize("tied", [False, True])
+def test_by_default_the_text_is_no_longer_and_the_model_starts_as_it_was(family, tied):
+    old, tokenizer = uncased(family), uncased(family)
+    model = make_model(tokenizer, tied)
+    stock, extension = copy.deepcopy(model), extend(VIETNAMESE, tokenizer, model)
+    assert "are kept" in extension.decisions[0] and extension.metrics()["row_coverage_before"] == 0
+    assert extension.metrics()["row_coverage_after"] == 1 and "keep_marks=False" in str(extension)
+    for text in VIETNAMESE:
+        was, now = ids(old, text), ids(tokenizer, text)
+        assert was != now == ids(tokenizer, unicodedata.normalize("NFD", text)) and round_trip(tokenizer, text) == text
+        assert torch.equal(stock.model(torch.tensor([was]))[0], model.model(torch.tensor([now]))[0])
+
+
+@pytest.mark.downloads
+def test_a_bare_callback_keeps_vietnamese_words_apart(tmp_path):
+    tokenizer = load(MINILM)
+    train = Dataset.from_dict({"text": VIETNAMESE[:2]}).map(lambda example: tokenizer(example["text"]))
+    trainer = make_trainer(tmp_path, tokenizer, make_model(tokenizer), train, VocabExtender())
+    first, second = trainer.train_dataset[:]["input_ids"]
+    assert first != second and len(first) == len(train[0]["input_ids"]) and tokenizer.tokenize("bán") == ["bán"]
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [["the café", "a naïve dog", *CLEAN[:3]], ["à la dog", *(f"a {text}" for text in CLEAN[:3] * 20)]],
+    ids=["short", "a word that merges"],
+)
+def test_english_with_a_few_loanwords_is_left_alone(texts):
+    tokenizer = uncased()
+    before, extension = snapshot(tokenizer), extend(texts, tokenizer)
+    assert snapshot(tokenizer) == before and extension.before.metrics()["row_coverage"] == 1
+    assert "few words" in extension.decisions[0] and "No text is lost" not in str(extension.before)
+
+
+def test_a_tokenizer_that_erases_nothing_keeps_its_steps(tokenizer):
+    assert not extend(VIETNAMESE, tokenizer).decisions
+    assert not any("pipeline" in entry for entry in tokenizer.init_kwargs["vocab_extender"]["rounds"])
+
+
+def test_the_default_changes_nothing_in_a_tokenizer_that_was_extended_before():
+    tokenizer = uncased()
+    extend(["🦊"], tokenizer)
+    before, extension = snapshot(tokenizer), extend(VIETNAMESE, tokenizer)
+    assert snapshot(tokenizer) == before and "extended before" in extension.decisions[0]
+    assert extend(VIETNAMESE, tokenizer, keep_marks=True).after.num_rows_with_erasure == 0
+
+
+@pytest.mark.parametrize("texts", [VIETNAMESE, VIETNAMESE + LOSSY], ids=["no tokens", "some tokens"])
+def test_a_run_that_began_without_its_marks_is_resumed_without_them(texts, tmp_path):
+    def build(**options):
+        tokenizer = uncased()
+        train = Dataset.from_dict({"text": texts}).map(lambda example: tokenizer(example["text"]))
+        args = {"save_strategy": "steps", "save_steps": 2}
+        return make_trainer(tmp_path, tokenizer, make_model(tokenizer), train, VocabExtender(**options), args)
+
+    first, resumed = build(keep_marks=False), build()
+    first.train()
+    assert len(resumed.processing_class) > len(first.processing_class)
+    resumed.train(str(tmp_path / "checkpoint-2"))
+    assert resumed.train_dataset[:] == first.train_dataset[:]
+    assert resumed.processing_class(texts).input_ids == first.processing_class(texts).input_ids
+    torch.testing.assert_close(resumed.model.state_dict(), first.model.state_dict())
+
+
+def test_a_script_whose_ids_cannot_be_made_again_goes_on_and_is_told(tmp_path):
+    tokenizer, callback = uncased(), VocabExtender()
+    train = Dataset.from_dict({"text": VIETNAMESE}).map(lambda example: tokenizer(f"the {example['text']}"))
+    with pytest.warns(UserWarning, match="still erased.*preprocess="):
+        trainer = make_trainer(tmp_path, tokenizer, make_model(tokenizer), train, callback)
+    assert trainer.train_dataset is train and callback.extension.after.metrics()["row_coverage"] == 0
+
+
+def test_an_excluded_word_gets_no_spelling():
+    tokenizer = uncased()
+    assert "thé" in {token.text for token in propose(VIETNAMESE, tokenizer).new_tokens}
+    assert "thé" not in {token.text for token in propose(VIETNAMESE, tokenizer, exclude="thé").new_tokens}
+
+
+def test_examples_with_loss_and_with_erasure_are_each_counted_once():
+    texts = [f"{'🦊 ' * (number % 2)}{'má mà' if number % 3 else 'ma'}" for number in range(6000)]
+    assert audit(texts[:60], uncased()).metrics()["row_coverage"] == pytest.approx(1 / 6)
+    assert audit(texts, uncased()).metrics()["row_coverage"] == pytest.approx(1 / 6, abs=0.04)
+
+
+@pytest.mark.downloads
+def test_symbols_that_are_flattened_get_a_finding_and_can_be_kept():
+    tokenizer, report = load(T5), audit(["x² and Acme™"], shared(T5))
+    assert "SUPERSCRIPT TWO" in report.findings[0].message and "TRADE MARK" in report.findings[0].message
+    assert "No text is lost" not in str(report) and "No text is lost" in str(audit(["x² and Acme™"], shared(GPT2)))
+    assert "normalized" not in repr(extend(["x² and Acme™"], tokenizer, tokens=["²", "™"]).after.findings)
+    assert round_trip(tokenizer, "x² and Acme™") == "x² and Acme™"
+
+
+@pytest.mark.downloads
+@pytest.mark.parametrize("text", ["find . -name x", "find . -exec ls {} ; it 's ok ?"])
+def test_plain_decode_gives_the_spaces_back_after_loading(text, tmp_path):
+    tokenizer = load(T5)
+    assert "decoding" not in repr(extend([text], tokenizer).after.findings)
+    tokenizer.save_pretrained(tmp_path)
+    for result in tokenizer, AutoTokenizer.from_pretrained(tmp_path):
+        assert result.decode(result(text).input_ids, skip_special_tokens=True) == text

@@ -1,5 +1,7 @@
 """`special_tokens=`, and `tokens=` in every position."""
 
+import re
+
 import pytest
 import torch
 import transformers
@@ -151,3 +153,16 @@ def test_a_phrase_is_not_matched_inside_other_words(name):
     tokenizer, texts = load(name), ["the protein vitronectin", "Dan eggs", "an eggplant"]
     assert not extend(None, tokenizer, tokens=["in vitro", "an egg", "New York"]).skipped
     assert tokenizer(texts) == load(name)(texts)
+
+
+@pytest.mark.downloads
+def test_hundreds_of_phrases_each_match_whole_and_share_their_starts_in_the_pattern():
+    words = [first + second for first in "abcdef" for second in ("nd", "ndy", "ox", "ir")]
+    tokenizer, phrases = load(T5), [f"{first} {second}" for first in words for second in words]
+    assert not extend(None, tokenizer, tokens=[*phrases, "and and and"]).skipped
+    assert all(
+        len(encoded) == 1 for encoded in tokenizer([*phrases, "and and and"], add_special_tokens=False).input_ids
+    )
+    assert tokenizer("and andrew") == load(T5)("and andrew")
+    (pattern,) = re.findall('"Regex":"(.*?)"', tokenizer.backend_tokenizer.pre_tokenizer.__getstate__().decode())
+    assert len(pattern) < sum(map(len, phrases)) and pattern.count("?<!") == 1

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from datasets import Dataset
-from helpers import BERT, CLEAN, ids, load, make_args
+from helpers import BERT, CLEAN, SMOL, ids, load, make_args, make_tokenizer
 from tokenizers import normalizers
 from transformers import AutoTokenizer
 
@@ -110,3 +110,35 @@ def test_a_normalizer_of_the_users_own_survives_loading(tmp_path):
     extend(["Éa"], tokenizer)
     tokenizer.save_pretrained(tmp_path)
     assert AutoTokenizer.from_pretrained(tmp_path)("Éa") == tokenizer("Éa")
+
+
+def test_speecht5_gets_its_characters_back(tmp_path):
+    sentencepiece = pytest.importorskip("sentencepiece")
+    with (tmp_path / "spm_char.model").open("wb") as file:
+        settings = {"model_type": "char", "pad_id": 3, "minloglevel": 2, "vocab_size": 40, "hard_vocab_limit": False}
+        sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(CLEAN[:3]), model_writer=file, **settings)
+    tokenizer = transformers.SpeechT5Tokenizer(str(tmp_path / "spm_char.model"))
+    tokenizer.add_tokens(["<mask>", "<ctc_blank>"])  # As the published one has them, above its pieces.
+    sizes = {f"{s}coder_{name}": 1 for s in ("en", "de") for name in ("layers", "attention_heads", "ffn_dim")}
+    config = transformers.SpeechT5Config(vocab_size=len(tokenizer), hidden_size=8, **sizes)
+    model, old = transformers.SpeechT5ForTextToSpeech(config), tokenizer("good day<mask>")
+    assert {token.text for token in extend(["günaydın"], tokenizer, model).new_tokens} == {"ü", "ı"}
+    for part in tokenizer, model:
+        part.save_pretrained(tmp_path)
+    loaded = transformers.SpeechT5ForTextToSpeech.from_pretrained(tmp_path)
+    for result in tokenizer, copy.deepcopy(tokenizer), AutoTokenizer.from_pretrained(tmp_path):
+        encoded = result("günaydın", return_tensors="pt").input_ids
+        assert result.decode(encoded[0], skip_special_tokens=True) == "günaydın" and result("good day<mask>") == old
+        assert loaded.speecht5.encoder(encoded)[0].isfinite().all() and len(result) == loaded.config.vocab_size
+
+
+@pytest.mark.downloads
+@new_only
+@pytest.mark.parametrize(("name", "kind"), [(SMOL, "LlamaTokenizer"), ("fallback", "GPT2Tokenizer")])
+def test_a_tokenizer_that_was_loaded_through_the_wrong_class_is_named_and_not_papered_over(name, kind, tmp_path):
+    (load(name) if name == SMOL else make_tokenizer(name)).save_pretrained(tmp_path)
+    tokenizer = getattr(transformers, kind).from_pretrained(tmp_path)
+    assert audit(["we need spaces"], tokenizer).findings[0].code == "wrong_class"
+    with pytest.raises(VocabExtenderError, match=r"wrong class.*PreTrainedTokenizerFast\.from_pretrained"):
+        extend(["we need spaces"], tokenizer)
+    assert not extend(["we need spaces"], transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)).new_tokens

@@ -1,16 +1,30 @@
 """From counts to a Report."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ..corpus.cells import bytes_of, cut_short
 from ..report.results import Finding, Report
+from ..report.summary import percent
 from ..tokenizer.view import TokenizerView
-from .alterations import erasure_of, other_alterations
+from .alterations import other_alterations
 from .counts import ColumnCounts, Counts, by_count, total_of
+from .erasure import (
+    ERASED_LAYOUT,
+    LEAST_LAYOUT_SHARE,
+    NEEDS_LAYOUT,
+    NEEDS_MARKS,
+    Erasure,
+    erases_layout,
+    erasure_of,
+    layout_share,
+    writes_text,
+)
 from .fast_path import lengths_of
 from .findings import Explainer
 from .fragmentation import WordCosts, measure
@@ -67,6 +81,7 @@ class _Reporter:
             for split, totals in splits_counts.items()
             for column in totals.columns
         }
+        self.layout = {key: layout_share(part.excerpts) for key, part in self.parts.items() if erases_layout(view)}
 
     def split(self, name: str) -> Report:
         return self._with_columns([name])
@@ -87,7 +102,8 @@ class _Reporter:
 
     def _report(self, splits: Sequence[str], column: str | None) -> Report:
         """The report of one column, or of all of them, over these splits."""
-        parts = [part for (s, c), part in self.parts.items() if s in splits and column in (None, c)]
+        keys = [key for key in self.parts if key[0] in splits and column in (None, key[1])]
+        parts = [self.parts[key] for key in keys]
         splits_counts = [self.splits_counts[split] for split in splits]
         counts = total_of([part.counts for part in parts])
         groups: list[tuple[Sequence[LossyText], int]] = [
@@ -109,6 +125,7 @@ class _Reporter:
         num_examples = sum(totals.num_examples for totals in splits_counts)
         found = self.explainer.explain(counts, fragmentation, unread, excerpts, num_examples)
         found += tuple(Finding(*item) for item in other_alterations(view, text, sum(part.num_texts for part in parts)))
+        found += tuple(_needs(erasure, max(self.layout.get(key, 0) for key in keys)))
         sampled = sum(min(totals.sample.size or totals.num_examples, totals.num_examples) for totals in splits_counts)
         return Report(
             num_rows=num_examples,
@@ -123,11 +140,38 @@ class _Reporter:
             causes=by_count(counts.causes),
             examples=examples_of([item for texts, _ in groups for item in texts], self.plain),
             findings=found,
+            num_rows_with_erasure=sum(self._with_erasure(split, column, erasure) for split in splits),
             erasure_rate=erasure.rate,
             erased_words=erasure.groups,
             fragmentation=fragmentation,
             repair_curve=repair_curve(groups, list(lost)),
         )
+
+    def _with_erasure(self, split: str, column: str | None, erasure: Erasure) -> int:
+        """The examples without loss that have marks or white space erased, which `extend` would keep by default."""
+        totals, erased = self.splits_counts[split], []
+        for name in totals.columns if column is None else [column]:
+            patterns = [f"[{erasure.needed}]"] if erasure.needed else []
+            if self.layout.get((split, name), 0) >= LEAST_LAYOUT_SHARE and writes_text(self.plain.view):
+                patterns.append(ERASED_LAYOUT)
+            if patterns:
+                keys, texts = totals.sample.up_to(name, totals.sample.picked.limit)
+                erased.append(keys[pc.match_substring_regex(texts, "|".join(patterns)).to_numpy(zero_copy_only=False)])
+        if not erased:
+            return 0
+        sample, counts = totals.sample, totals if column is None else totals.columns[column]
+        lossy = [item.key for item in sample.lossy_excerpts if column in (None, item.column)]
+        whole = np.setdiff1d(sample.picked.keys[sample.picked.keys <= sample.lossy.limit], lossy)
+        share = np.isin(whole, np.concatenate(erased)).mean() if len(whole) else 1
+        return round(float(share) * (totals.num_examples - counts.num_lossy))
+
+
+def _needs(erasure: Erasure, layout: float) -> Iterator[Finding]:
+    if erasure.needed:
+        alike = f", and {percent(erasure.rate)} of the words become the same as another" if erasure.rate else ""
+        yield Finding(NEEDS_MARKS, f"{erasure.marked_share:.0%} of the words hold a mark that is erased{alike}.")
+    if layout >= LEAST_LAYOUT_SHARE:
+        yield Finding(NEEDS_LAYOUT, f"{layout:.0%} of a column's lines look like code, config or a table.")
 
 
 def _part(totals: Counts, column: str, view: TokenizerView) -> _Part:

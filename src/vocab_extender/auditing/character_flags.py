@@ -4,18 +4,15 @@ Text is lost only where a symbol lacks a piece. If the normalizer treats each ch
 character whose image has a piece in every position is safe in any company.
 """
 
-import json
 import re
 import unicodedata
 from collections.abc import Iterable
 
 import numpy as np
 import regex
-from tokenizers import normalizers
 
-from .._compat import set_state
 from ..characters import UNSPACED
-from ..tokenizer.components import COMPOSING, Step
+from ..tokenizer.components import COMPOSING, Step, normalizer_of
 from ..tokenizer.view import TokenizerView
 
 # A stretch is the text from one boundary to the next: usually a word.
@@ -86,9 +83,7 @@ class CharacterFlags:
         steps = [
             s for s in view.steps["normalizer"] if s not in edits or len(s.get("pattern", {}).get("String", "")) == 1
         ]
-        probe = normalizers.Sequence([])
-        set_state(probe, json.dumps({"type": "Sequence", "normalizers": steps}).encode())
-        self.normalize = probe.normalize_str if steps else str
+        self.normalize = normalizer_of(steps) if steps else str
         self._composes = any(step["type"] in _COMPOSING for step in steps)
         self._edited = set("".join(step.get("pattern", {}).get("String", "") for step in edits))
 

@@ -10,9 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import regex
 
-from ..characters import REPLACEMENT, describe, script_of
+from ..characters import REPLACEMENT, RESHAPED, describe, script_of
 from ..options import checked
 from ..report.results import Finding, Fragmentation
+from ..report.summary import unseen_loss
+from ..tokenizer.reloading import loaded_wrongly
 from ..tokenizer.view import TokenizerView
 from .counts import MAX_LOST_WORDS, ColumnCounts, by_count
 from .fragmentation import expected_saving
@@ -45,15 +47,21 @@ class Explainer:
         excerpts: list[str],
         num_examples: int,
     ) -> tuple[Finding, ...]:
-        found = [*self._losses(counts), *self._scripts(counts), *self._erased(counts), *self._damage(counts)]
+        found = [("wrong_class", problem)] if (problem := loaded_wrongly(self.view)) else []
+        found += [
+            *self._losses(counts, num_examples),
+            *self._scripts(counts),
+            *self._erased(counts),
+            *self._damage(counts),
+        ]
         if not counts.causes and (fragmentation.byte_split_rate > 0.05 or fragmentation.tokens_per_word > 2):
-            min_count = max(checked({})["min_word_count"] * min(MEASURED_EXAMPLES, num_examples) // num_examples, 2)
-            saving = expected_saving(self.view, excerpts, min_count)
+            min_count = checked({})["min_word_count"] * min(MEASURED_EXAMPLES, num_examples) // num_examples
             message = (
-                f"The text is whole, but cut finely: {fragmentation.tokens_per_word:.1f} tokens a word, "
-                f"and {fragmentation.byte_split_rate:.0%} of characters split into bytes. Extending with "
-                f"compress=2000 should save about {saving:.0%} of the tokens, or more."
+                f"The text is cut finely: {fragmentation.tokens_per_word:.1f} tokens a word, and "
+                f"{fragmentation.byte_split_rate:.0%} of characters split into bytes."
             )
+            if (saving := expected_saving(self.view, excerpts, max(min_count, 2))) >= 0.01:
+                message += f" Extending with compress=2000 should save about {saving:.0%} of the tokens, or more."
             marks = sum(count for character, count in counts.seen.items() if unicodedata.category(character)[0] == "M")
             if self.view.byte_level and marks > counts.characters / 20 and len(self.view.words("a\u0941")) > 1:
                 message += " Add keep_marks=True to save more, since this tokenizer ends a word at each vowel sign."
@@ -66,20 +74,20 @@ class Explainer:
             found.append(("unread", message))
         return tuple(Finding(code, message) for code, message in found)
 
-    def _losses(self, counts: ColumnCounts) -> Iterator[tuple[str, str]]:
-        family = self.view.family
+    def _losses(self, counts: ColumnCounts, num_examples: int) -> Iterator[tuple[str, str]]:
+        family, unseen = self.view.family, unseen_loss(counts.lost, num_examples)
         if count := counts.causes["unknown"]:
             message = (
                 f"Characters without a piece: {count:,}, of {len(counts.lost):,} kinds. The model sees "
                 f"{family.unk_token} in their place and can never write them. Extending adds them."
             )
-            yield "unknown", message
+            yield "unknown", f"{message} {unseen}".rstrip()
         if count := counts.causes["dropped"]:
             message = (
                 f"Characters that vanish without a trace: {count:,}, of {len(counts.lost):,} kinds. This BPE model "
                 "has no unk_token, so it emits nothing for what it does not know. Extending adds them."
             )
-            yield "dropped", message
+            yield "dropped", f"{message} {unseen}".rstrip()
         if count := counts.causes["too_long"]:
             message = (
                 f"Words over WordPiece's limit of {family.max_word_length} characters: {count:,}. Each becomes "
@@ -139,8 +147,8 @@ class Explainer:
         candidates = _MAY_BE_ERASED.findall("".join(counts.seen))
         marks: Counter[str] = Counter()
         others: Counter[str] = Counter()
-        (bare,) = self._images(["aa"])
-        for character, image in zip(candidates, self._images(f"a{c}a" for c in candidates), strict=True):
+        (bare,) = self.view.images(["aa"])
+        for character, image in zip(candidates, self.view.images(f"a{c}a" for c in candidates), strict=True):
             decomposed = unicodedata.normalize("NFD", character)
             kept = unicodedata.normalize("NFD", image)
             erased = image.replace(" ", "") == bare.replace(" ", "")
@@ -156,16 +164,18 @@ class Explainer:
             yield "normalized", message
         if others:
             message = (
-                f"The tokenizer erases these or makes them spaces: {_listed(others)}. To keep white space or a "
-                "control character, name it when you extend, as in tokens=['\\n']."
+                f"The tokenizer erases these or makes them spaces: {_listed(others)}. Extend with keep_whitespace=True "
+                "to keep white space, and name any other character in tokens=."
             )
             yield "normalized", message
-
-    def _images(self, texts: Iterator[str] | list[str]) -> list[str]:
-        encodings = self.view.encode(self.view.splitter, texts)
-        return [
-            "".join(t if i else self.view.readable(t) for t, i in zip(e.tokens, e.ids, strict=True)) for e in encodings
-        ]
+        symbols = [] if self.view.is_mirror else RESHAPED.findall("".join(counts.seen))
+        if flattened := {c: counts.seen[c] for c in symbols if c not in self.view.images([c])[0]}:
+            first = next(iter(by_count(flattened)))
+            message = (
+                f"The normalizer flattens symbols, so that {first} becomes {self.view.normalize(first).strip()}: "
+                f"{_listed(flattened)}. To keep one, name it in tokens= when you extend."
+            )
+            yield "normalized", message
 
     def _damage(self, counts: ColumnCounts) -> Iterator[tuple[str, str]]:
         if counts.spelt_unks:

@@ -72,7 +72,7 @@ class Sample:
         self.picked.limit = lowest.limit
 
     def trim(self) -> None:
-        self.texts = {name: [self._up_to(name, self.picked.limit)] for name in self.texts}
+        self.texts = {name: [self.up_to(name, self.picked.limit)] for name in self.texts}
         self.lossy_excerpts = [item for item in self.lossy_excerpts if item.key <= self.lossy.limit]
 
     def held(self) -> int:
@@ -81,12 +81,12 @@ class Sample:
     def column(self, name: str, num_examples: int | None = None) -> pa.LargeStringArray:
         """A column's strings in the order of their keys. `num_examples` takes fewer, for what costs more to measure."""
         keys = np.sort(self.picked.keys)[:num_examples]
-        return self._up_to(name, int(keys[-1]) if len(keys) else -1).texts
+        return self.up_to(name, int(keys[-1]) if len(keys) else -1).texts
 
     def first(self, num_examples: int) -> list[str]:
         return [text for name in self.texts for text in self.column(name, num_examples).to_pylist()]
 
-    def _up_to(self, name: str, limit: int) -> Keyed:
+    def up_to(self, name: str, limit: int) -> Keyed:
         parts = self.texts.get(name) or [Keyed(np.zeros(0, np.int64), pa.array([], pa.large_string()))]
         keys = np.concatenate([part.keys for part in parts])
         order = np.argsort(keys, kind="stable")[: np.count_nonzero(keys <= limit)]

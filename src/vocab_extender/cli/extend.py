@@ -75,5 +75,6 @@ def _planned(
     corpus = train_text(load_data(sources.data, reading) if sources.data else None, options)
     check_can_extend(view, model, corpus, options, given)
     counts = scan(corpus, view, options)
-    plan = measured_on(given, counts, corpus, view, options) if given else choose(counts, corpus, view, options)
+    text = counts, corpus, view, options
+    plan = measured_on(given, *text) if given else choose(*text, model)
     return replace(plan, subject=subject_of(sources.tokenizer, sources.data)), corpus

@@ -27,7 +27,7 @@ def starting_rows(matrix: torch.Tensor, tokens: Sequence[NewToken], feeds_output
     if feeds_output:
         # A plain mean makes a new token as likely as its stand-ins, and together they would crowd out old ones.
         rows = (rows + centre) / 2
-        if not is_bias and (lost := [i for i, token in enumerate(tokens) if token.basis != "spelling"]):
+        if not is_bias and (lost := [i for i, token in enumerate(tokens) if token.basis in ("description", "usage")]):
             rows[lost] = centre + _filled_out(rows[lost] - centre, old, centre, [tokens[i] for i in lost])
     elif alike := [i for i, token in enumerate(tokens) if token.basis == "usage"]:
         rows[alike] = (rows[alike] + centre) / 2 + SPREAD * spreads[alike] * _apart(
@@ -38,6 +38,11 @@ def starting_rows(matrix: torch.Tensor, tokens: Sequence[NewToken], feeds_output
         sizes = rows.square().mean(dim=1, keepdim=True).sqrt()
         offsets = OFFSET * sizes.where(sizes > 0, 1) * _noise([t.text for t in tokens], rows.shape[1], rows.device)
         rows = (rows + offsets).where(_repeated(old[first_new:], rows), rows)
+    if copies := [i for i, token in enumerate(tokens) if token.basis == "copy"]:
+        originals = torch.tensor([tokens[i].pieces[0] for i in copies], device=old.device)
+        rows[copies] = old[originals].float()
+        if is_bias:  # All the copies of a piece are then together as likely as it is.
+            rows[copies] -= originals.bincount()[originals, None].log()
     return rows.to(matrix.dtype)
 
 

@@ -29,7 +29,10 @@ TOKENIZER_FILES = (
 
 def check_expressible(view: TokenizerView) -> None:
     if any(entry.pipeline for entry in view.rounds):
-        cause = "keep_marks or a phrase changed its normalizer or pre-tokenizer. Extend without those"
+        cause = (
+            "kept marks or white space, byte_fallback or a phrase changed its steps. Extend with keep_marks=False, "
+            "keep_whitespace=False and none of the others"
+        )
     elif words := [
         t.text for t in tokens_of(view.rounds) if t.text in {a.content for a in view.added if a.single_word}
     ]:

@@ -12,7 +12,7 @@ from tokenizers import models
 
 from ..tokenizer.bpe import BpeEditor
 from ..tokenizer.byte_level import symbols_to_bytes
-from ..tokenizer.family import Editor
+from ..tokenizer.family import BYTE_TOKEN, Editor
 from ..tokenizer.view import TokenizerView
 from .common import Commonness
 from .learning_sample import Sample, count_words, encode_byte_level, encode_words
@@ -21,7 +21,6 @@ from .merges import MIN_COUNT, learn_merges
 LONGEST = 32  # In old tokens.
 CHARACTERS_EACH, LEAST_CHARACTERS = 150, 500_000  # More text than this hardly changes what a budget saves.
 CURVE_POINTS = 40
-_BYTE_TOKEN = regex.compile(r"<0x..>")
 _SENTENCE_MARKS = regex.compile(r"[,.;:!?，。；：！？、]+")
 
 Merge = tuple[tuple[str, ...], tuple[str, ...], int]
@@ -150,7 +149,7 @@ def _merges(
         alone[index] = bool(
             token in ("", view.family.unk_token)
             or token in view.added_ids
-            or _BYTE_TOKEN.fullmatch(token)
+            or BYTE_TOKEN.fullmatch(token)
             or (splits_digits and not set(digits).isdisjoint(token))
             or (not view.byte_level and _SENTENCE_MARKS.fullmatch(token))
         )

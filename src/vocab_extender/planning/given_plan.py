@@ -19,7 +19,7 @@ from ..tokenizer.view import TokenizerView
 def part_not_applied(plan: PlanData, view: TokenizerView, options: Options) -> PlanData:
     """The plan, or an empty one if the tokenizer has it already. Another tokenizer than the plan's is refused."""
     given, defaults = dict(token_options(options)), dict(token_options({}))
-    if clashes := [name for name in given if given[name] != defaults[name]]:
+    if clashes := [name for name in given if given[name] != defaults[name] and given[name] is not False]:
         raise VocabExtenderError(
             f"A plan has its tokens chosen already, so {clashes[0]} would do nothing. Leave it out, or make a new "
             "plan with it."
@@ -40,14 +40,20 @@ def part_not_applied(plan: PlanData, view: TokenizerView, options: Options) -> P
         return plan
     nothing = VocabularyEdit()
     return replace(
-        plan, new_tokens=(), compression_curve=(), before=plan.after, edit=nothing, options=token_options({})
+        plan,
+        new_tokens=(),
+        compression_curve=(),
+        decisions=(),
+        before=plan.after,
+        edit=nothing,
+        options=token_options({}),
     )
 
 
 def _is_applied(plan: PlanData, view: TokenizerView) -> bool:
     edit, added = plan.edit, {(token.content, token.special) for token in view.added}
     return (
-        all((view.backend.token_to_id(token.text) or 0) >= token.id for token in plan.new_tokens)
+        all((view.id_of(token) or 0) >= token.id for token in plan.new_tokens)
         and all((token.text, token.special) in added for token in edit.added)
         and all(steps_of(from_json(name, state)) == view.steps[name] for name, state in edit.pipeline)
         and (not edit.merges or set(edit.merges) <= set(map(tuple, view.family.spec["merges"])))

@@ -1,5 +1,7 @@
 """Choosing the new tokens, and checking them on a preview of the tokenizer."""
 
+from __future__ import annotations
+
 import hashlib
 from collections import Counter
 from collections.abc import Sequence
@@ -14,20 +16,24 @@ from ..corpus.corpus import Corpus
 from ..errors import VocabExtenderError, warn
 from ..exclusions import Exclusions, fingerprint_of
 from ..garbage import without_collecting
-from ..options import Options, changes_clean_text
+from ..options import AnyModel, Options, changes_clean_text
 from ..plan import PlanData, token_options
 from ..ranks import ONE_PROCESS, Ranks
 from ..report.results import Skipped
 from ..tokenizer.family import Editor, VocabularyEdit
 from ..tokenizer.view import TokenizerView
+from .byte_fallback import add_bytes, rarest
 from .common import Commonness
 from .compress import add_compressing
+from .defaults import settled, wants_exact_decoding
 from .learning_sample import Sample, learning_sample
-from .pipeline import add_marks, marks_in, pipeline_for
+from .marks import add_marks, marks_in, with_their_marks
+from .pipeline import changed_parts, pipeline_for
 from .repair import add_characters, add_words, beyond_repair, mendable
 from .requested import add_requested, add_stranded, still_split
 from .special import add_special
 from .stand_ins import new_tokens
+from .whitespace import add_whitespace
 
 CHECKED_EXAMPLES = 300
 
@@ -43,32 +49,55 @@ def empty_plan(counts: Counts, corpus: Corpus | None, view: TokenizerView, optio
 
 @without_collecting()
 def choose(
-    counts: Counts, corpus: Corpus | None, view: TokenizerView, options: Options, ranks: Ranks = ONE_PROCESS
+    counts: Counts,
+    corpus: Corpus | None,
+    view: TokenizerView,
+    options: Options,
+    model: AnyModel | None = None,
+    ranks: Ranks = ONE_PROCESS,
 ) -> PlanData:
-    """The plan for a corpus whose scan gave `counts`: repair, then what was asked for, then what shortens the text."""
+    """The plan for a corpus whose scan gave `counts`: repair, then what was asked for, then what shortens the text.
+
+    Of `model`, only the kind counts: whether it writes text, and how its tokenizer will be loaded.
+    """
     plan, lost = empty_plan(counts, corpus, view, options), counts.total()
-    excluded = Exclusions(plan.excluded)
+    options, decisions = settled(options, plan.before, "".join(lost.seen), view, model)
+    plan, excluded = replace(plan, options=token_options(options), decisions=decisions), Exclusions(plan.excluded)
     as_a_word = "It is excluded as a word. Its characters can still get tokens."
     skipped = [Skipped(text, as_a_word if len(text) > 1 else "It is excluded.") for text in options["exclude"]]
-    if not mendable(lost, excluded) and not changes_clean_text(options):
-        return replace(plan, skipped=(*skipped, *beyond_repair(view, lost, excluded, options)))
-    sample = cache(lambda: learning_sample(corpus, plan.before))  # It reads the data again, so only when needed.
+    after, new = counts, view
+    if mendable(lost, excluded) or changes_clean_text(options) or options["byte_fallback"]:
+        plan, after, new = _with_tokens(plan, counts, corpus, view, options, ranks)
+    skipped += [*plan.skipped, *beyond_repair(new, after.total(), excluded, options)]
+    drops_spaces = any(finding.code == "decoding" for finding in plan.before.findings)
+    if options["keep_whitespace"] or (not view.rounds and (plan.edit or drops_spaces)):
+        plan = _with_exact_decoding(plan, view)
+    return replace(plan, skipped=tuple(skipped))
 
+
+def _with_tokens(
+    plan: PlanData, counts: Counts, corpus: Corpus | None, view: TokenizerView, options: Options, ranks: Ranks
+) -> tuple[PlanData, Counts, TokenizerView]:
+    """Also the corpus's counts with those tokens, and the preview that has them."""
+    lost, excluded, skipped = counts.total(), Exclusions(plan.excluded), []
+    sample = cache(lambda: learning_sample(corpus, plan.before))  # It reads the data again, so only when needed.
     # To name a token overrides an earlier call's exclusion, but not this one's.
     excluded_now = Exclusions(_fingerprints(view, options))
     named = [text for text in options["tokens"] if text not in {*options["exclude"], *options["special_tokens"]}]
-    marks = marks_in([*lost.seen, *named], excluded) if options["keep_marks"] else []
+    seen = "".join([*lost.seen, *named])
+    marks = marks_in(seen, excluded) if options["keep_marks"] else []
+    pipeline = pipeline_for(view, options, marks, seen, [text for text in named if text not in excluded_now])
     editor = view.family.editor(view.added_ids)
-    editor.pipeline = pipeline_for(
-        view, marks, "".join([*lost.seen, *named]), [text for text in named if text not in excluded_now]
-    )
+    editor.pipeline = changed_parts(view, pipeline)
     cutting = view.cutting_like(editor.edit())
-    keeps_marks = "normalizer" in dict(editor.pipeline)
-    if keeps_marks:  # They now reach the vocabulary, which loses them like any other character.
-        lost = scan(corpus, cutting, options, ranks).total()
-    add_characters(cutting, editor, mendable(lost, excluded))
-    if keeps_marks:
-        add_marks(cutting, editor, marks)
+
+    in_bytes = rarest(lost.lost, options["min_word_count"]) if options["byte_fallback"] and not view.byte_level else ()
+    add_characters(cutting, editor, {c: count for c, count in mendable(lost, excluded).items() if c not in in_bytes})
+    if not all(map(view.normalize, marks)):
+        add_marks(view, cutting, editor, marks, sample(), excluded)
+        lost = with_their_marks(lost, view, lambda: scan(corpus, cutting, options, ranks).total())
+    if options["keep_whitespace"]:
+        add_whitespace(view, cutting, editor, sample(), options["min_word_count"])
     commonness = Commonness(corpus, cutting, options["min_word_count"], excluded)
     if not view.is_mirror:
         skipped += add_words(cutting, editor, lost, options, commonness)
@@ -83,6 +112,8 @@ def choose(
     longer_pieces = set(editor.new) - repair - set(options["special_tokens"])
     if view.family.greedy and any(editor.new[token].parts for token in longer_pieces):
         add_stranded(cutting, editor, excluded)
+    if options["byte_fallback"] and not view.lossless:
+        editor.pipeline = changed_parts(view, add_bytes(cutting, editor, pipeline))
 
     # A new piece can move WordPiece's greedy match onto a character that has no piece there.
     edit, new, after = VocabularyEdit(), view, counts
@@ -95,11 +126,17 @@ def choose(
     if edit:
         _check(view, new, [] if plan.changes_clean_text else counts.sample.first(CHECKED_EXAMPLES))
         skipped += still_split(new, [text for text in named if all(text != item.text for item in skipped)])
-        tokens = new_tokens(view, editor, lambda: sample().texts)
-        tokens = tuple(replace(token, surface=new.surface(token.text)) for token in tokens)
+        spelt = zip(new_tokens(view, editor, lambda: sample().texts), edit.tokens, strict=True)
+        tokens = tuple(replace(token, text=text, surface=new.surface(text)) for token, text in spelt)
         plan = replace(plan, new_tokens=tokens, edit=edit, after=report_of(after, new))
-    skipped += beyond_repair(new, after.total(), excluded, options)
-    return replace(plan, skipped=tuple(skipped), num_held_back=commonness.num_held_back)
+    return replace(plan, skipped=tuple(skipped), num_held_back=commonness.num_held_back), after, new
+
+
+def _with_exact_decoding(plan: PlanData, view: TokenizerView) -> PlanData:
+    if not wants_exact_decoding(view):
+        return plan
+    findings = tuple(finding for finding in plan.after.findings if finding.code != "decoding")
+    return replace(plan, exact_decoding=True, after=replace(plan.after, findings=findings))
 
 
 def _fingerprints(view: TokenizerView, options: Options) -> set[str]:

@@ -68,6 +68,8 @@ def add_words(
         if not whole and text not in editor and UNSPACED.search(text):
             editor.add(text, uses, [part for word in view.words(text) for part in editor.split(word)])
             editor.added.append(Added(text))
+        elif options["byte_fallback"] and not all(part in editor for part in parts):
+            continue  # One of its characters is spelt in bytes.
         elif whole and all(part in editor for part in parts) and editor.spares_clean_text(parts):
             editor.add_word(parts, uses, eager=True)
         else:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import regex
 
-from ..characters import UNSPACED
+from ..characters import RESHAPED, UNSPACED
 from ..exclusions import Exclusions
 from ..report.results import Skipped
 from ..tokenizer.family import Added, Editor
@@ -70,7 +70,8 @@ def _add(view: TokenizerView, editor: Editor, text: str) -> Added | str | None:
     words = view.words(text)
     visible = view.readable("".join(words)).strip(" ")
     is_control = all(c.isspace() or unicodedata.category(c) in ("Cc", "Cf") for c in text)
-    if is_control and view.readable("".join(words)).removeprefix(" ") not in (text, text.removeprefix(" ")):
+    is_erased = is_control and view.readable("".join(words)).removeprefix(" ") not in (text, text.removeprefix(" "))
+    if is_erased or (RESHAPED.fullmatch(text) and visible != text):
         editor.add(text, 0)
         return Added(text)
     if not visible and not is_control:

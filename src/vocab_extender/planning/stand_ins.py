@@ -13,14 +13,15 @@ from typing import NamedTuple
 
 import regex
 
-from ..characters import script_of
+from ..characters import REPLACEMENT, script_of
 from ..report.results import NewToken
-from ..tokenizer.family import Editor
+from ..tokenizer.family import BYTE_TOKEN, Editor
 from ..tokenizer.view import TokenizerView
 from .usage import Usage
 
 STAND_INS = 16
 IN_A_WORD = 4  # So that a lost character's stand-ins do not drown the known parts of its word.
+_WHITE_SPACE_NAMES = {"\n": "line break", "\r": "return", "\t": "tab", "\f": "page break"}
 _FILLER = regex.compile("letter|small|capital|syllable|sign|with|character|vowel|symbol|of|and|combining")
 
 
@@ -49,11 +50,13 @@ class _Finder:
         if token in self.editor.old:
             return Start([self.editor.old[token]], "spelling")
         draft = self.editor.new.get(token)
+        if draft and draft.is_copy:
+            return Start([self.editor.old[draft.parts[0]]], "copy")
         if draft and draft.parts:
             parts = [
                 self.start(part, 1 if unicodedata.category(part[-1]) == "Mn" else IN_A_WORD) for part in draft.parts
             ]
-            bases = {part.basis for part in parts}
+            bases = {"spelling" if part.basis == "copy" else part.basis for part in parts}
             pieces = [piece for part in parts for piece in part.pieces]
             return Start(pieces, bases.pop() if len(bases) == 1 else "description")
         pieces, basis = self._stand_ins(token)
@@ -64,6 +67,10 @@ class _Finder:
         continues = token != family.prefix and bool(family.prefix) and token.startswith(family.prefix)
         symbol = token.removeprefix(family.prefix if continues else "")
         symbol = symbol.removesuffix(family.suffix) or symbol
+        if BYTE_TOKEN.fullmatch(symbol):
+            return Start([self.editor.old[known] for known in self._used_alike(REPLACEMENT, token)], "usage")
+        if len(run := self.view.readable(symbol)) > 1 and not run.strip(" "):
+            return Start(self._encoded(f"{len(run)} spaces") or [self.editor.old[self._any_known[0]]], "description")
         character = (self.view.readable(symbol) if self.view.byte_level and len(symbol) == 1 else symbol)[0]
         decomposed = unicodedata.normalize("NFKD", character)
         base = "".join(part for part in decomposed if not unicodedata.combining(part))
@@ -83,14 +90,17 @@ class _Finder:
         return [self.editor.old[part] for part in parts] if all(part in self.editor.old for part in parts) else []
 
     def _named(self, character: str) -> list[int]:
-        name = "line break" if character in "\n\r" else unicodedata.name(character, "").lower()
+        name = _WHITE_SPACE_NAMES.get(character) or unicodedata.name(character, "").lower()
         script = script_of(character)
         if character == "\ufffd" or script in ("Han", "Hangul") or (character.isalpha() and script in self._known):
             return []
         words = [
             word for word in name.replace("-", " ").split() if word != script.lower() and not _FILLER.fullmatch(word)
         ]
-        (encoding,) = self.view.encode(self.view.encoder, [" ".join(words)])
+        return self._encoded(" ".join(words))
+
+    def _encoded(self, words: str) -> list[int]:
+        (encoding,) = self.view.encode(self.view.encoder, [words])
         useless = (self.view.family.unk_token, self.view.space_marker)
         return [self.editor.old[t] for t in encoding.tokens if t not in useless and t in self.editor.old]
 

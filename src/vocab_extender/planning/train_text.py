@@ -7,8 +7,9 @@ from ..corpus.corpus import Corpus
 from ..corpus.split import Split, splits_of, train_split
 from ..errors import warn
 from ..options import Options, TextData
+from .defaults import KEEP_NOTHING
 
-NO_LEARNING: Options = {"compress": 0, "keep_marks": False, "init": None}
+NO_LEARNING: Options = KEEP_NOTHING | {"compress": 0, "byte_fallback": False, "init": None}
 
 
 def train_text(dataset: TextData | None, options: Options) -> Corpus | None:

@@ -148,6 +148,7 @@ class Report(_Result):
     repair_curve: tuple[tuple[int, int], ...]
     columns: Mapping[str, "Report"] = field(default_factory=dict)
     splits: Mapping[str, "Report"] = field(default_factory=dict)
+    num_rows_with_erasure: int = 0
     erasure_rate: float = 0.0
     erased_words: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
@@ -155,7 +156,7 @@ class Report(_Result):
         characters = max(self.num_characters, 1)
         lost = sum(count for cause, count in self.causes.items() if cause != "too_long")
         return {
-            "row_coverage": 1 - self.num_rows_with_loss / max(self.num_rows, 1),
+            "row_coverage": 1 - (self.num_rows_with_loss + self.num_rows_with_erasure) / max(self.num_rows, 1),
             # A normalizer can turn one code point into several lost ones.
             "character_coverage": max(0.0, 1 - lost / characters),
             "unk_rate": self.num_unk_tokens / max(self.num_tokens, 1),
@@ -170,9 +171,9 @@ class Report(_Result):
 class NewToken:
     """A new id. `text` is spelt as in the vocabulary, and its row is made from the old ids in `pieces`.
 
-    `basis` says what those are: its own `spelling`, a `description` of its lost characters (their decomposition,
-    other case or Unicode name), or known characters of a like `usage`. `surface` is the text as a person reads it,
-    or None for part of a character.
+    `basis` says what those are: its own `spelling`, the one piece that it is a `copy` of but for its marks, a
+    `description` of its lost characters (their decomposition, other case or Unicode name), or known characters of a
+    like `usage`. `surface` is the text as a person reads it, or None for part of a character.
     """
 
     text: str
@@ -205,6 +206,7 @@ class Extension(_Result):
     start: str = ""
     compression_curve: tuple[tuple[int, float], ...] = ()
     num_held_back: int = 0
+    decisions: tuple[str, ...] = ()
 
     def metrics(self) -> dict[str, float]:
         """The figures that the callback logs, without their `vocab/` prefix."""

@@ -37,15 +37,31 @@ def percent(share: float) -> str:
 
 
 def headline(report: Data) -> str:
-    lossy, rows = report["num_rows_with_loss"], report["num_rows"]
-    if not lossy:
-        codes, where = {finding["code"] for finding in report["findings"]}, f"{rows:,} row{'s' * (rows != 1)}"
-        if rate := report.get("erasure_rate"):
-            return f"No unknown text in {where}, but {percent(rate)} of the words become the same as another word"
-        if codes & {"normalized", "decoding"}:
-            return f"No unknown text in {where}, but the tokenizer alters some text"
-        return f"{'No loss in what was read of' if 'unread' in codes else 'No text is lost in'} {where}"
-    return f"{lossy:,} of {rows:,} row{'s' * (rows != 1)} lose{'s' * (lossy == 1)} text ({percent(lossy / rows)})"
+    erased, rows = report["num_rows_with_erasure"], f"{report['num_rows']:,} row{'s' * (report['num_rows'] != 1)}"
+    codes = {finding["code"] for finding in report["findings"]}
+    if lossy := report["num_rows_with_loss"] + erased:
+        line = f"{lossy:,} of {rows} lose{'s' * (lossy == 1)} text ({percent(lossy / report['num_rows'])})"
+        return f"{line}, {erased:,} of them only by erased marks or white space" if erased else line
+    if rate := report["erasure_rate"]:
+        return f"No unknown text in {rows}, but {percent(rate)} of the words become the same as another word"
+    if codes & {"normalized", "decoding", "needs_whitespace", "wrong_class"}:
+        return f"No unknown text in {rows}, but the tokenizer alters some text"
+    return f"{'No loss in what was read of' if 'unread' in codes else 'No text is lost in'} {rows}"
+
+
+def unseen_loss(lost: Mapping[str, int], num_examples: int) -> str:
+    """New text brings new characters about as often as this text has characters only once (Good and Turing)."""
+    if not (once := sum(count == 1 for count in lost.values())):
+        return ""
+    return (
+        f"Since {once:,} of the lost characters occur only once, about {percent(min(once / num_examples, 1))} of "
+        "unseen rows will still lose text afterwards, unless you pass byte_fallback=True."
+    )
+
+
+def notes(extension: Data) -> list[str]:
+    """The sentences below an extension's figures."""
+    return list(filter(None, [*extension["decisions"], extension.get("start"), held_back(extension)]))
 
 
 def is_plan(result: Data) -> bool:
@@ -58,6 +74,8 @@ def token_lines(result: Data, limit: int) -> list[tuple[str, str, int, str]]:
     for token in sorted(result["new_tokens"], key=lambda token: -token["count"])[:limit]:
         if token["basis"] == "spelling":
             gain = f"{len(token['pieces'])} tokens -> 1"
+        elif token["basis"] == "copy":
+            gain = "keeps its marks"
         else:
             gain = "lost word -> 1 token" if len(token["surface"] or "") > 1 else "no longer lost"
         lines.append((token["surface"] or "(part of a character)", token["text"], token["count"], gain))
@@ -102,6 +120,7 @@ def figures(report: Data) -> dict[str, str]:
     metrics, about = report["metrics"], "~" if report["num_sampled_rows"] else ""
     return {
         "Rows with loss": f"{report['num_rows_with_loss']:,}",
+        "Rows with erasure": f"{about}{report['num_rows_with_erasure']:,}",
         "Row coverage": percent(metrics["row_coverage"]),
         "Character coverage": percent(metrics["character_coverage"]),
         "Words made alike": percent(report.get("erasure_rate", 0)),
@@ -147,7 +166,7 @@ def lost_words(report: Data, limit: int) -> list[tuple[str, int]]:
 def trends(before: Data, after: Data) -> dict[str, str]:
     """For each headline figure, whether it got `better` or `worse`, or stayed the `same`."""
     gains = {
-        "Row coverage": before["num_rows_with_loss"] - after["num_rows_with_loss"],
+        "Row coverage": after["metrics"]["row_coverage"] - before["metrics"]["row_coverage"],
         "Character coverage": after["metrics"]["character_coverage"] - before["metrics"]["character_coverage"],
         "Words made alike": before["erasure_rate"] - after["erasure_rate"],
         "UNK tokens": before["num_unk_tokens"] - after["num_unk_tokens"],

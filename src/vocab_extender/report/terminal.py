@@ -41,7 +41,11 @@ def comparison(reports: Mapping[str, Data]) -> RenderableType:
 def _report(report: Data) -> Iterator[RenderableType]:
     yield Text(
         summary.headline(report),
-        "bold red" if report["num_rows_with_loss"] else "bold yellow" if report["erasure_rate"] else "bold green",
+        "bold red"
+        if report["metrics"]["row_coverage"] < 1
+        else "bold yellow"
+        if report["erasure_rate"]
+        else "bold green",
     )
     parts: Data = next((report[key] for key in ("splits", "columns") if len(report[key]) > 1), {})
     columns = [summary.figures(part) for part in (report, *parts.values())]
@@ -71,6 +75,7 @@ def _extension(extension: Data) -> Iterator[RenderableType]:
     changes = summary.changes(extension)
     columns = [(summary.figures(before), summary.figures(after)) for before, after in changes.values()]
     labels = ["Rows with loss", "Row coverage", "Character coverage", "UNK tokens", "Tokens"]
+    labels += ["Rows with erasure"] if extension["before"]["num_rows_with_erasure"] else []
     labels += ["Words made alike"] if extension["before"]["erasure_rate"] else []
     lines = [[label, *(f"{before[label]} -> {after[label]}" for before, after in columns)] for label in labels]
     lines.append(["Length", *(summary.saving(*pair) for pair in changes.values())])
@@ -80,7 +85,7 @@ def _extension(extension: Data) -> Iterator[RenderableType]:
     if extension["before"]["num_rows"]:
         names = extension["before"]["columns"]
         yield Text(f"  Read from the column{'s' * (len(names) > 1)} {', '.join(map(visible, names))}.", "dim")
-    for note in filter(None, (extension.get("start"), summary.held_back(extension), summary.budget_advice(extension))):
+    for note in filter(None, (*summary.notes(extension), summary.budget_advice(extension))):
         yield Padding(Text(note), (0, 2))
     if summary.is_plan(extension) and (tokens := summary.token_lines(extension, TOP_IN_PLAN)):
         cut = len(tokens) < len(extension["new_tokens"])

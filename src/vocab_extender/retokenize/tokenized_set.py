@@ -126,6 +126,7 @@ class TokenizedSet:
         """Make sure, while the tokenizer is still the old one, that stale ids can be rebuilt."""
         if self.stored is None:
             return
+        self._retokenizer = None
         goes_stale = plan.changes_tokenizer and (self.holds_unk or plan.changes_clean_text)
         if goes_stale and self.corpus is None and not self.lazy:
             raise self._no_text()

@@ -49,7 +49,8 @@ class BpeFamily(Family):
 
     def extended(self, added: Mapping[str, int], edit: VocabularyEdit) -> BPE:
         merges = [*self.spec["merges"], *edit.merges]
-        return _build({**self.spec, "vocab": self.ids(added, edit.tokens), "merges": merges})
+        changes = {"vocab": self.ids(added, edit.tokens), "merges": merges}
+        return _build({**self.spec, **changes, "byte_fallback": self.byte_fallback or edit.byte_fallback})
 
 
 class BpeEditor(Editor):
@@ -85,6 +86,17 @@ class BpeEditor(Editor):
             index = min(index, len(tokens) - 2)
             self.add_merge(tokens[index], tokens[index + 1], count)
             tokens = self._apply_merges(tokens)
+
+    def add_like(self, token: str, old: str, count: int) -> None:
+        family = self.family
+        letters = token.removeprefix(family.prefix).removesuffix(family.suffix)
+        symbols = family.symbols(letters, initial=False)
+        symbols[0] = symbols[0] if token.startswith(family.prefix) else letters[0]
+        symbols[-1] += family.suffix if token.endswith(family.suffix) else ""
+        if len(symbols) == 1:
+            self.add(token, count)
+        elif all(symbol in self for symbol in symbols):
+            self.add_word(symbols, count, eager=True)
 
     def add_merge(self, left: str, right: str, count: int) -> None:
         if (left, right) not in self.ranks:

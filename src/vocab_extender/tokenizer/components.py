@@ -1,6 +1,7 @@
 """Finding a tokenizer's parts, whatever wraps them."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from tokenizers import Tokenizer, decoders, normalizers, pre_tokenizers
@@ -16,12 +17,19 @@ PYTHON = "Python"
 PARTS = ("normalizer", "pre_tokenizer", "decoder")
 
 Step = dict[str, Any]
+Pipeline = dict[str, list[Step]]
+"""The steps of each of the `PARTS`."""
+
+
+def splitting(pattern: str) -> Step:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
 
 
 def replacing(pattern: str, content: str) -> Step:
     return {"type": "Replace", "pattern": {"Regex": pattern}, "content": content}
 
 
+PREFIX_SPACE: Step = {"type": "Metaspace", "replacement": " ", "prepend_scheme": "always", "split": False}
 COMPOSING: list[Step] = [  # `tokenizers` crashes after an empty match at the very start, hence the `(?<=.)`.
     replacing("(?<=.)(?=[\u1161-\u11c2\\p{Mc}])", "\u034f"),
     {"type": "NFC"},
@@ -56,6 +64,10 @@ def from_json(name: str, state: str) -> Any:
     component = {"normalizer": normalizers, "pre_tokenizer": pre_tokenizers, "decoder": decoders}[name].Sequence([])
     set_state(component, state.encode())
     return component
+
+
+def normalizer_of(steps: list[Step]) -> Callable[[str], str]:
+    return from_json("normalizer", as_json("normalizer", steps)).normalize_str
 
 
 def steps_of(component: Any) -> list[Step]:

@@ -19,6 +19,7 @@ from .family import RESERVED
 from .reloading import can_be_generic, is_rebuilt_as_it_is, loads_the_same, make_generic
 from .saving import keep_files_in_step
 from .view import TokenizerView
+from .wordpiece import MOST_BYTES
 
 
 @dataclass(frozen=True)
@@ -30,11 +31,15 @@ class TokenizerEdit:
     rounds: tuple[Round, ...]
     excluded: Sequence[str]
     needs_generic_class: bool = False
+    exact_decoding: bool = False
 
     def commit(self, undo: Undo) -> None:
         if self.new is not self.old:
             self._change_vocabulary(undo)
         wrapper = self.old.wrapper
+        if wrapper is not None and self.exact_decoding:
+            undo.set(wrapper, "clean_up_tokenization_spaces", False)
+            undo.set(wrapper, "init_kwargs", wrapper.init_kwargs | {"clean_up_tokenization_spaces": False})
         if wrapper is None or not (self.rounds or self.excluded or self.old.rounds):
             return
         if (record := tokenizer_record(self.rounds, self.excluded)) != wrapper.init_kwargs.get(KEY):
@@ -88,7 +93,8 @@ def tokenizer_edit(
             return replace(edit, needs_generic_class=generic)
     raise LoadsOtherwise(
         f"Once saved, this {type(old.wrapper).__name__} would load with other ids, since AutoTokenizer rebuilds it "
-        "for this kind of model. Leave out keep_marks and any phrases in tokens, or use another model."
+        "for this kind of model. Leave out keep_marks, keep_whitespace, byte_fallback and any phrases in "
+        "tokens, or use another model."
     )
 
 
@@ -114,6 +120,10 @@ def state_before(view: TokenizerView, first_id: int) -> str:
         spec |= {name: json.loads(component) for name, component in entry.pipeline.items()}
     vocabulary = spec["model"]
     spec["added_tokens"] = [token for token in spec["added_tokens"] if token["id"] < first_id]
+    if view.byte_level and vocabulary["type"] == "WordPiece" and "ByteLevel" not in json.dumps(spec["pre_tokenizer"]):
+        old = ((token, index) for token, index in vocabulary["vocab"].items() if index < first_id)
+        vocabulary["vocab"] = {t if t in view.added_ids else view.readable(t): index for t, index in old}
+        vocabulary["max_input_chars_per_word"] //= MOST_BYTES
     if isinstance(vocabulary["vocab"], list):
         vocabulary["vocab"] = vocabulary["vocab"][:first_id]
     else:

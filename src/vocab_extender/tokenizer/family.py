@@ -1,6 +1,7 @@
 """What WordPiece, Unigram and BPE each provide: a way to find loss, and a way to add tokens."""
 
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from tokenizers.models import Model
 
 from .._compat import state_of
 
+BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 RESERVED = "<|reserved_"
 """How the tokens begin that only hold an id's place."""
 
@@ -42,6 +44,7 @@ class VocabularyEdit:
     added: tuple[Added, ...] = ()
     pipeline: tuple[tuple[str, str], ...] = ()
     """A new `normalizer`, `pre_tokenizer` or `decoder`, by that name, as its part of tokenizer.json."""
+    byte_fallback: bool = False
 
     def __bool__(self) -> bool:
         return bool(self.tokens or self.merges or self.added or self.pipeline)
@@ -120,6 +123,8 @@ class Draft:
 
     count: int
     parts: tuple[str, ...]
+    is_copy: bool = False
+    """Whether it is its one part with marks put back."""
 
 
 class Editor(ABC):
@@ -135,12 +140,14 @@ class Editor(ABC):
         self.new: dict[str, Draft] = {}
         self.added: list[Added] = []
         self.pipeline: tuple[tuple[str, str], ...] = ()
+        self.byte_fallback = False
 
     def __contains__(self, token: str) -> bool:
         return token in self.old or token in self.new
 
     def edit(self) -> VocabularyEdit:
-        return VocabularyEdit(tuple(self.new), added=tuple(self.added), pipeline=self.pipeline)
+        tokens, added = tuple(self.new), tuple(self.added)
+        return VocabularyEdit(tokens, added=added, pipeline=self.pipeline, byte_fallback=self.byte_fallback)
 
     def vocab(self) -> dict[str, int]:
         return self.old | {token: self.first_id + index for index, token in enumerate(self.new)}
@@ -152,6 +159,10 @@ class Editor(ABC):
     def add(self, token: str, count: int, parts: Sequence[str] = ()) -> None:
         if token not in self:
             self.new[token] = Draft(count, tuple(parts))
+
+    def add_like(self, token: str, old: str, count: int) -> None:
+        """Add a token that is to win against its neighbours wherever `old` would."""
+        self.add(token, count)
 
     def join(self, parts: Sequence[str]) -> str:
         """The spelling of neighbouring tokens as one."""
@@ -170,5 +181,9 @@ class Editor(ABC):
         self.add(self.join(parts), count, parts)
 
 
+def byte_token(byte: int) -> str:
+    return f"<0x{byte:02X}>"
+
+
 def byte_tokens(text: str) -> list[str]:
-    return [f"<0x{byte:02X}>" for byte in text.encode()]
+    return list(map(byte_token, text.encode()))

@@ -1,11 +1,11 @@
-"""The two kinds of tokenizer without a `tokenizers` backend that can be extended: Marian's and CTC's."""
+"""The tokenizers without a `tokenizers` backend that can be extended: Marian's, and vocabularies of characters."""
 
 import hashlib
 from typing import Any
 
 from ..errors import VocabExtenderError
-from ..options import TokenOptions
-from .sentencepiece_file import with_characters
+from ..options import TokenOptions, changes_clean_text
+from .sentencepiece_file import with_characters, with_pieces
 
 
 def is_marian(wrapper: Any) -> bool:
@@ -20,17 +20,26 @@ def check_extendable(wrapper: Any, options: TokenOptions) -> None:
             "AutoTokenizer.from_pretrained(name, mistral_format=False)."
         )
     is_ctc = hasattr(wrapper, "replace_word_delimiter_char") and hasattr(wrapper, "vocab")
-    if not is_ctc and (not is_marian(wrapper) or wrapper.separate_vocabs):
+    if not (is_ctc or _spells_with_sentencepiece(wrapper)) and (not is_marian(wrapper) or wrapper.separate_vocabs):
         raise VocabExtenderError(
             f"This {name} has no `tokenizers` backend, so it can be audited but not extended. Load one that has a "
-            "tokenizer.json. Marian with one shared vocabulary and CTC vocabularies need none."
+            "tokenizer.json. Marian with one shared vocabulary and vocabularies of characters need none."
         )
     has_words = any(len(text) != 1 for text in options["tokens"])
-    if has_words or options["compress"] or options["special_tokens"] or options["keep_marks"]:
+    if has_words or options["byte_fallback"] or changes_clean_text(options | {"tokens": ()}):
         raise VocabExtenderError(
-            f"A {name} takes only single characters as new tokens. Leave out compress, special_tokens, keep_marks "
-            "and any longer tokens."
+            f"A {name} takes only single characters as new tokens. Leave out compress, special_tokens, keep_marks, "
+            "keep_whitespace, byte_fallback and any longer tokens."
         )
+
+
+def _spells_with_sentencepiece(wrapper: Any) -> bool:
+    """As SpeechT5 does: its ids are those of a SentencePiece model of characters."""
+    if (model := vars(wrapper).get("sp_model")) is None:
+        return False
+    pieces = [model.id_to_piece(index) for index in range(len(model))]
+    are_characters = all(len(piece) == 1 or piece.startswith("<") for piece in pieces)
+    return are_characters and wrapper.convert_tokens_to_ids(pieces) == list(range(len(pieces)))
 
 
 def pieces_of(wrapper: Any, text: str) -> tuple[list[str], list[int]]:
@@ -52,22 +61,29 @@ def pieces_of(wrapper: Any, text: str) -> tuple[list[str], list[int]]:
 
 def extended_copy(wrapper: Any, ids: dict[str, int]) -> Any:
     """The tokenizer with this vocabulary. The copy shares all else."""
+    if "sp_model" in vars(wrapper):
+        file = _kept(with_pieces(wrapper.sp_model.serialized_model_proto(), sorted(ids, key=ids.__getitem__)))
+        model = type(wrapper.sp_model)(model_file=file, **wrapper.sp_model_kwargs)
+        return _copy(wrapper, sp_model=model, vocab_file=file, total_vocab_size=len(ids))
     changes: dict[str, Any] = {"encoder": ids, "decoder": {index: token for token, index in ids.items()}}
     if not is_marian(wrapper):
         changes["vocab"] = wrapper.vocab | {wrapper.target_lang: ids} if wrapper.target_lang else ids
         return _copy(wrapper, **changes)
+    sides = wrapper.spm_source, wrapper.spm_target
+    files = [_kept(with_characters(model.serialized_model_proto(), ids)) for model in sides]
+    source, target = (type(wrapper.spm_source)(model_file=file, **wrapper.sp_model_kwargs) for file in files)
+    changes |= {"spm_files": files, "spm_source": source, "spm_target": target}
+    return _copy(wrapper, **changes, current_spm=source, current_encoder=ids)
+
+
+def _kept(content: bytes) -> str:
+    """These tokenizers copy and pickle their models by their paths, so the files must outlive this process."""
     from huggingface_hub import cached_assets_path
 
-    files = []
-    for model in wrapper.spm_source, wrapper.spm_target:
-        content = with_characters(model.serialized_model_proto(), ids)
-        # Marian copies and pickles its models by their paths, so they must outlive this process.
-        files.append(cached_assets_path("vocab-extender") / f"{hashlib.sha256(content).hexdigest()[:16]}.spm")
-        if not files[-1].exists() or files[-1].read_bytes() != content:
-            files[-1].write_bytes(content)
-    source, target = (type(wrapper.spm_source)(model_file=str(file), **wrapper.sp_model_kwargs) for file in files)
-    changes |= {"spm_files": list(map(str, files)), "spm_source": source, "spm_target": target}
-    return _copy(wrapper, **changes, current_spm=source, current_encoder=ids)
+    file = cached_assets_path("vocab-extender") / f"{hashlib.sha256(content).hexdigest()[:16]}.spm"
+    if not file.exists() or file.read_bytes() != content:
+        file.write_bytes(content)
+    return str(file)
 
 
 def _copy(wrapper: Any, **changes: Any) -> Any:

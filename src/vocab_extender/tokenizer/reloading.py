@@ -19,6 +19,20 @@ from .view import PROBE, TokenizerView
 TRIED_TOKENS = 200  # Of each extension.
 
 
+def loaded_wrongly(view: TokenizerView) -> str:
+    """What to do, if the vocabulary marks the start of a word in a way that these steps never produce."""
+    if view.wrapper is None or view.has_python:
+        return ""
+    markers = [m for m in "Ġ▁" if sum(view.family.has(m + start) for start in ("a", "s", "t", "d", "the")) >= 2]
+    if not markers or any(marker in "".join(view.words("a a")) for marker in markers):
+        return ""
+    return (
+        f"This tokenizer was loaded through the wrong class. Its words begin with {markers[0]}, which this "
+        f"{type(view.wrapper).__name__} never writes, so it loses the spaces and new tokens would only hide that. "
+        "Load it with PreTrainedTokenizerFast.from_pretrained(name), or give --tokenizer its tokenizer.json."
+    )
+
+
 def can_be_generic(wrapper: Any) -> bool:
     """A class of the user's, or one that switches between languages, does more than the generic class could."""
     return type(wrapper).__module__.startswith("transformers.") and not hasattr(wrapper, "src_lang")
@@ -64,6 +78,7 @@ def loads_the_same(view: TokenizerView, config: Any, *, same_cuts: bool) -> bool
             [encoding.ids for encoding in tokenizer.encode(tokenizer.encoder, texts, ids_only=True)],
             [tokenizer.backend.token_to_id(token.text) for token in tokens_of(view.rounds)],
             tokenizer.steps["pre_tokenizer"] if same_cuts else None,
+            [tokenizer.steps[name] for entry in view.rounds for name in entry.pipeline],
         ]
 
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):

@@ -1,7 +1,7 @@
 """SentencePiece's model file, which llama.cpp and others read in place of tokenizer.json."""
 
 import json
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,6 +55,15 @@ def with_characters(content: bytes, vocab: Iterable[str]) -> bytes:
             piece.type = UNUSED
     for character in sorted({token for token in known if len(token) == 1} - {piece.piece for piece in model.pieces}):
         model.pieces.add(piece=character, score=floor - 10)  # That is the score of an unknown character.
+    return model.SerializeToString()
+
+
+def with_pieces(content: bytes, tokens: Sequence[str]) -> bytes:
+    """The file of a vocabulary of characters, with a piece for each of the `tokens` past its last one."""
+    model = _parsed(content)
+    floor = min(piece.score for piece in model.pieces)
+    for token in tokens[len(model.pieces) :]:
+        model.pieces.add(piece=token, score=floor, type=NORMAL if len(token) == 1 else USER_DEFINED)
     return model.SerializeToString()
 
 

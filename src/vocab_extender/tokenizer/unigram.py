@@ -64,7 +64,7 @@ class UnigramFamily(Family):
         pieces = [(piece, score) for piece, score in self.spec["vocab"]]
         above = [token for token in sorted(added, key=added.__getitem__) if added[token] >= len(pieces)]
         pieces += [*((token, self.losing_score(token)) for token in above), *zip(edit.tokens, edit.scores, strict=True)]
-        return Unigram(pieces, self.spec["unk_id"], self.byte_fallback)
+        return Unigram(pieces, self.spec["unk_id"], self.byte_fallback or edit.byte_fallback)
 
     def losing_score(self, token: str) -> float:
         return (self.floor - UNK_PENALTY) * len(token)
@@ -120,6 +120,10 @@ class UnigramEditor(Editor):
             harmless = len(token) == 1 and token not in self.alphabet
             self.scores[token] = self.floor if harmless else self.family.losing_score(token)
         super().add(token, count, parts)
+
+    def add_like(self, token: str, old: str, count: int) -> None:
+        self.add(token, count)
+        self.scores[token] = self.scores.get(old, self.floor)
 
     def add_word(self, parts: Sequence[str], count: int, *, eager: bool) -> None:
         token = self.join(parts)

@@ -12,14 +12,15 @@ from .._compat import state_of
 from ..errors import VocabExtenderError
 from ..options import AnyTokenizer
 from ..record import Round, read_excluded, read_rounds, tokens_of
+from ..report.results import NewToken
 from .bpe import BpeFamily
 from .byte_level import UTF8_BYTES, bytes_to_symbols, symbols_to_bytes
 from .components import PARTS, from_json, has_python, steps_of, unwrap
-from .family import Family, VocabularyEdit, byte_tokens
+from .family import BYTE_TOKEN, Family, VocabularyEdit, byte_token, byte_tokens
 from .mirror import ListFamily, added_ids_of, mirror_of
 from .python_tokenizers import extended_copy
 from .unigram import UnigramFamily
-from .wordpiece import WordPieceFamily
+from .wordpiece import MOST_BYTES, WordPieceFamily, stretches_of
 
 FAMILIES: dict[type, Callable[..., Family]] = {
     models.WordPiece: WordPieceFamily,
@@ -96,10 +97,11 @@ class TokenizerView:
     def lossless(self) -> bool:
         """Whether every byte has a token, so that no text can be lost."""
         family = self.family
-        if family.max_word_length:
+        patterns = [step.get("pattern") for step in self.steps["pre_tokenizer"]]
+        if family.max_word_length and {"Regex": stretches_of(family.max_word_length // MOST_BYTES)} not in patterns:
             return False
         if family.byte_fallback:
-            return all(family.has(f"<0x{byte:02X}>") for byte in UTF8_BYTES)
+            return all(family.has(byte_token(byte)) for byte in UTF8_BYTES)
         return (
             self.byte_level
             and not self.space_marker
@@ -120,7 +122,13 @@ class TokenizerView:
         """The tokenizer's past extensions."""
         rounds = () if self.wrapper is None else read_rounds(self.wrapper.init_kwargs)
         # `train_new_from_iterator` hands the record on to a vocabulary that it does not describe.
-        return rounds if all(self.backend.token_to_id(t.text) == t.id for t in tokens_of(rounds)) else ()
+        return rounds if all(self.id_of(token) == token.id for token in tokens_of(rounds)) else ()
+
+    def id_of(self, token: NewToken) -> int | None:
+        """`byte_fallback` may have spelt the vocabulary anew since the token was added."""
+        if self.byte_level and self.backend.id_to_token(token.id) == self.spell(token.text):
+            return token.id
+        return self.backend.token_to_id(token.text)
 
     @property
     def excluded(self) -> tuple[str, ...]:
@@ -183,6 +191,11 @@ class TokenizerView:
             ids = encoding.ids
             yield ([t for t, i in zip(encoding.tokens, ids, strict=True) if not i] if any(ids) else encoding.tokens)
 
+    def images(self, texts: Iterable[str]) -> list[str]:
+        """Each text as the vocabulary and the added tokens get it, with real spaces."""
+        tokens = (zip(encoding.tokens, encoding.ids, strict=True) for encoding in self.encode(self.splitter, texts))
+        return ["".join(token if is_added else self.readable(token) for token, is_added in pairs) for pairs in tokens]
+
     def normalize(self, text: str) -> str:
         return text if self.normalizer is None else self.normalizer.normalize_str(text)
 
@@ -216,6 +229,8 @@ class TokenizerView:
         """A token as a person reads it, or None if it holds part of a character."""
         if token in self._added_texts:
             return token
+        if self.family.byte_fallback and BYTE_TOKEN.fullmatch(token):
+            return None
         symbols = token.removeprefix(self.family.prefix) or token
         symbols = symbols.removesuffix(self.family.suffix) or symbols
         text = self.readable(symbols)

@@ -2,11 +2,15 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from tokenizers.models import WordPiece
 
-from .family import Editor, Family, Loss, VocabularyEdit
+from .byte_level import bytes_to_symbols
+from .family import BYTE_TOKEN, Editor, Family, Loss, VocabularyEdit
+
+MOST_BYTES = 4  # Of one character.
 
 
 class WordPieceFamily(Family):
@@ -22,12 +26,12 @@ class WordPieceFamily(Family):
             vocab = self.spec["vocab"]
             self.vocabulary = self._build(vocab | {vocabulary.unk_token: len(vocab)})
 
-    def _build(self, vocab: dict[str, int]) -> WordPiece:
+    def _build(self, vocab: dict[str, int], bytes_each: int = 1) -> WordPiece:
         return WordPiece(
             vocab,
             unk_token=self.unk_token,
             continuing_subword_prefix=self.prefix,
-            max_input_chars_per_word=self.max_word_length,
+            max_input_chars_per_word=self.max_word_length * bytes_each,
         )
 
     def find_loss(self, word: str) -> Loss | None:
@@ -42,10 +46,22 @@ class WordPieceFamily(Family):
         return WordPieceEditor(self, added)
 
     def extended(self, added: Mapping[str, int], edit: VocabularyEdit) -> WordPiece:
-        return self._build(self.ids(added, edit.tokens))
+        if not edit.byte_fallback:
+            return self._build(self.ids(added, edit.tokens))
+        old = {token if token in added else _in_bytes(token): index for token, index in self.ids(added).items()}
+        new = {token: index for index, token in enumerate(edit.tokens, max(old.values()) + 1)}
+        return self._build(old | new, MOST_BYTES)
 
 
 class WordPieceEditor(Editor):
+    def edit(self) -> VocabularyEdit:
+        if not self.byte_fallback:
+            return super().edit()
+        added = {token.text for token in self.added}
+        return replace(
+            super().edit(), tokens=tuple(token if token in added else _in_bytes(token) for token in self.new)
+        )
+
     def split(self, word: str, *, initial: bool = True) -> list[str]:
         return [token for _, token in _match(word, self.family.prefix, self.__contains__, initial)]
 
@@ -66,6 +82,17 @@ class WordPieceEditor(Editor):
     @cached_property
     def _sorted(self) -> list[str]:
         return sorted(self.old)
+
+
+def stretches_of(length: int) -> str:
+    """The pattern that cuts a word into parts that are not too long."""
+    return f"[\\s\\S]{{1,{length}}}"
+
+
+def _in_bytes(token: str) -> str:
+    if byte := BYTE_TOKEN.search(token):
+        return token.replace(byte[0], bytes_to_symbols(bytes.fromhex(byte[1])))
+    return bytes_to_symbols(token.encode())
 
 
 def _match(word: str, prefix: str, has: Callable[[str], bool], initial: bool) -> list[tuple[int, str]]:

@@ -81,9 +81,8 @@ def _plan_of_checkpoint(folder: Path, view: TokenizerView, link: Link) -> PlanDa
 def _traces_of_data(rounds: Sequence[Round], view: TokenizerView) -> list[object]:
     """What any rule for choosing tokens takes from the data and the options: the lost characters, and so on."""
     surfaces = {view.surface(t.text) or "" for t in tokens_of(rounds) if t.basis != "spelling" and t.count}
-    characters = {text for text in surfaces if len(text) == 1}
-    if any("normalizer" in entry.pipeline for entry in rounds):  # How kept marks are spelt is up to the rule.
-        characters = {character for character in characters if not marks_of(character)}
+    # Whether marks and white space are kept, and in which tokens, is up to the rule.
+    characters = {text for text in surfaces if len(text) == 1 and not marks_of(text) and not text.isspace()}
     budgets = {digest: budget for entry in rounds for digest, budget in entry.compressed.items()}
     return [characters, budgets, {token.content for token in view.added if token.special}]
 

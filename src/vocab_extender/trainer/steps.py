@@ -9,17 +9,19 @@ from transformers import Trainer
 
 from ..apply import check_can_extend, stage_with_rows, view_and_model
 from ..auditing.build_report import report_of
+from ..auditing.counts import Counts
 from ..auditing.scan import scan
 from ..errors import VocabExtenderError, warn
 from ..finishing import Note, read_note
 from ..options import Options, changes_clean_text
 from ..plan import PlanData
+from ..planning.defaults import KEEP_NOTHING
 from ..planning.given_plan import audits_around, measured_on, part_not_applied
 from ..planning.planner import choose, empty_plan
 from ..planning.train_text import NO_LEARNING
 from ..ranks import Ranks
 from ..report.private import save_beside_weights
-from ..report.results import Extension
+from ..report.results import Extension, Report
 from ..report.summary import headline
 from ..retokenize.tokenized_set import Setting, TokenizedSet
 from ..tokenizer.view import TokenizerView
@@ -27,6 +29,8 @@ from ..undo import all_or_nothing
 from .followers import bring_along
 from .link import Link
 from .trainer_sets import own_sets, replace_sets, tokenizer_of
+
+STILL_ERASED = "Marks or white space that the text needs are still erased, since the ids cannot be made again."
 
 
 def extend_trainer(trainer: Trainer, link: Link, of_checkpoint: PlanData | None = None) -> None:
@@ -49,14 +53,19 @@ def extend_trainer(trainer: Trainer, link: Link, of_checkpoint: PlanData | None 
         if given:
             plan = measured_on(given, seen, corpus, view, options, ranks)
         else:
-            plan = choose(seen, corpus, view, options, ranks)
+            plan = choose(seen, corpus, view, options, model, ranks)
         ranks.require_same(plan.edit, "The processes chose different tokens. Is the segmenter deterministic?")
+        try:
+            evals = _proven(plan, sets, counts, view, options, ranks)
+        except VocabExtenderError as error:
+            if given or changes_all or not plan.changes_clean_text:
+                raise
+            # Only a default wanted all the ids to change, and that must not stop a script that ran before.
+            plan = replace(choose(seen, corpus, view, options | KEEP_NOTHING, model, ranks), decisions=(STILL_ERASED,))
+            evals = _proven(plan, sets, counts, view, options, ranks)
+            warn(f"{STILL_ERASED} {error}")
         staged = stage_with_rows(plan, view, model, corpus, options, ranks)
-        plan, evals = staged.plan, {}
-        for name, item in sets.items():
-            if name != "train" and item.corpus:
-                evals[name] = audits_around(plan, counts[name], item.corpus, view, options, ranks)
-            item.prove(plan, counts[name], evals[name][0] if name in evals else plan.before)
+        plan = staged.plan
 
         undo.remember(link)
         with bring_along(trainer, link, staged, undo):
@@ -75,6 +84,23 @@ def extend_trainer(trainer: Trainer, link: Link, of_checkpoint: PlanData | None 
             _publish_note(trainer, link, plan, note, evals)
         else:
             _publish(trainer, link, plan, extension)
+
+
+def _proven(
+    plan: PlanData,
+    sets: dict[str, TokenizedSet],
+    counts: dict[str, Counts],
+    view: TokenizerView,
+    options: Options,
+    ranks: Ranks,
+) -> dict[str, tuple[Report, Report]]:
+    """The eval sets' audits before and after the plan, once it is sure that each set's stale ids can be rebuilt."""
+    evals = {}
+    for name, item in sets.items():
+        if name != "train" and item.corpus:
+            evals[name] = audits_around(plan, counts[name], item.corpus, view, options, ranks)
+        item.prove(plan, counts[name], evals[name][0] if name in evals else plan.before)
+    return evals
 
 
 def audit_trainer(trainer: Trainer, link: Link) -> None:
@@ -149,7 +175,7 @@ def _publish(trainer: Trainer, link: Link, plan: PlanData, extension: Extension,
         text = line
     elif only_audits:
         text = str(shown.before)
-    elif shown.new_tokens or shown.before.num_rows_with_loss or shown.start or not trains:
+    elif shown.new_tokens or shown.before.metrics()["row_coverage"] < 1 or shown.start or not trains:
         text = str(shown)
     else:
         text = f"vocab-extender: {headline(shown.before.to_dict())}."

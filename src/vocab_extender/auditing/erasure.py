@@ -1,0 +1,110 @@
+"""Marks and white space that a tokenizer erases, and whether the text needs them. It is measured on a sample."""
+
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+import regex
+
+from ..characters import marks_of
+from ..tokenizer.view import TokenizerView
+from .counts import by_count
+
+NEEDS_MARKS, NEEDS_LAYOUT = "needs_marks", "needs_whitespace"
+"""The codes of the findings."""
+# docs/marks.md has the measurements behind these three.
+LEAST_MARKED_SHARE, LEAST_MARKED_KINDS = 0.03, 20
+LEAST_LAYOUT_SHARE = 0.2
+SHOWN_GROUPS = 20
+ERASED_LAYOUT = r"[\n\t\r]|  |^ "
+
+_WORD = regex.compile(r"[[\p{L}\p{M}]--\p{Han}]+", regex.V1)
+_ASCII_LETTERS = bytes(
+    byte if byte > 127 else ord(chr(byte).lower()) if chr(byte).isalpha() else 32 for byte in range(256)
+)
+_MAY_CHANGE = regex.compile(r"[[\p{L}\p{M}]--\p{ASCII}--\p{Han}--\p{Hangul}]", regex.V1)
+_HAN = re.compile("[\u4e00-\u9fff]+")
+_SENTENCE = regex.compile(r"([\p{L}\p{M}'’]+[,.]? ){6}|\p{Han}{8}")
+_COLUMNS = re.compile(r"\S\t+\S|[^.!?:\s] {2,}\S.*[^.!?:\s] {2,}\S")
+_CODE = re.compile(
+    r"^(\t|  )"  # Indented.
+    r"|\w ?[:+?]?= ?\S|\w\(.*\)|([{}]|\);)\s*$|^\s*[\[{<].*[\]}>],?\s*$"  # An assignment, a call, a block or a tag.
+    r"|^[a-z_][\w.-]*:( |$)|^(import|from|def|class|SELECT|FROM|WHERE|#include) "
+    r"|\|.*\||\S[,;]\S*[^\d\s]|[^\d\s][,;]\S|^[\d.-]+([,;][\d.-]+)+$"  # Cells.
+)
+
+
+@dataclass(frozen=True)
+class Erasure:
+    rate: float = 0.0
+    """The share of words that become the same as another."""
+    groups: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The commonest such groups, by what they become."""
+    marked_share: float = 0.0
+    """The share of words that lose a mark."""
+    needed: str = ""
+    """The characters that lose a mark, if the text needs its marks."""
+
+
+def erasure_of(view: TokenizerView, text: str, seen: Iterable[str]) -> Erasure:
+    """`seen` holds the text's characters. Words that differ only in case or in their Unicode form are one word."""
+    if view.normalizer is None or view.is_mirror:
+        return Erasure()
+
+    def image(word: str) -> str:
+        return _folded(view.normalizer.normalize_str(word).replace(view.space_marker or " ", " ").replace(" ", ""))
+
+    changed = {c for c in _MAY_CHANGE.findall("".join(seen)) if image(f"a{c}") != _folded(f"a{c}")}
+    if not any(character in text for character in changed):
+        return Erasure()
+    words: Counter[str] = Counter()
+    stretches = Counter(text.encode().translate(_ASCII_LETTERS).split())
+    for stretch in [stretch for stretch in stretches if not stretch.isascii()]:
+        count, decoded = stretches.pop(stretch), stretch.decode()
+        for word in _WORD.findall(decoded):
+            words[word] += count
+    han = sum(map(len, _HAN.findall(text))) // 2  # Two characters count as a word.
+    total, groups = max(stretches.total() + words.total() + han, 1), defaultdict[str, Counter[str]](Counter)
+    for word, count in words.items():
+        groups[_folded(word) if changed.isdisjoint(word) else image(word)][_folded(word)] += count
+    for key, group in groups.items():
+        group += Counter({key: stretches[key.encode()]})
+    totals = by_count({key: group.total() for key, group in groups.items() if key and len(group) > 1})
+    shown = {key: tuple(by_count(groups[key]))[:8] for key in list(totals)[:SHOWN_GROUPS]}
+
+    stripped = {c for c in changed if len(marks_of(image(f"a{c}"))) < len(marks_of(c))}
+    marked = [count for word, count in words.items() if not stripped.isdisjoint(word)]
+    # In a short English text, a few loanwords can be a large share. But they are few, and stay apart from other words.
+    is_needed = sum(marked) >= LEAST_MARKED_SHARE * total and (totals or len(marked) >= LEAST_MARKED_KINDS)
+    needed = "".join(sorted(stripped)) if is_needed else ""
+    return Erasure(sum(totals.values()) / total, shown, sum(marked) / total, needed)
+
+
+def layout_share(texts: Iterable[str]) -> float:
+    """The share of lines that look like code, config or a table, and whose place in the text white space gives."""
+    num_lines = num_laid_out = 0
+    for text in texts:
+        lines = [line[:200] for line in text.splitlines() if line.strip()]
+        laid_out = (line for line in lines if _COLUMNS.search(line) or (len(lines) > 1 and _CODE.search(line)))
+        num_lines += len(lines)
+        num_laid_out += sum(not _SENTENCE.search(line) for line in laid_out)
+    return num_laid_out / max(num_lines, 1)
+
+
+def erases_layout(view: TokenizerView) -> bool:
+    if view.is_mirror:
+        return False
+    (image,) = view.images(["a\n  a\ta"])
+    return "\n  " not in image or "\t" not in image
+
+
+def writes_text(view: TokenizerView) -> bool:
+    """An encoder's tokenizer has a token for classifying. Those of translation models have one too, unused."""
+    has_cls = getattr(view.wrapper, "cls_token", None) is not None and not hasattr(view.wrapper, "src_lang")
+    return not has_cls and not view.family.greedy
+
+
+def _folded(word: str) -> str:
+    return unicodedata.normalize("NFC", word.casefold())

@@ -1,0 +1,68 @@
+"""What `keep_marks=None` and `keep_whitespace=None` come to for this text, and the sentences that say so."""
+
+from __future__ import annotations
+
+from ..auditing.erasure import NEEDS_LAYOUT, NEEDS_MARKS, erases_layout, writes_text
+from ..characters import marks_of
+from ..options import AnyModel, Options
+from ..record import Round
+from ..report.results import Report
+from ..tokenizer.edit import LoadsOtherwise, tokenizer_edit
+from ..tokenizer.family import VocabularyEdit
+from ..tokenizer.view import TokenizerView
+from .pipeline import changed_parts, pipeline_for
+
+KEEP_NOTHING: Options = {"keep_marks": False, "keep_whitespace": False}
+
+
+def settled(
+    options: Options, report: Report, seen: str, view: TokenizerView, model: AnyModel | None
+) -> tuple[Options, tuple[str, ...]]:
+    """The options with both decided, and a sentence for each that mattered. `seen` has the text's characters."""
+    findings, sentences = {finding.code: finding.message for finding in report.findings}, []
+    marks = sorted(set(marks_of(seen)))
+    if options["keep_marks"] is None:
+        obstacle = "since few words of the text hold one"
+        if NEEDS_MARKS in findings:
+            obstacle = _obstacle(view, model, options | KEEP_NOTHING, marks)
+        options = options | {"keep_marks": not obstacle}
+        if not obstacle:
+            sentences.append(f"Accents and vowel signs are kept. {findings[NEEDS_MARKS]} keep_marks=False erases them.")
+        elif not view.is_mirror and not all(map(view.normalize, marks)):
+            sentences.append(f"Accents and vowel signs are still erased, {obstacle}. keep_marks=True asks for them.")
+    if options["keep_whitespace"] is None:
+        obstacle = "since the text is prose"
+        if NEEDS_LAYOUT in findings and writes_text(view) and (model is None or model.can_generate()):
+            obstacle = _obstacle(view, model, options | {"keep_whitespace": True}, [])
+        elif NEEDS_LAYOUT in findings:
+            obstacle = "since this model only reads text"
+        options = options | {"keep_whitespace": not obstacle}
+        if not obstacle:
+            sentences.append(f"White space is kept. {findings[NEEDS_LAYOUT]} keep_whitespace=False erases it.")
+        elif ("\n" in seen or "\t" in seen or NEEDS_LAYOUT in findings) and erases_layout(view):
+            sentences.append(f"White space is still erased, {obstacle}. keep_whitespace=True asks for it.")
+    return options, tuple(sentences)
+
+
+def _obstacle(view: TokenizerView, model: AnyModel | None, options: Options, marks: list[str]) -> str:
+    """Why a default must leave this tokenizer's steps alone, if it must."""
+    if view.rounds:
+        return "since the tokenizer was extended before, and a model may be trained on its ids"
+    if view.has_python:
+        return "since the tokenizer runs Python code"
+    edit = VocabularyEdit(pipeline=changed_parts(view, pipeline_for(view, options, marks, "", [])))
+    if "normalizer" not in dict(edit.pipeline):
+        return "since this kind of tokenizer cannot give them back exactly"
+    rounds, config = (Round((), {}, dict(edit.pipeline)),), None if model is None else model.config
+    try:
+        tokenizer_edit(view, view.cutting_like(edit), rounds, (), config)
+    except LoadsOtherwise:
+        return "since transformers would undo the change when it loads this model's tokenizer"
+    return ""
+
+
+def wants_exact_decoding(view: TokenizerView) -> bool:
+    """Whether `decode` drops the space in `find . -name`, though the ids have it."""
+    if view.is_mirror or not getattr(view.wrapper, "clean_up_tokenization_spaces", False):
+        return False
+    return view.words("a .") != view.words("a.")
