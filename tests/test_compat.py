@@ -1,4 +1,4 @@
-"""One test for each thing in _compat.py, which fails when the library behind it moves."""
+"""Tests of _compat.py, which fail when the library behind it moves."""
 
 import copy
 import gzip
@@ -8,6 +8,7 @@ from functools import partial
 import pyarrow as pa
 import pytest
 import torch
+import transformers
 from accelerate import cpu_offload
 from datasets import Dataset, IterableDataset, load_dataset
 from helpers import make_args, make_model, make_tokenizer, make_trainer
@@ -135,3 +136,51 @@ def test_trl_prepares_text_as_its_trainer_did(tmp_path):
     )
     assert _compat.formatting_func_of(trainer)({}) == "the dog"
     assert _compat.prepare_like_trl(trainer, DATA, args, "train", False)[:] == trainer.train_dataset[:]
+
+
+def test_a_fingerprint_can_be_set_and_put_back():
+    dataset = DATA.map(dict, new_fingerprint="abc")
+    with Undo() as undo:
+        _compat.set_fingerprint(dataset, "xyz", undo)
+        derived = dataset.map(dict)._fingerprint
+    assert dataset.map(dict)._fingerprint != derived and _compat.fingerprint_of(dataset) == "abc"
+
+
+def test_selected_examples_know_their_stored_rows():
+    assert _compat.stored_rows(DATA) is None and _compat.stored_rows(DATA.select([4, 0, 4])).tolist() == [4, 0, 4]
+
+
+def test_the_cpu_says_whether_it_has_bfloat16():
+    assert _compat.has_fast_bfloat16(torch.device("cpu")) in (True, False)
+    assert not _compat.has_fast_bfloat16(torch.device("meta"))
+
+
+def test_paths_are_the_same_under_peft_and_torch_compile():
+    plain = make_model(make_tokenizer("bpe"))
+    config = LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"], trainable_token_indices=[3])
+    wrapped = torch.compile(get_peft_model(copy.deepcopy(plain), config).get_base_model())
+    paths = {_compat.unwrapped_path(path) for path, module in wrapped.named_modules() if not list(module.children())}
+    assert {path for path in paths if "lora_" not in path and "trainable_" not in path} <= dict(
+        plain.named_modules()
+    ).keys()
+
+
+def test_clips_way_of_pooling_is_seen_in_its_source():
+    modules = transformers.CLIPTextModel(transformers.CLIPTextConfig(num_hidden_layers=0, vocab_size=9)).modules()
+    assert any(_compat.pools_at_highest_id(type(module).forward) for module in modules)
+    assert not _compat.pools_at_highest_id(transformers.LlamaModel.forward)
+
+
+def test_special_tokens_join_those_that_the_tokenizer_lists():
+    tokenizer = make_tokenizer("bpe")
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<a>"]})
+    tokenizer.backend_tokenizer.add_special_tokens(["<b>"])
+    _compat.add_special_tokens(tokenizer, ["<b>"], Undo())
+    assert {"<a>", "<b>"} <= set(tokenizer.all_special_tokens)
+
+
+def test_trainable_rows_can_be_taken_off_again():
+    config = LoraConfig(target_modules=["q_proj"], trainable_token_indices=[3])
+    model = get_peft_model(make_model(make_tokenizer("bpe")), config)
+    _compat.unwrap_trainable_rows(model)
+    assert type(model.get_input_embeddings()) is torch.nn.Embedding

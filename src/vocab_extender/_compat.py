@@ -1,4 +1,8 @@
-"""Every private name of another library. Each has a test in test_compat.py that fails when upstream moves."""
+"""Every private name of another library.
+
+Each has a test that fails when upstream moves. Those that need a reference model are in trainer/test_preferences.py,
+those that need shards in trainer/test_ranks.py, and the rest in test_compat.py.
+"""
 
 from __future__ import annotations
 

@@ -26,7 +26,7 @@ from .options import (
 from .plan import PlanData, read_plan, write_plan
 from .planning.given_plan import measured_on, part_not_applied
 from .planning.planner import choose
-from .planning.train_text import train_text, without_learning
+from .planning.train_text import train_text, what_to_learn_from
 from .report.results import Extension
 from .retokenize.first_encoding import encoding_for, tokenized
 from .tokenizer.view import TokenizerView
@@ -73,7 +73,7 @@ def extend(
     'Dvořák</s>'
     """
     view, model = view_and_model(tokenizer, model)
-    text, settings = without_learning(dataset, checked(options))
+    text, settings = what_to_learn_from(dataset, checked(options))
     corpus = train_text(text, settings)
     check_can_extend(view, model, corpus, settings)
 
@@ -118,7 +118,7 @@ def extend_and_tokenize(
     'a{b}</s>'
     """
     view, model = view_and_model(tokenizer, model)
-    text, settings = without_learning(dataset, checked(options))
+    text, settings = what_to_learn_from(dataset, checked(options))
     encode, columns = encoding_for(dataset, view, model, settings, target, max_length, preprocess)
     corpus = train_text(text, settings | {"columns": columns})
     check_can_extend(view, model, corpus, settings)
@@ -164,7 +164,7 @@ class Plan(PlanData):
             **options
         """
         view, model = view_and_model(tokenizer, model)
-        text, settings = without_learning(dataset, checked(options))
+        text, settings = what_to_learn_from(dataset, checked(options))
         plan, corpus = part_not_applied(self, view, settings), train_text(text, settings)
         check_can_extend(view, model, corpus, settings, plan)
 

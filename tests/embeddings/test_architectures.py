@@ -34,7 +34,9 @@ def test_it_grows_runs_and_loads_again(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*GROWN.split(), "Molmo3TextModel", "Nemotron3_5TranscribeForConditionalGeneration"])
+@pytest.mark.parametrize(
+    "name", [*GROWN.split(), "Molmo3ForConditionalGeneration", "Nemotron3_5TranscribeForConditionalGeneration"]
+)
 def test_the_command_loses_no_tensor_and_adds_none(name):
     sweep["check_command"](tiny(name))
 

@@ -43,14 +43,14 @@ def merged_model(folder: Path, name: str, tokenizer: Any, dtype: str, multiple: 
         ) from error
     try:
         config, weights = peft.PeftConfig.from_pretrained(str(folder)), peft.load_peft_weights(str(folder), "cpu")
-        own = (config.auto_mapping or {}).get("base_model_class") or "AutoModel"
+        named = (config.auto_mapping or {}).get("base_model_class") or "AutoModel"
         heads = [
             len(value)
             for key, value in weights.items()
             if key.endswith(("classifier.bias", "score.weight", "out_proj.bias"))
         ]
         labels = {"num_labels": min(heads)} if heads and config.task_type in ("SEQ_CLS", "TOKEN_CLS") else {}
-        kind = getattr(transformers, CLASSES.get(str(getattr(config.task_type, "value", config.task_type)), own))
+        kind = getattr(transformers, CLASSES.get(str(getattr(config.task_type, "value", config.task_type)), named))
         checkpoint = Checkpoint(name, kind, dtype, **labels)
         base = checkpoint.model
         if getattr(base, "is_quantized", False):  # Merging into a few bits would round the training away.

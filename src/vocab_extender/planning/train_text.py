@@ -19,7 +19,7 @@ def train_text(dataset: TextData | None, options: Options) -> Corpus | None:
     return Corpus(split, columns_to_learn_from(split, options["columns"]))
 
 
-def without_learning(dataset: TextData | None, options: Options) -> tuple[TextData | None, Options]:
+def what_to_learn_from(dataset: TextData | None, options: Options) -> tuple[TextData | None, Options]:
     """The dataset and the options as they are, or none to learn from if a script has loaded no train split."""
     splits = splits_of(dataset)
     if splits is None or "train" in splits:

@@ -127,17 +127,19 @@ class Checkpoint:
         changed: Tensors = {}
         added: Tensors = {}
         for key, tied in names.items():
-            own = most_alike(key, tied)
-            if own in moved:
-                changed[key] = state[own]
+            main = most_alike(key, tied)
+            if main in moved:
+                changed[key] = state[main]
             added |= {
-                name: state[name] for name in tied if name != own and (all_apart or digests[name] != digests[own])
+                name: state[name] for name in tied if name != main and (all_apart or digests[name] != digests[main])
             }
         if others := {name: state[name].clone() for name in moved - self.keys.keys()}:
             # Only transformers can undo its fusing of tensors, such as those of experts.
             with tempfile.TemporaryDirectory(dir=folder) as scratch:
                 self.model.save_pretrained(scratch, state_dict=others)
                 others = {key: value.clone() for shard in read_shards(scratch) for key, value in shard.items()}
+            prefixed = {key: f"{self.model.base_model_prefix}.{key}" for key in others}  # A base model drops it.
+            others = {prefixed[key] if prefixed[key] in self.stored else key: value for key, value in others.items()}
             others |= self._cut_as_stored(others)
         changed |= {key: value for key, value in others.items() if key in self.stored}
         return changed, added | {key: value for key, value in others.items() if key not in self.stored}
