@@ -62,7 +62,7 @@ def test_no_folder_that_we_write_holds_a_sentencepiece_file_that_disagrees(token
     load(T5).save_pretrained(original)
     shutil.copyfile(transformers.utils.cached_file(T5, "spiece.model"), original / "spiece.model")
     tokenizer = AutoTokenizer.from_pretrained(original)
-    extend([text], tokenizer, tokens=tokens)
+    extend([text], tokenizer, tokens=tokens, keep_whitespace=False)
     tokenizer.save_pretrained(tmp_path / "first")
     reloaded = AutoTokenizer.from_pretrained(tmp_path / "first")
     extend(None, reloaded)

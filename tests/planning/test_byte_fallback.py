@@ -4,6 +4,7 @@ import tempfile
 from functools import cache
 
 import pytest
+import transformers
 from datasets import Dataset
 from helpers import (
     CLEAN,
@@ -121,3 +122,20 @@ def test_the_audit_estimates_the_loss_in_unseen_text():
     texts = [*["a ž"] * 97, "喺", "嘅", "哋"]
     assert "about 3.00% of unseen rows" in audit(texts, make_tokenizer("bpe")).findings[0].message
     assert "unseen" not in audit(texts[:97], make_tokenizer("bpe")).findings[0].message
+
+
+@pytest.mark.parametrize("first", [{}, {"byte_fallback": True}, {"keep_whitespace": True}])
+def test_wordpiece_ends_the_same_in_any_order_and_a_second_run_adds_nothing(first):
+    tokenizer, text = make_tokenizer("wordpiece"), "a\n    ž\tb"
+    for options in first, {"byte_fallback": True, "keep_whitespace": True}:
+        extend([text], tokenizer, **options)
+    assert tokenizer.decode(ids(tokenizer, f"{text} ₫")) == f"{text} ₫"
+    assert not extend([text], tokenizer, **options).new_tokens
+
+
+@pytest.mark.downloads
+@pytest.mark.skipif(transformers.__version__ < "5", reason="transformers 4 keeps the saved steps")
+def test_berts_own_class_is_refused_since_it_cannot_read_the_bytes(tmp_path):
+    reloaded(MINILM)[0].save_pretrained(tmp_path)
+    with pytest.raises(VocabExtenderError, match=r"wrong class.*AutoTokenizer"):
+        extend(["москва"], transformers.BertTokenizer.from_pretrained(tmp_path))

@@ -14,6 +14,7 @@ from helpers import (
     LOSSY,
     MINILM,
     T5,
+    XLMR,
     ids,
     in_examples,
     load,
@@ -267,3 +268,13 @@ def test_plain_decode_gives_the_spaces_back_after_loading(text, tmp_path):
     tokenizer.save_pretrained(tmp_path)
     for result in tokenizer, AutoTokenizer.from_pretrained(tmp_path):
         assert result.decode(result(text).input_ids, skip_special_tokens=True) == text
+
+
+@pytest.mark.downloads
+@pytest.mark.parametrize("name", [T5, XLMR])
+def test_the_second_of_two_separate_marks_is_kept(name):
+    tokenizer, text = load(name), "tiếng tiệng tiêng Việt"
+    extension = extend([unicodedata.normalize("NFD", text)], tokenizer)
+    assert [extension.metrics()[f"row_coverage_{when}"] for when in ("before", "after")] == [0, 1]
+    assert round_trip(tokenizer, unicodedata.normalize("NFD", text)) == round_trip(tokenizer, text) == text
+    assert not propose([text, "किताब مُحَمَّد"], shared(name)).decisions

@@ -140,3 +140,9 @@ def test_the_callback_renews_all_ids_and_each_run_of_spaces_starts_apart(tmp_pat
     assert torch.corrcoef(rows).triu(1).max() < 0.9
     before = snapshot(tokenizer)
     assert not extend(texts, tokenizer, keep_whitespace=True).new_tokens and snapshot(tokenizer) == before
+
+
+@pytest.mark.parametrize("make", [lambda: squeezing("unigram"), lambda: make_tokenizer("wordpiece")])
+def test_excluded_white_space_gets_no_token(make):
+    texts = {token.text for token in extend([MAKEFILE], make(), keep_whitespace=True, exclude="\t").new_tokens}
+    assert "\n" in texts and "\t" not in texts

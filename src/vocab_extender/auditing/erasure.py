@@ -18,6 +18,8 @@ NEEDS_MARKS, NEEDS_LAYOUT = "needs_marks", "needs_whitespace"
 LEAST_MARKED_SHARE, LEAST_MARKED_KINDS = 0.03, 20
 LEAST_LAYOUT_SHARE = 0.2
 SHOWN_GROUPS = 20
+AFTER_A_MARK = "e\u0302"
+"""The normalizer of T5 and XLM-R drops a second mark that follows such a letter as a character of its own."""
 ERASED_LAYOUT = r"[\n\t\r]|  |^ "
 
 _WORD = regex.compile(r"[[\p{L}\p{M}]--\p{Han}]+", regex.V1)
@@ -56,7 +58,14 @@ def erasure_of(view: TokenizerView, text: str, seen: Iterable[str]) -> Erasure:
     def image(word: str) -> str:
         return _folded(view.normalizer.normalize_str(word).replace(view.space_marker or " ", " ").replace(" ", ""))
 
-    changed = {c for c in _MAY_CHANGE.findall("".join(seen)) if image(f"a{c}") != _folded(f"a{c}")}
+    def loses_a_mark(word: str) -> bool:
+        return len(marks_of(image(word))) < len(marks_of(word))
+
+    candidates = _MAY_CHANGE.findall("".join(seen))
+    stripped = {c for c in candidates if loses_a_mark(f"a{c}")}
+    if not loses_a_mark(AFTER_A_MARK):
+        stripped |= {c for c in candidates if not c.isalpha() and loses_a_mark(AFTER_A_MARK + c)}
+    changed = stripped | {c for c in candidates if image(f"a{c}") != _folded(f"a{c}")}
     if not any(character in text for character in changed):
         return Erasure()
     words: Counter[str] = Counter()
@@ -74,8 +83,7 @@ def erasure_of(view: TokenizerView, text: str, seen: Iterable[str]) -> Erasure:
     totals = by_count({key: group.total() for key, group in groups.items() if key and len(group) > 1})
     shown = {key: tuple(by_count(groups[key]))[:8] for key in list(totals)[:SHOWN_GROUPS]}
 
-    stripped = {c for c in changed if len(marks_of(image(f"a{c}"))) < len(marks_of(c))}
-    marked = [count for word, count in words.items() if not stripped.isdisjoint(word)]
+    marked = [count for word, count in words.items() if not stripped.isdisjoint(word) and loses_a_mark(word)]
     # In a short English text, a few loanwords can be a large share. But they are few, and stay apart from other words.
     is_needed = sum(marked) >= LEAST_MARKED_SHARE * total and (totals or len(marked) >= LEAST_MARKED_KINDS)
     needed = "".join(sorted(stripped)) if is_needed else ""

@@ -62,6 +62,8 @@ class Explainer:
             )
             if (saving := expected_saving(self.view, excerpts, max(min_count, 2))) >= 0.01:
                 message += f" Extending with compress=2000 should save about {saving:.0%} of the tokens, or more."
+            else:
+                message += " With more text than this, compress= could shorten it."
             marks = sum(count for character, count in counts.seen.items() if unicodedata.category(character)[0] == "M")
             if self.view.byte_level and marks > counts.characters / 20 and len(self.view.words("a\u0941")) > 1:
                 message += " Add keep_marks=True to save more, since this tokenizer ends a word at each vowel sign."

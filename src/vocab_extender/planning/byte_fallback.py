@@ -53,7 +53,8 @@ def _in_bytes(view: TokenizerView, editor: Editor, pipeline: Pipeline) -> Pipeli
     for byte in UTF8_BYTES:
         name = chr(byte) if 0x20 < byte < 0x7F else byte_token(byte)
         for form in view.family.forms(name):
-            if byte > 0x7F or form.replace(name, chr(byte)) not in editor:
+            old = form.replace(name, chr(byte))
+            if byte > 0x7F or old not in editor.old or old in view.added_ids:
                 editor.add(form, 0)
     short_enough = splitting(stretches_of(view.family.max_word_length))
     # The space that WordPiece puts before a word must be in bytes too, unless the word is an added token that is not.

@@ -24,16 +24,16 @@ def settled(
     if options["keep_marks"] is None:
         obstacle = "since few words of the text hold one"
         if NEEDS_MARKS in findings:
-            obstacle = _obstacle(view, model, options | KEEP_NOTHING, marks)
+            obstacle = _obstacle(view, model, options | KEEP_NOTHING, marks, seen)
         options = options | {"keep_marks": not obstacle}
         if not obstacle:
             sentences.append(f"Accents and vowel signs are kept. {findings[NEEDS_MARKS]} keep_marks=False erases them.")
-        elif not view.is_mirror and not all(map(view.normalize, marks)):
+        elif NEEDS_MARKS in findings or (not view.is_mirror and not all(map(view.normalize, marks))):
             sentences.append(f"Accents and vowel signs are still erased, {obstacle}. keep_marks=True asks for them.")
     if options["keep_whitespace"] is None:
         obstacle = "since the text is prose"
         if NEEDS_LAYOUT in findings and writes_text(view) and (model is None or model.can_generate()):
-            obstacle = _obstacle(view, model, options | {"keep_whitespace": True}, [])
+            obstacle = _obstacle(view, model, options | {"keep_whitespace": True}, [], seen)
         elif NEEDS_LAYOUT in findings:
             obstacle = "since this model only reads text"
         options = options | {"keep_whitespace": not obstacle}
@@ -44,13 +44,13 @@ def settled(
     return options, tuple(sentences)
 
 
-def _obstacle(view: TokenizerView, model: AnyModel | None, options: Options, marks: list[str]) -> str:
+def _obstacle(view: TokenizerView, model: AnyModel | None, options: Options, marks: list[str], seen: str) -> str:
     """Why a default must leave this tokenizer's steps alone, if it must."""
     if view.rounds:
         return "since the tokenizer was extended before, and a model may be trained on its ids"
     if view.has_python:
         return "since the tokenizer runs Python code"
-    edit = VocabularyEdit(pipeline=changed_parts(view, pipeline_for(view, options, marks, "", [])))
+    edit = VocabularyEdit(pipeline=changed_parts(view, pipeline_for(view, options, marks, seen, [])))
     if "normalizer" not in dict(edit.pipeline):
         return "since this kind of tokenizer cannot give them back exactly"
     rounds, config = (Round((), {}, dict(edit.pipeline)),), None if model is None else model.config

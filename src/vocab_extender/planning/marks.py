@@ -14,6 +14,7 @@ from functools import cache
 import regex
 
 from ..auditing.counts import ColumnCounts
+from ..auditing.erasure import AFTER_A_MARK
 from ..auditing.words import Words
 from ..characters import marks_of
 from ..exclusions import Exclusions
@@ -35,8 +36,14 @@ def marks_in(seen: str, excluded: Exclusions) -> list[str]:
 
 def keeping_marks(pipeline: Pipeline, marks: Sequence[str], seen: str) -> Pipeline:
     apart = [mark for mark in marks if mark in seen]
+    normalizer = [new for step in pipeline["normalizer"] for new in _keeping(step, marks)]
+    if apart and any(step["type"] == "Precompiled" for step in normalizer):
+        normalize = normalizer_of(normalizer)
+        texts = [AFTER_A_MARK + mark for mark in apart]
+        if any(normalize(text) != normalize(unicodedata.normalize("NFC", text)) for text in texts):
+            normalizer.insert(0, {"type": "NFC"})
     return pipeline | {
-        "normalizer": [new for step in pipeline["normalizer"] for new in _keeping(step, marks)],
+        "normalizer": normalizer,
         "pre_tokenizer": [new for step in pipeline["pre_tokenizer"] for new in _joining(step, apart)],
     }
 

@@ -97,7 +97,7 @@ def _with_tokens(
         add_marks(view, cutting, editor, marks, sample(), excluded)
         lost = with_their_marks(lost, view, lambda: scan(corpus, cutting, options, ranks).total())
     if options["keep_whitespace"]:
-        add_whitespace(view, cutting, editor, sample(), options["min_word_count"])
+        add_whitespace(view, cutting, editor, sample(), options["min_word_count"], excluded)
     commonness = Commonness(corpus, cutting, options["min_word_count"], excluded)
     if not view.is_mirror:
         skipped += add_words(cutting, editor, lost, options, commonness)

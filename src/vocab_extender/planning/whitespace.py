@@ -8,6 +8,7 @@ becomes added tokens.
 from collections import Counter
 
 from ..auditing.erasure import erases_layout
+from ..exclusions import Exclusions
 from ..tokenizer.components import PREFIX_SPACE, Pipeline, Step, normalizer_of, replacing
 from ..tokenizer.family import Added, Editor
 from ..tokenizer.view import TokenizerView
@@ -45,19 +46,21 @@ def keeping_whitespace(view: TokenizerView, pipeline: Pipeline) -> Pipeline:
     }
 
 
-def add_whitespace(old: TokenizerView, new: TokenizerView, editor: Editor, sample: Sample, min_count: int) -> None:
+def add_whitespace(
+    old: TokenizerView, new: TokenizerView, editor: Editor, sample: Sample, min_count: int, excluded: Exclusions
+) -> None:
     """`new` has the steps of `keeping_whitespace`."""
     if not erases_layout(old):
         return
     uses: Counter[str] = Counter(count_words(new, sample.texts))
     if erases_layout(new):
         for text in *BREAKS, *(" " * length for length in range(2, LONGEST_RUN + 1)):
-            if text not in new.added_ids:
+            if text not in new.added_ids and text not in excluded:
                 editor.add(text, 0)
                 editor.added.append(Added(text))
         return
     for text in BREAKS:
-        if uses[text] or text != "\f":
+        if (uses[text] or text != "\f") and text not in excluded:
             editor.add(text, round(uses[text] / sample.share))
     for run in ("▁" * length for length in range(2, LONGEST_RUN + 1)):
         if run not in editor and (len(run) in USUAL_RUNS or uses[run] >= min_count):
@@ -90,6 +93,6 @@ def _swapping(old: str, new: str) -> Step:
 
 def _without_word_spaces(decoder: list[Step]) -> list[Step]:
     """WordPiece's decoder puts a space before each token. Beside kept white space, that is one too many."""
-    if [step["type"] for step in decoder] != ["WordPiece"]:
+    if not decoder or decoder[0]["type"] != "WordPiece":
         return decoder
-    return [*decoder, replacing(r"\A (?=\s)", ""), {"type": "Fuse"}, replacing(r"(?<=\s) (?=\S)", "")]
+    return [decoder[0], replacing(r"\A (?=\s)", ""), *decoder[1:], {"type": "Fuse"}, replacing(r"(?<=\s) (?=\S)", "")]

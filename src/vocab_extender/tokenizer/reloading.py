@@ -13,16 +13,22 @@ from typing import Any
 
 from ..record import tokens_of
 from ..undo import Undo
-from .components import steps_of
+from .components import from_json, steps_of
 from .view import PROBE, TokenizerView
 
 TRIED_TOKENS = 200  # Of each extension.
 
 
 def loaded_wrongly(view: TokenizerView) -> str:
-    """What to do, if the vocabulary marks the start of a word in a way that these steps never produce."""
+    """What to do, if these steps do not fit the vocabulary, as when they never mark a word's start in its way."""
     if view.wrapper is None or view.has_python:
         return ""
+    replaced = [item for entry in view.rounds for item in entry.pipeline.items()]
+    if undone := [name for name, old in replaced if steps_of(from_json(name, old)) == view.steps[name]]:
+        return (
+            f"This tokenizer was loaded through the wrong class. An extension changed its {undone[0]}, and this "
+            f"{type(view.wrapper).__name__} has put the old one back. Load it with AutoTokenizer."
+        )
     markers = [m for m in "Ġ▁" if sum(view.family.has(m + start) for start in ("a", "s", "t", "d", "the")) >= 2]
     if not markers or any(marker in "".join(view.words("a a")) for marker in markers):
         return ""

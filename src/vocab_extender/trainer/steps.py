@@ -63,7 +63,7 @@ def extend_trainer(trainer: Trainer, link: Link, of_checkpoint: PlanData | None 
             # Only a default wanted all the ids to change, and that must not stop a script that ran before.
             plan = replace(choose(seen, corpus, view, options | KEEP_NOTHING, model, ranks), decisions=(STILL_ERASED,))
             evals = _proven(plan, sets, counts, view, options, ranks)
-            warn(f"{STILL_ERASED} {error}")
+            warn(f"{STILL_ERASED} The cause: {error}")
         staged = stage_with_rows(plan, view, model, corpus, options, ranks)
         plan = staged.plan
 
