@@ -239,10 +239,11 @@ def test_a_script_whose_ids_cannot_be_made_again_goes_on_and_is_told(tmp_path):
     assert trainer.train_dataset is train and callback.extension.after.metrics()["row_coverage"] == 0
 
 
-def test_an_excluded_word_gets_no_spelling():
+def test_an_excluded_text_gets_no_spelling_and_nor_do_its_parts():
     tokenizer = uncased()
     assert "thé" in {token.text for token in propose(VIETNAMESE, tokenizer).new_tokens}
     assert "thé" not in {token.text for token in propose(VIETNAMESE, tokenizer, exclude="thé").new_tokens}
+    assert "thé" not in {token.text for token in propose(VIETNAMESE, tokenizer, exclude="thé cát").new_tokens}
 
 
 def test_examples_with_loss_and_with_erasure_are_each_counted_once():

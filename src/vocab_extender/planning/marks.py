@@ -17,7 +17,7 @@ from ..auditing.counts import ColumnCounts
 from ..auditing.erasure import AFTER_A_MARK
 from ..auditing.words import Words
 from ..characters import marks_of
-from ..exclusions import Exclusions
+from ..exclusions import BLANK, Exclusions
 from ..tokenizer.components import COMPOSING, PREFIX_SPACE, Pipeline, Step, normalizer_of, replacing, splitting
 from ..tokenizer.family import Editor
 from ..tokenizer.view import TokenizerView
@@ -68,7 +68,8 @@ def add_marks(
     if new.byte_level:
         return
     uses: Counter[tuple[str, str]] = Counter()
-    for word, count in count_words(new, sample.texts).items():
+    texts = [excluded.blanked(text).replace(BLANK, " ") for text in sample.texts]
+    for word, count in count_words(new, texts).items():
         if not word.isascii():
             for spelling in _spellings(editor, word, list(map(without_marks, word))):
                 uses[spelling] += count
