@@ -16,7 +16,7 @@ from peft import LoraConfig, get_peft_model
 from tokenizers import SentencePieceBPETokenizer, Tokenizer, models, normalizers
 from transformers import TrainerCallback
 
-from vocab_extender import _compat
+from vocab_extender import _compat, _peft
 from vocab_extender.corpus.batches import lines_of
 from vocab_extender.undo import Undo
 
@@ -115,12 +115,13 @@ def test_rows_that_are_made_trainable_later_are_as_peft_makes_them():
         return get_peft_model(make_model(make_tokenizer("bpe")), LoraConfig(target_modules=["q_proj"], **more))
 
     ours, theirs = wrapped(), wrapped(trainable_token_indices={"lm_head": [3, 4]})
-    assert _compat.trainable_rows(ours.lm_head, "default") is None
-    _compat.wrap_trainable_rows(ours, {"lm_head": [3]})
-    assert _compat.add_trainable_rows(ours.lm_head, "default", [4]) == _compat.trainable_rows(theirs.lm_head, "default")
-    rows = [{n: p.tolist() for n, p in m.named_parameters() if _compat.TRAINED_ROWS in n} for m in (ours, theirs)]
+    assert _peft.trainable_rows(ours.lm_head, "default") is None
+    _peft.wrap_trainable_rows(ours, {"lm_head": [3]}, Undo(), tied=False)
+    _peft.set_trainable_rows(ours.lm_head, "default", [3, 4])
+    assert _peft.trainable_rows(ours.lm_head, "default") == _peft.trainable_rows(theirs.lm_head, "default")
+    rows = [{n: p.tolist() for n, p in m.named_parameters() if _peft.TRAINED_ROWS in n} for m in (ours, theirs)]
     assert rows[0] == rows[1] != {}
-    _compat.complete_row_wrapper(ours.lm_head, Undo())
+    _peft.complete_row_wrapper(ours.lm_head, Undo())
     ours.lm_head.token_adapter.trainable_tokens_delta["default"].data += 1
     with ours.disable_adapter():
         assert torch.equal(ours.lm_head.weight, theirs.lm_head.weight)
@@ -182,5 +183,5 @@ def test_special_tokens_join_those_that_the_tokenizer_lists():
 def test_trainable_rows_can_be_taken_off_again():
     config = LoraConfig(target_modules=["q_proj"], trainable_token_indices=[3])
     model = get_peft_model(make_model(make_tokenizer("bpe")), config)
-    _compat.unwrap_trainable_rows(model)
+    _peft.unwrap_trainable_rows(model)
     assert type(model.get_input_embeddings()) is torch.nn.Embedding

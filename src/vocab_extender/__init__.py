@@ -8,7 +8,7 @@ from .report.results import Example, Extension, Finding, Fragmentation, NewToken
 
 if TYPE_CHECKING:
     from .api import Plan, extend, extend_and_tokenize, propose
-    from .auditing.audit import audit
+    from .audit_api import audit
     from .trainer.callback import VocabExtender
 
 __all__ = [
@@ -37,7 +37,7 @@ def __getattr__(name: str) -> object:
         return import_module("importlib.metadata").version("vocab-extender")
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = {"VocabExtender": ".trainer.callback", "audit": ".auditing.audit"}.get(name, ".api")
+    module = {"VocabExtender": ".trainer.callback", "audit": ".audit_api"}.get(name, ".api")
     return getattr(import_module(module, __name__), name)
 
 

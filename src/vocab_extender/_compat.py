@@ -1,4 +1,4 @@
-"""Every private name of another library.
+"""Every private name of another library, but for PEFT's in _peft.py.
 
 Each has a test that fails when upstream moves. Those that need a reference model are in trainer/test_preferences.py,
 those that need shards in trainer/test_ranks.py, and the rest in test_compat.py.
@@ -9,12 +9,12 @@ from __future__ import annotations
 import inspect
 import re
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy, deepcopy
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, partial, wraps
 from itertools import chain
-from types import FrameType
+from types import FrameType, FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from .undo import Undo
@@ -24,14 +24,11 @@ if TYPE_CHECKING:
     import pyarrow as pa
     import torch
     from datasets import Dataset, IterableDataset
-    from peft import PeftModel
     from tokenizers import Tokenizer
     from tokenizers.implementations import BaseTokenizer
     from transformers import Trainer, TrainerCallback, TrainingArguments
     from trl import SFTTrainer
 
-TRAINED_ROWS = "trainable_tokens_delta"
-"""What PEFT calls the parameter that holds single trainable rows."""
 SAVES_TOKENIZER = "_save_pretrained"
 """The last step of a tokenizer's `save_pretrained`, before any upload."""
 
@@ -84,6 +81,15 @@ def with_line_reader(stream: IterableDataset, lines_of: Callable[[BinaryIO], Ite
 
 def backend_of(wrapper: BaseTokenizer) -> Tokenizer:
     return wrapper._tokenizer
+
+
+def share_backend(wrapper: Any, backend: Tokenizer) -> None:
+    """The constructor would copy it."""
+    wrapper._tokenizer = backend
+
+
+def uncompiled(model: Any) -> Any:
+    return vars(model).get("_modules", {}).get("_orig_mod", model) if hasattr(model, "__dict__") else model
 
 
 def state_of(part: Any) -> bytes:
@@ -161,25 +167,27 @@ def calling_trainer(callback: TrainerCallback) -> Trainer | None:
     return next((o for o in owners if isinstance(o, Trainer) and callback in o.callback_handler.callbacks), None)
 
 
-def given_reference(trainer: Trainer) -> Any:
-    """The reference model of a TRL trainer. While that is being built, only its constructor's argument holds it."""
+def given_beside(trainer: Trainer, names: Sequence[str]) -> list[Any]:
+    """What a trainer holds under these names. While it is being built, only its constructors' variables may."""
     scopes = [vars(trainer), *(frame.f_locals for frame in _callers() if frame.f_locals.get("self") is trainer)]
-    return next((scope["ref_model"] for scope in scopes if scope.get("ref_model") is not None), None)
+    values = [scope[name] for scope in scopes for name in names if scope.get(name) is not None]
+    items = (item for value in values for item in (value.values() if isinstance(value, dict) else [value]))
+    return list({id(item): item for item in items}.values())
 
 
-def on_reference(trainer: Trainer, edit: Callable[[Any], None], undo: Undo) -> None:
-    """Call `edit` on the reference model that TRL is about to load. No event comes before it is sharded and used."""
+def on_assignment(trainer: Trainer, name: str, edit: Callable[[Any], None], undo: Undo) -> None:
+    """Call `edit` on the model that TRL is about to load. No event comes before it is sharded and used."""
     kind = type(trainer)
 
     def assign(_: Trainer, model: Any) -> None:
         trainer.__class__ = kind
-        vars(trainer)["ref_model"] = model
+        vars(trainer)[name] = model
         if model is not None:
             edit(model)
 
     # Only a class can watch an attribute, so this one trainer has a subclass of its own until then.
     watching = property(lambda _: None, assign)
-    undo.set(trainer, "__class__", type(kind.__name__, (kind,), {"ref_model": watching, "__module__": kind.__module__}))
+    undo.set(trainer, "__class__", type(kind.__name__, (kind,), {name: watching, "__module__": kind.__module__}))
 
 
 @dataclass(eq=False)
@@ -226,78 +234,35 @@ def add_special_tokens(wrapper: Any, texts: list[str], undo: Undo) -> None:
     vars(wrapper).get("lang_code_to_id", {}).update(zip(texts, wrapper.convert_tokens_to_ids(texts), strict=True))
 
 
-def wrap_trainable_rows(model: PeftModel, rows: dict[str, list[int]]) -> None:
-    """Do what get_peft_model does for `trainable_token_indices`. PEFT has no public call for that later on."""
-    from peft import LoraConfig
-    from peft.utils.other import set_additional_trainable_modules
-
-    base: Any = model.get_base_model()
-    config = LoraConfig(trainable_token_indices=rows, inference_mode=model.active_peft_config.inference_mode)
-    set_additional_trainable_modules(base, config, base.config.to_dict(), model.active_adapter)
+def trl_kinds(trainer: Trainer) -> list[str]:
+    """Such as "sft", nearest class first. A copy of a class under another name, as Unsloth makes, keeps this tag."""
+    return [tag for kind in type(trainer).__mro__ for tag in vars(kind).get("_tag_names", ())]
 
 
-def trainable_rows(layer: Any, adapter: str) -> list[int] | None:
-    """The ids whose rows train, if PEFT has wrapped the layer for that."""
-    return layer.token_adapter.token_indices.get(adapter) if hasattr(layer, "token_adapter") else None
+def with_other_kernel(model: Any, forward: Callable[..., Any], undo: Undo) -> None:
+    """If TRL has fused this model's head with its loss, call `forward(run, kernel, ...)` in its place.
 
+    `run(kernel, ...)` is a copy of TRL's function that uses the kernel that it is given. TRL itself is not changed.
+    """
+    name = "_ChunkedLogProbFunction"
+    function = getattr(vars(model).get("forward"), "__func__", None)
+    if not isinstance(function, FunctionType) or name not in function.__code__.co_names:
+        return
 
-def add_trainable_rows(layer: Any, adapter: str, ids: list[int], replaced_from: int | None = None) -> list[int]:
-    """Let a layer that trains some rows train these too, and return them all. It keeps what it has learned."""
+    def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        twin = FunctionType(function.__code__, function.__globals__ | {name: kernel}, closure=function.__closure__)
+        twin.__kwdefaults__ = function.__kwdefaults__
+        return twin(model, *args, **kwargs)
+
+    @wraps(function)  # `generate` checks its arguments against the signature.
+    def method(owner: Any, *args: Any, **kwargs: Any) -> Any:
+        if owner is not model or torch.compiler.is_compiling():
+            return function(owner, *args, **kwargs)
+        return forward(run, function.__globals__[name], *args, **kwargs)
+
     import torch
 
-    inner = layer.token_adapter
-    held = inner.token_indices[adapter]
-    places = [place for place, index in enumerate(held) if replaced_from is None or index < replaced_from]
-    kept = [held[place] for place in places]
-    if (more := sorted(set(ids) - set(kept))) or kept != held:
-        rows = inner.base_layer.weight.detach()[more]
-        delta, original = inner.trainable_tokens_delta[adapter], inner.trainable_tokens_original[adapter]
-        grown = torch.cat([delta.detach()[places], rows.to(delta)])
-        inner.trainable_tokens_delta[adapter] = torch.nn.Parameter(grown, delta.requires_grad)
-        inner.trainable_tokens_original[adapter] = torch.cat([original[places], rows.to(original)])
-        inner.token_indices[adapter] = kept + more
-    return kept + more
-
-
-def unwrap_trainable_rows(model: PeftModel) -> None:
-    for parent in list(model.modules()):
-        for name, child in parent.named_children():
-            if hasattr(child, "token_adapter"):
-                setattr(parent, name, child.original_module)
-    model.active_peft_config.trainable_token_indices = None
-
-
-def copy_trainable_rows(model: Any, source: str, target: str, undo: Undo) -> None:
-    """TRL copies an adapter to make its reference, and misses the trained rows."""
-    for name, parameter in model.named_parameters():
-        if name.endswith(f"{TRAINED_ROWS}.{target}"):
-            trained = model.get_parameter(name.removesuffix(target) + source)
-            undo.set(parameter, "data", trained.data[: len(parameter)].clone())
-
-
-def complete_row_wrapper(layer: Any, undo: Undo) -> None:
-    """TRL reads the head's tensors itself. PEFT's wrapper has no `bias`, and a `weight` that cannot be switched off."""
-    if "_getattr_wrapped" not in vars(layer):
-        wrap_method(layer, "_getattr_wrapped", partial(_active_weight, layer), undo)
-        vars(layer)["bias"] = getattr(layer.token_adapter.base_layer, "bias", None)
-
-
-def _active_weight(layer: Any, *_: object) -> torch.Tensor:
-    inner = layer.token_adapter
-    names = [] if inner.disable_adapters else inner.active_adapters
-    return inner.get_merged_weights([name for name in names if name in inner.trainable_tokens_delta])
-
-
-def show_ties_to_fsdp(trainer: Trainer, undo: Undo) -> None:
-    """accelerate shards tied layers together if their `weight` is one object, as it is while the adapter is off."""
-    wrap_method(trainer.accelerator, "prepare", partial(_with_rows_off, trainer), undo, pickles=True)
-
-
-def _with_rows_off(trainer: Any, prepare: Callable[..., object], *args: Any, **kwargs: Any) -> object:
-    with Undo() as undo:
-        for layer in (module for module in trainer.model.modules() if hasattr(module, "token_adapter")):
-            undo.set(layer.token_adapter, "_disable_adapters", True)
-        return prepare(*args, **kwargs)
+    undo.set(model, "forward", MethodType(method, model))
 
 
 def formatting_func_of(trainer: SFTTrainer) -> Callable[[dict], str] | None:

@@ -31,6 +31,7 @@ from .report.results import Extension
 from .retokenize.first_encoding import encoding_for, tokenized
 from .tokenizer.view import TokenizerView
 from .undo import all_or_nothing
+from .untrained import plan_untrained
 
 
 @takes(ProposeOptions)
@@ -72,19 +73,20 @@ def extend(
     >>> tokenizer.decode(tokenizer("Dvořák").input_ids)
     'Dvořák</s>'
     """
-    view, model = view_and_model(tokenizer, model)
+    view, inner = view_and_model(tokenizer, model)
     text, settings = what_to_learn_from(dataset, checked(options))
     corpus = train_text(text, settings)
-    check_can_extend(view, model, corpus, settings)
+    check_can_extend(view, inner, corpus, settings)
 
     counts = scan(corpus, view, settings)
-    plan = choose(counts, corpus, view, settings, model)
-    plan = plan_rows(plan, view, model, settings)
-    rows = start_rows(model, plan, view, corpus, settings)
-    staged = stage(plan, view, model, rows)
+    plan = choose(counts, corpus, view, settings, inner)
+    plan = plan_rows(plan, view, inner, settings)
+    plan = plan_untrained(plan, view, inner, corpus, settings)
+    rows = start_rows(inner, plan, view, corpus, settings)
+    staged = stage(plan, view, inner, rows)
     with all_or_nothing() as undo:
         staged.commit(undo)
-        finish(staged, dataset, settings, undo)
+        finish(staged, dataset, model, settings, undo)
     return staged.extension
 
 
@@ -117,18 +119,18 @@ def extend_and_tokenize(
     >>> tokenizer.decode(dataset[0]["input_ids"])
     'a{b}</s>'
     """
-    view, model = view_and_model(tokenizer, model)
+    view, inner = view_and_model(tokenizer, model)
     text, settings = what_to_learn_from(dataset, checked(options))
-    encode, columns = encoding_for(dataset, view, model, settings, target, max_length, preprocess)
+    encode, columns = encoding_for(dataset, view, inner, settings, target, max_length, preprocess)
     corpus = train_text(text, settings | {"columns": columns})
-    check_can_extend(view, model, corpus, settings)
+    check_can_extend(view, inner, corpus, settings)
 
-    plan = choose(scan(corpus, view, settings), corpus, view, settings, model)
-    staged = stage_with_rows(plan, view, model, corpus, settings)
+    plan = choose(scan(corpus, view, settings), corpus, view, settings, inner)
+    staged = stage_with_rows(plan, view, inner, corpus, settings)
     with all_or_nothing() as undo:
         staged.commit(undo)
         result = tokenized(dataset, encode, staged.tokenizer.new, settings)
-        finish(staged, dataset, settings, undo)
+        finish(staged, dataset, model, settings, undo)
     return result
 
 
@@ -163,16 +165,16 @@ class Plan(PlanData):
             dataset: The text to fit the new rows to. The result's audits are then of this text.
             **options
         """
-        view, model = view_and_model(tokenizer, model)
+        view, inner = view_and_model(tokenizer, model)
         text, settings = what_to_learn_from(dataset, checked(options))
         plan, corpus = part_not_applied(self, view, settings), train_text(text, settings)
-        check_can_extend(view, model, corpus, settings, plan)
+        check_can_extend(view, inner, corpus, settings, plan)
 
         plan = measured_on(plan, scan(corpus, view, settings), corpus, view, settings)
-        staged = stage_with_rows(plan, view, model, corpus, settings)
+        staged = stage_with_rows(plan, view, inner, corpus, settings)
         with all_or_nothing() as undo:
             staged.commit(undo)
-            finish(staged, dataset, settings, undo)
+            finish(staged, dataset, model, settings, undo)
         return staged.extension
 
     def save(self, path: str | PathLike[str]) -> None:

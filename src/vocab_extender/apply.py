@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from .auditing.scan import scan
 from .corpus.corpus import Corpus
@@ -12,6 +15,7 @@ from .embeddings.edit import ModelEdit, check_can_grow
 from .embeddings.layers import text_model
 from .embeddings.matching import check_match, plan_rows
 from .embeddings.rows import Rows
+from .embeddings.static import StaticModel
 from .errors import VocabExtenderError
 from .fitting.start import start_rows
 from .fitting.tasks import Task
@@ -26,6 +30,7 @@ from .tokenizer.python_tokenizers import check_extendable
 from .tokenizer.reloading import loaded_wrongly
 from .tokenizer.view import TokenizerView
 from .undo import Undo
+from .untrained import plan_untrained
 
 FIRST_EXAMPLES = 500
 
@@ -66,6 +71,7 @@ def stage(plan: PlanData, view: TokenizerView, model: AnyModel | None, rows: Row
         compression_curve=plan.compression_curve,
         num_held_back=plan.num_held_back,
         decisions=plan.decisions,
+        restarted=plan.restarted,
         subject=plan.subject,
     )
     return Staged(plan, extension, tokenizer, model_edit, rows)
@@ -78,9 +84,11 @@ def stage_with_rows(
     corpus: Corpus | None,
     options: Options,
     ranks: Ranks = ONE_PROCESS,
+    stored_uses: Callable[[], np.ndarray] | None = None,
 ) -> Staged:
     """The steps between choosing the tokens and the commit, as `extend` spells them out."""
     plan = plan_rows(plan, view, model, options)
+    plan = plan_untrained(plan, view, model, corpus, options, ranks, stored_uses)
     # One rank fits for all, since two GPUs need not round alike.
     rows = start_rows(model, plan, view, corpus, options) if ranks.rank == 0 else None
     return stage(plan, view, model, ranks.gather(rows)[0])
@@ -88,7 +96,10 @@ def stage_with_rows(
 
 def view_and_model(tokenizer: AnyTokenizer, model: Any) -> tuple[TokenizerView, AnyModel | None]:
     """The tokenizer's view and the model that reads its ids. Two that do not belong together are refused."""
-    view, model = TokenizerView(tokenizer), text_model(model)
+    model = text_model(model)
+    if isinstance(model, StaticModel) and tokenizer is model.module.tokenizer:
+        tokenizer = model.wrapped_tokenizer()
+    view = TokenizerView(tokenizer)
     if model is not None and view.wrapper is not None:
         check_match(model, view, view.rounds, view.size, final=False)
     return view, model

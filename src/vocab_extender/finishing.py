@@ -14,6 +14,7 @@ from .auditing.scan import scan
 from .corpus.columns import columns_to_audit
 from .corpus.corpus import Corpus
 from .corpus.split import Split, splits_of
+from .embeddings.adapter_files import save_base_with_adapter
 from .errors import VocabExtenderError
 from .options import Options, TextData, checked
 from .report.results import Extension, from_plain, plain
@@ -46,7 +47,10 @@ def read_note(view: TokenizerView) -> Note | None:
     return note if note and note.num_rounds == len(view.rounds) else None
 
 
-def finish(staged: Staged, dataset: "TextData | None", options: Options, undo: Undo) -> None:
+def finish(staged: Staged, dataset: "TextData | None", model: object, options: Options, undo: Undo) -> None:
+    """`model` is as the user passed it, with whatever wraps the one that was changed."""
+    if staged.model is not None:
+        save_base_with_adapter(model, staged.model.model, undo)
     extension, tokenizer = staged.plan.shareable(staged.extension), staged.tokenizer
     wrapper, splits = tokenizer.old.wrapper, splits_of(dataset) or {"train": dataset}
     if tokenizer.rounds:
@@ -61,7 +65,9 @@ def finish(staged: Staged, dataset: "TextData | None", options: Options, undo: U
         # As JSON, so that the tokenizer can be unpickled without this package.
         note = Note(extension, len(tokenizer.rounds), options["max_rows"], lose_text, staged.has_mean_rows)
         vars(wrapper)[NOTE] = json.dumps(plain(note), default=int)
-    if os.environ.get("RANK", "0") == "0" and (extension.new_tokens or extension.before.num_rows or extension.start):
+    if os.environ.get("RANK", "0") == "0" and (
+        extension.new_tokens or extension.before.num_rows or extension.start or extension.before.untrained_tokens
+    ):
         log(str(extension))
 
 

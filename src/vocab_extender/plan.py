@@ -43,6 +43,14 @@ class RowPlan:
     """From this id on, the rows are those of tokens that the tokenizer gives up."""
     num_dropped: int = 0
     """The rows that go from the end of each matrix."""
+    untrained: frozenset[int] = frozenset()
+    """The old ids that the data uses and the model never learned. Their rows train as new ones do."""
+    empty: frozenset[int] = frozenset()
+    """Those of them whose rows start again, in each matrix in which they are zeros."""
+
+    @property
+    def untrained_markers(self) -> frozenset[int]:
+        return self.untrained & self.added_ids
 
     @property
     def tokens(self) -> list[NewToken]:
@@ -80,6 +88,7 @@ class PlanData(Printable):
     decisions: tuple[str, ...] = ()
     exact_decoding: bool = False
     """Whether `decode` is to stop removing the spaces before punctuation."""
+    restarted: tuple[str, ...] = field(default=(), metadata={"saved": False})
     rows: RowPlan | None = field(default=None, metadata={"saved": False})
     replacement: Replacement | None = field(default=None, metadata={"saved": False})
 
@@ -113,7 +122,7 @@ class PlanData(Printable):
             return (len(text) == 1 or text.strip() in words) and text not in excluded
 
         def cleaned(report: Report) -> Report:
-            return without_private_text(report, may_show)
+            return without_private_text(report, may_show, excluded)
 
         changes: dict[str, Any] = {"before": cleaned(result.before), "after": cleaned(result.after)}
         if isinstance(result, Extension):

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -71,8 +71,14 @@ def read_model_record(config: object) -> tuple[int, str]:
     return record["tokens"], record["digest"]
 
 
-def model_record(tokens: Sequence[NewToken]) -> dict[str, Any]:
-    return {"version": VERSION, "tokens": len(tokens), "digest": digest_of(tokens)}
+def read_untrained(config: object) -> frozenset[int]:
+    """The old ids whose rows an extension found untrained. They keep training, and never start again."""
+    return frozenset((getattr(config, KEY, None) or {}).get("untrained", ()))
+
+
+def model_record(tokens: Sequence[NewToken], untrained: Collection[int] = ()) -> dict[str, Any]:
+    record = {"version": VERSION, "tokens": len(tokens), "digest": digest_of(tokens)}
+    return record | ({"untrained": sorted(untrained)} if untrained else {})
 
 
 def _read_token(saved: Mapping[str, Any]) -> NewToken:

@@ -151,19 +151,18 @@ def test_an_adapter_that_cannot_hold_rows_is_refused(tmp_path, config, says):
 
 
 @pytest.mark.downloads
-def test_t5_trains_its_rows_in_encoder_decoder_and_head_and_flan_t5_is_refused():
+@pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small"])
+def test_t5_trains_one_set_of_rows_in_encoder_and_decoder(name):
     def wrapped(name):
         return get_peft_model(AutoModelForSeq2SeqLM.from_pretrained(name), LoraConfig(task_type="SEQ_2_SEQ_LM"))
 
-    tokenizer, model = load("google-t5/t5-small"), wrapped("google-t5/t5-small")
+    tokenizer, model = load(name), wrapped(name)
     extend(["{}"], tokenizer, model)
-    (delta,) = (p for name, p in model.named_parameters() if "trainable_tokens_delta" in name)
-    for source, target in ("{", "a"), ("a", "{"):
+    (delta,) = (p for key, p in model.named_parameters() if "trainable_tokens_delta" in key and "lm_head" not in key)
+    for source, target in ("{", "a"), ("a", "{ a"):
         delta.grad = None
         model(**tokenizer(source, text_target=target, return_tensors="pt")).loss.backward()
         assert delta.grad[0].abs().max() > 10 * delta.grad[1].abs().max()
-    with pytest.raises(VocabExtenderError, match="modules_to_save"):
-        extend(["{}"], load("google/flan-t5-small"), wrapped("google/flan-t5-small"))
 
 
 SETS = {
@@ -253,9 +252,8 @@ def test_a_model_with_its_adapter_merged_in_is_a_plain_model():
     assert [len(matrix) for matrix in rows(model)] == [len(tokenizer)] * 2
 
 
-def test_an_adapter_put_in_without_a_wrapper_is_refused_and_nothing_changes():
+def test_an_adapter_put_in_without_a_wrapper_holds_the_rows():
     tokenizer = make_tokenizer("bpe")
-    model, size = inject_adapter_in_model(lora(), make_model(tokenizer)), len(tokenizer)
-    with pytest.raises(VocabExtenderError, match="get_peft_model"):
-        extend(LOSSY, tokenizer, model)
-    assert len(tokenizer) == len(rows(model)[0]) == size
+    model = inject_adapter_in_model(lora(), make_model(tokenizer))
+    new_ids = [token.id for token in extend(LOSSY, tokenizer, model).new_tokens]
+    assert model.peft_config["default"].trainable_token_indices["lm_head"] == new_ids

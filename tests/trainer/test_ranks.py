@@ -1,11 +1,16 @@
 """Two real processes with different hash seeds, under `accelerate launch`."""
 
 import json
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from helpers import launch, make_tokenizer
+import torch
+from helpers import LOSSY, launch, make_model, make_tokenizer
+from trainer.test_setups import assert_reloads_and_exports
 from transformers import AutoTokenizer
+
+from vocab_extender import extend
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
 
@@ -62,3 +67,19 @@ def test_fsdp2_trains_the_new_rows_and_resumes_from_a_sharded_checkpoint(tmp_pat
     for name, (whole, resumed) in first.items():
         assert whole == resumed and whole["sharded"] and whole["start"] not in whole["end"]
         assert len(list((tmp_path / name / "checkpoint-2/pytorch_model_fsdp_0").glob("*.distcp"))) == 2
+
+
+@pytest.mark.parametrize("way", ["DDP", "FSDP2", "DeepSpeed ZeRO-3"])
+def test_a_model_that_was_extended_first_gives_the_same_logits_after_loading_and_export(way, tmp_path):
+    if "DeepSpeed" in way and not find_spec("deepspeed"):
+        pytest.skip("DeepSpeed is not installed")
+    tokenizer = make_tokenizer("bpe")
+    model = make_model(tokenizer, tied=True)
+    first = extend(LOSSY, tokenizer, model).new_tokens[0].id
+    for part in tokenizer, model:
+        part.save_pretrained(tmp_path / "base")
+    launch(Path(__file__).with_name("sharded_script.py"), tmp_path, way)
+    for name, result in ("lora=False", "lora=False"), ("lora=True", "merged"):
+        assert_reloads_and_exports(tmp_path / name, type(model), torch.load(tmp_path / f"{name}.pt"))
+        trained = type(model).from_pretrained(tmp_path / result).lm_head.weight
+        assert (trained != model.lm_head.weight)[first:].any(dim=1).all()

@@ -4,9 +4,11 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 import transformers
 from datasets import Dataset
 from helpers import CLEAN, LOSSY, make_args, make_tokenizer
+from peft import LoraConfig
 
 from vocab_extender import VocabExtender, extend
 from vocab_extender.cli.app import main
@@ -82,3 +84,45 @@ def test_setfit_learns_from_text_that_was_lost(tmp_path):
     extend(["ñ", "🦊"], model.model_body.tokenizer, model)
     model.fit(["ñ", "🦊"] * 4, [0, 1] * 4, num_epochs=1)
     assert model.predict(["ñ", "🦊"]).tolist() == [0, 1]
+
+
+def trained(model, folder, checkpoint=None):
+    args = make_args(folder, st.SentenceTransformerTrainingArguments, save_strategy="steps", save_steps=2)
+    st.SentenceTransformerTrainer(model, args, PAIRS, callbacks=[VocabExtender()]).train(checkpoint)
+    return model
+
+
+def test_an_added_adapter_trains_resumes_and_loads_from_a_moved_folder(tmp_path):
+    def adapted():
+        model = load(KINDS[0], tmp_path / "base")
+        torch.manual_seed(0)
+        model.add_adapter(LoraConfig(task_type="FEATURE_EXTRACTION"))
+        return model
+
+    model = trained(adapted(), tmp_path / "run")
+    model.save_pretrained(str(tmp_path / "out"))
+    (tmp_path / "out").rename(tmp_path / "moved")
+    assert not np.allclose(*outputs(model))
+    resumed = trained(adapted(), tmp_path / "run", str(tmp_path / "run/checkpoint-2"))
+    for other in load(KINDS[0], tmp_path / "moved"), resumed:
+        np.testing.assert_allclose(outputs(other), outputs(model), atol=1e-5)
+
+
+@pytest.mark.parametrize("way", ["extend", "callback"])
+def test_a_static_encoder_grows(way, tmp_path):
+    from sentence_transformers.sentence_transformer.modules import StaticEmbedding
+
+    model = st.SentenceTransformer(
+        modules=[StaticEmbedding(make_tokenizer("wordpiece"), embedding_dim=8)], device="cpu"
+    )
+    old = model[0].embedding.weight.clone()
+    if way == "extend":
+        extend(LOSSY, model.tokenizer, model)
+        assert (
+            torch.equal(model[0].embedding.weight[: len(old)], old)
+            and not extend(LOSSY, model.tokenizer, model).new_tokens
+        )
+    else:
+        trained(model, tmp_path / "run")
+    assert model[0].num_embeddings == model.tokenizer.get_vocab_size() > len(old)
+    assert_tells_them_apart_after_loading(model, KINDS[0], tmp_path / "out")

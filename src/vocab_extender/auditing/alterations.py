@@ -28,5 +28,5 @@ def other_alterations(view: TokenizerView, text: str, num_texts: int) -> Iterato
     if split := [marker for marker, length in zip(common, lengths, strict=True) if length > 1][:4]:
         yield (
             "split_markers",
-            f"These look like markers, and are cut into pieces. Keep them whole with special_tokens={split}.",
+            f"These look like markers, and are cut into pieces. Keep them whole with tokens={split}.",
         )

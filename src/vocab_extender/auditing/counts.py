@@ -53,8 +53,11 @@ class Counts:
     unread: set[str] = field(default_factory=set)
     lossy: np.ndarray | None = None
     """For a `Dataset`, a mask of the examples with loss."""
+    uses: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    """How often the text uses each id, if the scan counted that."""
 
     def merge(self, other: "Counts") -> None:
+        self.uses = added_up(self.uses, other.uses)
         self.num_examples += other.num_examples
         self.num_lossy += other.num_lossy
         self.unread |= other.unread
@@ -66,6 +69,14 @@ class Counts:
 
     def total(self) -> ColumnCounts:
         return total_of(list(self.columns.values()))
+
+
+def added_up(*uses: np.ndarray) -> np.ndarray:
+    """Counts by id, which may end at different ids."""
+    total = np.zeros(max(map(len, uses)), np.int64)
+    for counts in uses:
+        total[: len(counts)] += counts
+    return total
 
 
 def total_of(parts: list[ColumnCounts]) -> ColumnCounts:

@@ -31,6 +31,8 @@ def scan(
     options: Options,
     ranks: Ranks = ONE_PROCESS,
     repaired: Counts | None = None,
+    *,
+    count_ids: bool = False,
 ) -> Counts:
     """Count a corpus. `repaired` is its counts from before a change that cannot affect examples without loss."""
     if corpus is None:
@@ -39,12 +41,12 @@ def scan(
     sized = isinstance(split.dataset, Dataset)
     num_proc = _usable_processes(options["num_proc"], sized)
     if is_dask(split.dataset):
-        mine = [] if ranks.rank else [_scan_partitions(corpus, view, options)]
+        mine = [] if ranks.rank else [_scan_partitions(corpus, view, options, count_ids)]
     elif sized:
-        scanner = Scanner(view, options, len(split.dataset), repaired.lossy if repaired else None)
+        scanner = Scanner(view, options, len(split.dataset), repaired.lossy if repaired else None, count_ids)
         mine = _scan_share(corpus, scanner, num_proc, ranks)
     else:
-        scanner = Scanner(view, options, None, None)
+        scanner = Scanner(view, options, None, None, count_ids)
         total = split.max_rows or (len(split.dataset) if isinstance(split.dataset, Sequence) else None)
         with tqdm(total=total, desc="Auditing", unit=" examples", disable=ranks.rank > 0) as bar:
             for index, batch in enumerate(corpus.batches()):
@@ -118,7 +120,7 @@ def _map(corpus: Corpus, scanner: Scanner, start: int, stop: int) -> Counts:
     return scanner.finish()
 
 
-def _scan_partitions(corpus: Corpus, view: TokenizerView, options: Options) -> Counts:
+def _scan_partitions(corpus: Corpus, view: TokenizerView, options: Options, count_ids: bool) -> Counts:
     try:
         tokenizer = pickle.dumps(view.tokenizer if view.is_mirror else view.encoder)
     except Exception as error:  # `tokenizers` raises a bare Exception.
@@ -129,15 +131,17 @@ def _scan_partitions(corpus: Corpus, view: TokenizerView, options: Options) -> C
         if name not in corpus.split.names:
             raise corpus.split.not_text(name)
     return corpus.partitions.reduce(
-        partial(_scan_batches, tokenizer, view.backend.encode_special_tokens, options), _sum
+        partial(_scan_batches, tokenizer, view.backend.encode_special_tokens, options, count_ids), _sum
     )
 
 
-def _scan_batches(pickled: bytes, splits_special_tokens: bool, options: Options, batches: Iterable[Batch]) -> Counts:
+def _scan_batches(
+    pickled: bytes, splits_special_tokens: bool, options: Options, count_ids: bool, batches: Iterable[Batch]
+) -> Counts:
     tokenizer: AnyTokenizer = pickle.loads(pickled)
     view = TokenizerView(tokenizer)
     view.backend.encode_special_tokens = splits_special_tokens  # Pickling forgets it.
-    scanner = Scanner(view, options, None, None)
+    scanner = Scanner(view, options, None, None, count_ids)
     for batch in batches:
         scanner.add(batch)
     return scanner.finish()

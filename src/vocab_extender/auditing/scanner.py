@@ -20,6 +20,7 @@ from .fragmentation import WordCosts, measure
 from .plain_path import PlainPath
 from .sample import Excerpt, Keyed, Sample, example_keys
 from .segmenters import count_words, load_segmenter
+from .token_uses import TokenUses
 from .words import Words
 
 COUNTED_CHARACTERS = 10_000  # Of a sampled example, so that a sample of books stays small.
@@ -30,10 +31,16 @@ class Scanner:
     """Adds batches to a `Counts`. Given the examples that had loss before a repair, it looks for loss only there."""
 
     def __init__(
-        self, view: TokenizerView, options: Options, num_examples: int | None, only: np.ndarray | None
+        self,
+        view: TokenizerView,
+        options: Options,
+        num_examples: int | None,
+        only: np.ndarray | None,
+        count_ids: bool = False,
     ) -> None:
         self.view = view
         self.only = only
+        self.count_ids = count_ids
         self.sample_size = options["sample_size"]
         self.num_examples = num_examples
         self.segmenter = options["segmenter"] and load_segmenter(options["segmenter"])
@@ -47,6 +54,7 @@ class Scanner:
         if self.num_examples is not None:
             self.totals.lossy = np.zeros(self.num_examples, bool)
             self.totals.sample.expect(self.num_examples)
+        self._uses = TokenUses(self.view) if self.count_ids else None
         self._trim_at = 0.0
         self._seen: dict[str, CharacterCounts] = defaultdict(CharacterCounts)
 
@@ -61,6 +69,8 @@ class Scanner:
             lengths = lengths_of(cells.texts)
             counts.characters += int(lengths.sum())
             self._sample(name, cells, lengths, keys[cells.examples])
+            if self._uses and len(lengths):
+                self._uses.add(cells.texts)
             if self.only is not None:
                 wanted = self.only[numbers[cells.examples]]
                 cells, lengths = cells.where(wanted), lengths[wanted]
@@ -87,6 +97,8 @@ class Scanner:
         """The counts since the last call."""
         totals = self.totals
         totals.sample.trim()
+        if self._uses:
+            totals.uses = self._uses.total()
         for name, seen in self._seen.items():
             counts = totals.columns[name]
             counts.seen = Counter(seen.to_dict())

@@ -1,6 +1,7 @@
 """Counting the tokens of the sampled examples, which would otherwise be most of an audit's cost."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +22,8 @@ def count_tokens(view: TokenizerView, texts: "Sequence[str] | pa.LargeStringArra
     """
     if not len(texts):
         return 0
-    words = _words(view, texts if isinstance(texts, pa.Array) else pa.array(texts, pa.large_string()))
+    cut = word_cutter(view)
+    words = cut(texts if isinstance(texts, pa.Array) else pa.array(texts, pa.large_string())) if cut else None
     encoded = (pa.array(texts, pa.large_string()) if words is None else words).dictionary_encode()
     pieces, counts = encoded.dictionary, np.bincount(encoded.indices.to_numpy())
     sizes, common = np.diff(offsets_of(pieces)), 1
@@ -42,16 +44,21 @@ def count_tokens(view: TokenizerView, texts: "Sequence[str] | pa.LargeStringArra
     return round(_weighted(view, pieces.take(np.concatenate([sure, picked])), weights, can_join=words is not None))
 
 
-def _words(view: TokenizerView, texts: pa.LargeStringArray) -> pa.LargeStringArray | None:
-    """The texts cut before spaces, if that leaves their tokens the same."""
+def word_cutter(view: TokenizerView) -> Callable[[pa.LargeStringArray], pa.LargeStringArray] | None:
+    """What cuts texts before spaces, if that leaves their tokens the same."""
+    if _cuts_before_words(view):
+        return partial(_words, keeps_runs=True)
+    flags = flags_for(view)
+    return partial(_words, keeps_runs=False) if flags and flags.parts_at_spaces else None
+
+
+def _words(texts: pa.LargeStringArray, *, keeps_runs: bool) -> pa.LargeStringArray:
     data, offsets = np.frombuffer(bytes_of(texts), np.uint8), offsets_of(texts) - offsets_of(texts)[0]
     cuts = np.append(data == ord(" "), True)
-    if _cuts_before_words(view):  # But not within a run of white space, of which some is beyond ASCII.
+    if keeps_runs:  # No cut within a run of white space, of which some is beyond ASCII.
         cuts[1:-1] &= data[:-1] > ord(" ")
         unsure = np.flatnonzero(cuts[1:-1] & (data[:-1] > 127)) + 1
         cuts[unsure] = [not data[max(i - 3, 0) : i].tobytes().decode(errors="ignore")[-1:].isspace() for i in unsure]
-    elif (flags := flags_for(view)) is None or not flags.parts_at_spaces:
-        return None
     cuts[offsets] = True
     bounds = np.flatnonzero(cuts)
     return pa.Array.from_buffers(pa.large_string(), len(bounds) - 1, [None, pa.py_buffer(bounds), bytes_of(texts)])

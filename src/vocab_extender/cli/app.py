@@ -44,13 +44,20 @@ AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 @with_flags(AuditOptions)
 def audit(
     data: Data,
-    tokenizer: Annotated[list[str], Option(help="A Hub name, a folder or a tokenizer.json. Repeat to compare.")],
+    tokenizer: Annotated[
+        list[str] | None, Option(help="A Hub name, a folder or a tokenizer.json. Repeat to compare.")
+    ] = None,
+    model: Annotated[
+        list[str] | None, Option(help="The same, with weights, to find the tokens that it never learned too.")
+    ] = None,
     output: Annotated[Path | None, Option(help="Also write the report to a .json or .html file.")] = None,
     as_json: AsJson = False,
     min_coverage: Annotated[float, Option(help="Exit with 1 if row coverage is under this, from 0 to 1.")] = 0,
     **flags: Any,
 ) -> None:
     """Show what a tokenizer does to your data."""
+    if not (tokenizer or model):
+        raise VocabExtenderError("Name what to audit, with --model or --tokenizer.")
     if not 0 <= min_coverage <= 1:
         raise VocabExtenderError(f"--min-coverage is a share from 0 to 1, such as 0.99, not {min_coverage}.")
     if output is not None and output.suffix.lower() not in (".json", ".html", ".htm"):
@@ -64,7 +71,7 @@ def audit(
     if output is not None:
         check_replaceable(output, paths_of(data), "report")
     with scratch_folder() as scratch:
-        reports = _audited(data or [], tokenizer, reading_of(flags, scratch), options)
+        reports = _audited(data or [], tokenizer or [], model or [], reading_of(flags, scratch), options)
     first, *others = reports.values()
     text = json.dumps(reports if others else first, indent=1)
     if output is not None and output.suffix.lower() == ".json":
@@ -77,14 +84,20 @@ def audit(
         raise typer.Exit(UNDER_THE_GATE)
 
 
-def _audited(data: list[str], names: list[str], reading: Reading, options: Any) -> dict[str, dict]:
-    from ..auditing.audit import audit
+def _audited(data: list[str], names: list[str], models: list[str], reading: Reading, options: Any) -> dict[str, dict]:
+    from ..audit_api import audit
     from .data import load_data
-    from .models import load_tokenizer
+    from .models import load_model, load_tokenizer
 
     dataset, options = load_data(data, reading), {name: options[name] for name in declared(AuditOptions)}
-    tokenizers = {name: load_tokenizer(name) for name in names}
-    return {name: audit(dataset, tokenizer, **options).to_dict() for name, tokenizer in tokenizers.items()}
+    # One of each is a pair, as for `extend`. Otherwise each model comes with its own tokenizer.
+    is_pair = len(names) == len(models) == 1
+    pairs = {names[0]: models[0]} if is_pair else dict.fromkeys(names, "") | {name: name for name in models}
+    tokenizers = {name: load_tokenizer(name) for name in pairs}
+    return {
+        name: audit(dataset, tokenizers[name], model=load_model(model).model if model else None, **options).to_dict()
+        for name, model in pairs.items()
+    }
 
 
 @app.command()

@@ -65,7 +65,8 @@ def write_extended(sources: Sources, reading: Reading, options: Options, folder:
         for source in dict.fromkeys(filter(None, (sources.tokenizer, sources.model))):
             copy_companions(source, folder, of_model=source == sources.model)
         save_beside_weights(plan.shareable(staged.extension), folder)
-    return Outcome(plan, staged.extension, lora_advice(checkpoint) if checkpoint and plan.new_tokens else "")
+    must_train = plan.new_tokens or staged.extension.before.untrained_tokens
+    return Outcome(plan, staged.extension, lora_advice(checkpoint) if checkpoint and must_train else "")
 
 
 def _planned(

@@ -1,7 +1,7 @@
 """JSON Lines, and JSON in the layouts that pandas, `datasets` and people write.
 
 The stock readers settle on types from the first lines, and turn strings that look like dates into dates. Only the
-strings matter here, so each cell is kept as a string or as a list of the strings within it.
+strings matter here, so each cell is kept as a string, as a list of the strings within it, or as a chat of those.
 """
 
 import json
@@ -16,12 +16,13 @@ from typing import Any
 import pyarrow as pa
 from datasets import Dataset
 
-from ..corpus.cells import leaves_of
+from ..corpus.cells import is_chat, leaves_of, role_of
 from ..errors import VocabExtenderError
 from .reading import Reading
 
 # An escaped backslash, a whole surrogate pair, or (in the group) half of one.
 _ESCAPES = re.compile(r"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)", re.I)
+_CHAT = pa.list_(pa.struct({"role": pa.string(), "content": pa.string()}))
 
 
 def read_json(path: Path, reading: Reading, *, by_line: bool) -> Dataset:
@@ -58,8 +59,14 @@ def _to_dataset(examples: Iterator[object], path: Path) -> Dataset:
                 columns = {name: [example.get(name) for example in batch] for name in kinds}
                 for name in (name for name, kind in kinds.items() if pa.types.is_list(kind)):
                     columns[name] = [[cell] if isinstance(cell, str) else cell for cell in columns[name]]
+                    if kinds[name] == _CHAT:
+                        columns[name] = [cell and list(map(_as_message, cell)) for cell in columns[name]]
                 writer.write_table(pa.table(columns, schema))
     return Dataset.from_file(f"{path}.arrow")
+
+
+def _as_message(item: object) -> object:
+    return item if isinstance(item, dict) else {"content": item}
 
 
 def _flat(example: object, kinds: dict[str, pa.DataType]) -> dict[str, object]:
@@ -71,7 +78,11 @@ def _flat(example: object, kinds: dict[str, pa.DataType]) -> dict[str, object]:
             flat[name] = cell
             kinds.setdefault(name, pa.string())
         elif isinstance(cell, dict | list) and (leaves := list(leaves_of(cell))):
-            flat[name], kinds[name] = leaves, pa.list_(pa.string())
+            if is_chat(cell):
+                messages = ((role_of(message), leaf) for message in cell for leaf in leaves_of(message))
+                flat[name], kinds[name] = [{"role": role, "content": leaf} for role, leaf in messages], _CHAT
+            else:
+                flat[name], kinds[name] = leaves, _CHAT if kinds.get(name) == _CHAT else pa.list_(pa.string())
             if None in leaves:  # The report names a column of bytes as unread.
                 kinds[f"{name} (its roles and types)"] = pa.binary()
     return flat

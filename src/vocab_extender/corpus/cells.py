@@ -69,6 +69,18 @@ def slices_of(data: pa.Buffer, starts: np.ndarray, ends: np.ndarray) -> pa.Large
     return with_gaps.take(np.arange(0, len(with_gaps), 2))
 
 
+def is_chat(value: object) -> bool:
+    return (
+        isinstance(value, list) and bool(value) and all(isinstance(item, Mapping) and role_of(item) for item in value)
+    )
+
+
+def role_of(message: Mapping[str, object]) -> str:
+    """ShareGPT's files have their own names for the key and the roles."""
+    role = message.get("role") or message.get("from")
+    return {"human": "user", "gpt": "assistant"}.get(role, role) if isinstance(role, str) else ""
+
+
 def strings_in(value: object) -> list[str]:
     return [leaf for leaf in leaves_of(value) if leaf is not None]
 

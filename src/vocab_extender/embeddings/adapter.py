@@ -1,18 +1,20 @@
-"""Under PEFT the embeddings are frozen. This makes the new rows, and only those, part of the adapter."""
+"""Under PEFT the embeddings are frozen. This makes the rows that must train, and only those, part of the adapter."""
 
+from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from torch import nn
 from transformers import AutoTokenizer
 
-from .. import _compat
+from .. import _peft
+from .._compat import unwrapped_path
 from ..errors import VocabExtenderError, warn
 from ..options import AnyModel
 from ..plan import RowPlan
 from ..undo import Undo
-from .layers import input_height, input_layer, is_tied, plain_layers
+from .adapter_files import finish_each_save
+from .layers import input_height, input_layer, is_embedding, is_tied, plain_layers
 from .tensors import TokenTensor, layout_for
 
 
@@ -27,15 +29,7 @@ def has_adapter(model: AnyModel) -> bool:
 
 
 def check_adapter(model: AnyModel, *, growing: bool) -> None:
-    """Refuse an adapter that could not hold the new rows."""
-    from peft import PeftModel
-
-    if not isinstance(model, PeftModel):
-        raise VocabExtenderError(
-            "The model's adapter was put in with add_adapter or load_adapter, which cannot train single rows. Wrap "
-            "the model with peft.get_peft_model or PeftModel.from_pretrained instead."
-        )
-    layers = _layers(model)
+    """Refuse an adapter that could not hold rows."""
     if _targets_embeddings(model):
         if growing:
             raise VocabExtenderError(
@@ -43,35 +37,29 @@ def check_adapter(model: AnyModel, *, growing: bool) -> None:
                 "target_modules, or call extend(dataset, tokenizer, model) before get_peft_model."
             )
         return
-    if all(map(_is_saved_whole, layers)):
-        return
-    if not hasattr(model.active_peft_config, "trainable_token_indices"):
+    _, config = _peft.active_adapter(model)
+    if not all(map(_is_saved_whole, _layers(model))) and not hasattr(config, "trainable_token_indices"):
+        paths = [path for path, module in _peft.base_of(model).named_modules() if module in _layers(model)]
         raise VocabExtenderError(
-            f"A {type(model.active_peft_config).__name__} adapter cannot train single embedding rows. Use LoraConfig, "
-            "or list the embeddings and the output layer in modules_to_save."
-        )
-    if len(layers) == 2 and not is_tied(model) and getattr(model.config, "tie_word_embeddings", False):
-        raise VocabExtenderError(
-            "This model's config says that its output layer is tied, and its weights say otherwise, so PEFT would "
-            "train the wrong rows. List the embeddings and 'lm_head' in modules_to_save, or train without an adapter."
+            f"A {type(config).__name__} adapter cannot train single rows, which new or untrained tokens need. Use "
+            f"LoraConfig, or add modules_to_save={paths} to its config."
         )
 
 
 def adapter_edit(model: Any, plan: RowPlan, ids: set[int], growing: list[TokenTensor]) -> "AdapterEdit | None":
-    """What makes the rows of `ids` train, together with those of the tokens that the user added by hand."""
-    replaces = plan.replaced_from is not None
-    if not ids:  # With nothing of ours to hold, an adapter that cannot hold rows is no fault.
+    """What makes the rows of `ids` train, with the untrained ones and those of tokens that the user added by hand."""
+    if not ids and not plan.untrained_markers:  # A stray untrained piece is no reason to stop a run.
         try:
             check_adapter(model, growing=True)
         except VocabExtenderError:
             return None
     rows, tokens = _base_sizes(model)
     by_hand = plan.late_ids if rows is None else {i for i in plan.added_ids if i >= min(rows, tokens or rows)}
-    ids = ids | {index for index in by_hand if index < input_height(model)}
-    base_has_the_rest = rows is None or ids.issuperset(range(rows, min(input_height(model), plan.size)))
-    if not ids and not replaces and not model.active_peft_config.to_dict().get("trainable_token_indices"):
+    ids = ids | plan.untrained | {index for index in by_hand if index < input_height(model)}
+    holds_rows = getattr(_peft.active_adapter(model)[1], "trainable_token_indices", None)
+    if not ids and plan.replaced_from is None and not holds_rows:
         return None
-    return AdapterEdit(model, sorted(ids), growing, base_has_the_rest, plan.replaced_from)
+    return AdapterEdit(model, plan, sorted(ids), growing, rows)
 
 
 def _base_sizes(model: Any) -> tuple[int | None, int | None]:
@@ -86,66 +74,108 @@ def _base_sizes(model: Any) -> tuple[int | None, int | None]:
 
 
 class AdapterEdit:
-    """Makes the rows of `ids` train, and be saved, with the active adapter."""
+    """Makes the rows of `ids` train, and be saved, with the active adapter. Its base model has `base_height` rows."""
 
     def __init__(
-        self, model: Any, ids: list[int], growing: list[TokenTensor], base_has_the_rest: bool, replaced_from: int | None
+        self, model: Any, plan: RowPlan, ids: list[int], growing: list[TokenTensor], base_height: int | None
     ) -> None:
         check_adapter(model, growing=bool(growing))
-        self.model, self.ids, self.replaced_from = model, ids, replaced_from
-        self.layers = [] if _targets_embeddings(model) else _layers(model)
-        if not self.layers:
+        self.model, self.plan, self.ids, self.base_height = model, plan, ids, base_height
+        self.holds_rows = not _targets_embeddings(model)
+        if not self.holds_rows:
             warn(
                 "The adapter targets the embeddings or the output layer, so the new rows move only through its "
                 "low-rank update, and whole matrices are saved. Take them out of target_modules to train the rows."
             )
-        elif any(not _is_saved_whole(head) and plain_layers(head)[0].bias is not None for head in self.layers[1:]):
+            return
+        self.tensors = growing
+        with suppress(VocabExtenderError):  # One that is sharded by now was grown and saved earlier.
+            self.tensors = growing or layout_for(model, 0).tensors
+        self.further = _further_embeddings(model, self.tensors)
+        inputs, *heads = _layers(model)
+        self.saves_input_whole = is_tied(model) and _is_saved_whole(heads[0]) and not _peft.is_wrapped(inputs)
+        self.saves_input_whole &= bool(ids) and not _is_saved_whole(inputs)
+        if self.saves_input_whole:
             warn(
-                "The output layer's bias for the new tokens neither trains nor is saved with the adapter. Save "
-                "the result of merge_and_unload() to keep it."
+                "The adapter trains a whole copy of the tied output layer, and PEFT cannot load single input rows "
+                "beside that. So the embeddings train whole too. Empty modules_to_save to train only the rows."
             )
-        if self.layers and is_tied(model) and not _is_saved_whole(self.layers[0]):
-            self.layers = self.layers[:1]  # PEFT carries a tied head along.
-        if self.layers:
-            self.layers += _further_embeddings(model, growing)
-        self.saves_only_rows = self.layers and "save_pretrained" not in vars(model) and base_has_the_rest
 
     def commit(self, undo: Undo) -> None:
-        model, name = self.model, self.model.active_adapter
-        undo.remember(model.active_peft_config)
+        if not self.holds_rows:
+            return
+        model, config = self.model, _peft.active_adapter(self.model)[1]
+        undo.remember(config)
         for parameter in model.parameters():
             undo.callback(parameter.requires_grad_, parameter.requires_grad)
-        paths = {module: path for path, module in model.get_base_model().named_modules()}
-        indices, fresh = {}, {}
-        for layer in self.layers:
-            if _compat.trainable_rows(layer, name) is not None:
-                indices[paths[layer]] = _compat.add_trainable_rows(layer, name, self.ids, self.replaced_from)
-            elif self.ids and not _is_saved_whole(layer):
-                indices[paths[layer]] = fresh[paths[layer]] = list(self.ids)
-        if fresh:
-            _compat.wrap_trainable_rows(model, fresh)
-            for path, parameter in model.named_parameters():
-                if _compat.TRAINED_ROWS in path:  # As PEFT does, since small steps vanish in half precision.
-                    undo.set(parameter, "data", parameter.data.float())
-        if any(indices.values()):
-            model.active_peft_config.trainable_token_indices = indices
-        elif indices:  # A checkpoint without new tokens has no such rows to load.
-            _compat.unwrap_trainable_rows(model)
-        for layer in model.modules():
-            if _compat.trainable_rows(layer, name) is not None:
-                _compat.complete_row_wrapper(layer, undo)
-        if self.saves_only_rows:  # Seeing a changed vocab_size, PEFT would save both matrices whole.
-            vars(model)["save_pretrained"] = partial(type(model).save_pretrained, model, save_embedding_layers=False)
+        _peft.drop_unused_head_copy(model)
+        if self.saves_input_whole:
+            _peft.save_whole(model, _paths_of(model, input_layer(model)))
+        hold_rows(model, self._wanted(), undo)
+        size = max(self.plan.size, self.base_height or 0)
+        has_the_rest = set(self.ids).issuperset(range(self.base_height or size, min(input_height(model), size)))
+        biases = [item.tensor for item in self.tensors if item.tensor.numel() == item.tensor.shape[item.axis]]
+        finish_each_save(model, size, self.base_height, biases, undo, saves_only_rows=has_the_rest)
+
+    def _wanted(self) -> dict[str, list[int]]:
+        """The rows to train in each layer, by its path. Those that it trains already keep their order."""
+        model, name = self.model, _peft.active_adapter(self.model)[0]
+        inputs, *heads = _layers(model)
+        paths = [*_paths_of(model, inputs)[:1], *self.further]
+        if _is_saved_whole(inputs) or not is_tied(model):  # Else PEFT carries the tied layers along.
+            paths += [path for head in heads for path in _paths_of(model, head)[:1]] + _readers(model)
+        wanted = {}
+        for path in dict.fromkeys(paths):
+            if not _is_saved_whole(layer := _peft.base_of(model).get_submodule(path)):
+                held = _peft.trainable_rows(layer, name) or []
+                kept = [i for i in held if self.plan.replaced_from is None or i < self.plan.replaced_from]
+                wanted[path] = kept + sorted(set(self.ids) - set(kept))
+        if heads and not is_tied(model) and getattr(model.config, "tie_word_embeddings", False):
+            # Flan-T5's config says "tied", and PEFT believes that unless the head's ids differ. So it gets one more.
+            path, unwritten = _paths_of(model, heads[0])[0], model.config.pad_token_id or 0
+            if wanted.get(path) and wanted[path] == wanted.get(paths[0]):
+                wanted[path] = [*wanted[path], unwritten] if unwritten not in wanted[path] else wanted[path][::-1]
+        return {path: ids for path, ids in wanted.items() if ids}
+
+
+def hold_rows(model: Any, wanted: Mapping[str, list[int]], undo: Undo) -> None:
+    """Make the active adapter train just these rows of the layers at these paths. It keeps what it has learned."""
+    base, (name, config) = _peft.base_of(model), _peft.active_adapter(model)
+    layers = {path: base.get_submodule(path) for path in wanted}
+    fresh = {path: ids for path, ids in wanted.items() if _peft.trainable_rows(layers[path], name) is None}
+    for path in wanted.keys() - fresh.keys():
+        _peft.set_trainable_rows(layers[path], name, wanted[path])
+    if fresh:
+        _peft.wrap_trainable_rows(model, fresh, undo, tied=is_tied(model))
+    if wanted:
+        config.trainable_token_indices = dict(wanted)
+    elif getattr(config, "trainable_token_indices", None):  # A checkpoint without such rows has none to load.
+        _peft.unwrap_trainable_rows(model)
+    _peft.share_trainable_rows([base.get_submodule(path) for path in _readers(model) if path in wanted], name)
+    for layer in filter(_peft.is_wrapped, model.modules()):
+        _peft.complete_row_wrapper(layer, undo)
 
 
 def _layers(model: AnyModel) -> list[nn.Module]:
     return [layer for layer in (input_layer(model), model.get_output_embeddings()) if layer is not None]
 
 
-def _further_embeddings(model: AnyModel, tensors: list[TokenTensor]) -> list[nn.Module]:
-    """Those beside the input layer, such as Gemma's for each block, as PEFT may have wrapped them."""
-    with suppress(VocabExtenderError):  # One that is sharded by now was grown and saved earlier.
-        tensors = tensors or layout_for(model, 0).tensors
+def _paths_of(model: AnyModel, layer: nn.Module) -> list[str]:
+    return [path for path, part in _peft.base_of(model).named_modules(remove_duplicate=False) if part is layer]
+
+
+def _readers(model: AnyModel) -> list[str]:
+    """The paths of all embeddings that hold the input matrix, as T5's encoder and decoder each have one."""
+    matrix, modules = (
+        plain_layers(input_layer(model))[0].weight,
+        _peft.base_of(model).named_modules(remove_duplicate=False),
+    )
+    paths = [unwrapped_path(path) for path, part in modules if is_embedding(part) and part.weight is matrix]
+    return [] if _is_saved_whole(input_layer(model)) else list(dict.fromkeys(paths))
+
+
+def _further_embeddings(model: AnyModel, tensors: list[TokenTensor]) -> list[str]:
+    """The paths of those beside the input layer, such as Gemma's for each block."""
     main = [layer.weight for part in _layers(model) for layer in plain_layers(part)]
     further = [item for item in tensors if not any(item.tensor is weight for weight in main)]
     if any(not item.tensor.is_floating_point() for item in further) and any(i.length > len(i.tensor) for i in further):
@@ -153,13 +183,8 @@ def _further_embeddings(model: AnyModel, tensors: list[TokenTensor]) -> list[nn.
             "This model has a table for each token that an adapter cannot save. Extend and save it without the "
             "adapter first, and then put the adapter on that copy."
         )
-    modules = dict(model.named_modules())
-    paths = {
-        _compat.unwrapped_path(p)
-        for p, m in modules.items()
-        if any(m is i.owner and not i.feeds_output for i in further)
-    }
-    return [modules[path] for path in sorted(paths)]
+    owners = [item.owner for item in further if not item.feeds_output]
+    return sorted({unwrapped_path(path) for owner in owners for path in _paths_of(model, owner)[:1]})
 
 
 def _targets_embeddings(model: AnyModel) -> bool:

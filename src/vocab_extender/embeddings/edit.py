@@ -6,15 +6,16 @@ from .._compat import replace_data
 from ..errors import VocabExtenderError, warn
 from ..options import AnyModel
 from ..plan import RowPlan
-from ..record import KEY, model_record
+from ..record import KEY, model_record, read_untrained
 from ..undo import Undo
 from .adapter import adapter_edit, check_adapter, has_adapter
 from .configs import check_id_ranges, configs_of, pooling_fixes, rows_after_vocabulary, suppressed_ids
-from .frozen import FROZEN, watch_for_adapter
+from .frozen import FROZEN, is_frozen, watch_for_adapter
 from .layers import input_height
 from .rows import Rows, tensors_by_role
 from .starting_rows import neutral_rows, padding_row, starting_rows
 from .tensors import Layout, TokenTensor, layout_for
+from .untrained import empty_rows, is_readable
 
 
 class ModelEdit:
@@ -37,11 +38,15 @@ class ModelEdit:
             self.adapter = adapter_edit(model, plan, ids, tensors)
         num_trailing = rows_after_vocabulary(model) if tensors else 0
         self.grown = [(item.tensor, _grown(item, plan, num_trailing)) for item in tensors]
+        self.restarted = _restarted(model, plan.empty)
         self.num_new_parameters = sum(new.numel() - old.numel() for old, new in self.grown)
         if rows is not None:
             self._start_from(rows)
         matrices = (item.tensor for item in tensors if item.tensor is getattr(item.owner, "weight", None))
-        if plan.start and trains and not self.adapter and not all(matrix.requires_grad for matrix in matrices):
+        is_stuck = (plan.start and not all(m.requires_grad for m in matrices)) or (
+            plan.untrained_markers and is_frozen(model)
+        )
+        if is_stuck and trains and not self.adapter:
             warn(FROZEN)
 
     def _start_from(self, rows: Rows) -> None:
@@ -63,11 +68,15 @@ class ModelEdit:
         self.grow(undo)
         if self.suppressed is not None:
             undo.set(self.model.generation_config, "suppress_tokens", self.suppressed or None)
-        if self.plan.tokens or hasattr(self.model.config, KEY):
-            setattr(self.model.config, KEY, model_record(self.plan.tokens))
+        for matrix, ids, values in self.restarted:
+            undo.callback(matrix.data.__setitem__, ids, matrix.data[ids])
+            matrix.data[ids] = values
+        if self.plan.tokens or self.plan.untrained or hasattr(self.model.config, KEY):
+            untrained = self.plan.untrained | read_untrained(self.model.config)
+            setattr(self.model.config, KEY, model_record(self.plan.tokens, untrained))
         if self.adapter:
             self.adapter.commit(undo)
-        elif self.plan.start and self.trains:
+        elif (self.plan.start or self.plan.untrained_markers) and self.trains:
             watch_for_adapter(self.model)
 
 
@@ -78,6 +87,13 @@ def check_can_grow(model: AnyModel, size: int, end_id: int | None, num_dropped: 
     check_id_ranges(model, size - 1)
     layout = layout_for(model, size, num_dropped)
     return Layout(layout.tensors, layout.sizes + pooling_fixes(model, end_id))
+
+
+def _restarted(model: AnyModel, ids: frozenset[int]) -> list[tuple[torch.Tensor, list[int], torch.Tensor]]:
+    """For each matrix, those of `ids` whose rows are empty in it, and the rows that they get."""
+    matrices = {id(t): t for tensors in tensors_by_role(model).values() for t in tensors if ids and is_readable(t)}
+    found = ((matrix, sorted(ids & empty_rows(matrix))) for matrix in matrices.values())
+    return [(matrix, empty, neutral_rows(matrix.detach(), empty)) for matrix, empty in found if empty]
 
 
 def _layout(model: AnyModel, plan: RowPlan, padding: range) -> Layout:

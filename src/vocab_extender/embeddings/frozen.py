@@ -11,7 +11,7 @@ from .adapter import has_adapter
 from .layers import input_layer, plain_layers
 
 FROZEN = (
-    "The model's embeddings are frozen, so the rows of the new tokens cannot train. Call "
+    "The model's embeddings are frozen, so the rows of new or untrained tokens cannot train. Call "
     "model.get_input_embeddings().requires_grad_(True), and the same for an untied output layer."
 )
 
@@ -38,7 +38,7 @@ class _Watch:
             return
         if has_adapter(self.model) and input_layer(self.model) is layer and not layer.weight.requires_grad:
             raise VocabExtenderError(
-                "An adapter was put on after extend, and it freezes the rows of the new tokens. Pass "
+                "An adapter was put on after extend, and it freezes the rows of new or untrained tokens. Pass "
                 "callbacks=[VocabExtender()] to the Trainer, or call extend(None, tokenizer, model) on the PEFT model."
             )
         self.handle.remove()

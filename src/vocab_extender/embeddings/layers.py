@@ -6,13 +6,17 @@ from typing import Any, cast
 from torch import nn
 from transformers import PreTrainedModel
 
+from .._compat import uncompiled
 from ..errors import VocabExtenderError
 from ..options import AnyModel
+from .static import StaticModel, is_static
 
 
 def text_model(model: Any) -> AnyModel:
     """The model itself, or the one transformers model inside a wrapper such as a `SentenceTransformer`."""
-    model = getattr(model, "model_body", model)  # SetFit's.
+    model = uncompiled(getattr(model, "model_body", model))  # SetFit's.
+    if is_static(model):
+        return cast("AnyModel", StaticModel(model))
     if hasattr(model, "get_input_embeddings") or not isinstance(model, nn.Module):
         return model
     inner = {found for child in model.children() if hasattr(found := text_model(child), "get_input_embeddings")}
@@ -33,7 +37,9 @@ def plain_layers(module: nn.Module) -> list[Any]:
 
 def is_embedding(module: nn.Module) -> bool:
     has_matrix = "weight" in dict(module.named_parameters(recurse=False))
-    return isinstance(module, nn.Embedding) or (has_matrix and type(module).__name__.endswith("Embedding"))
+    return isinstance(module, nn.Embedding | nn.EmbeddingBag) or (
+        has_matrix and type(module).__name__.endswith("Embedding")
+    )
 
 
 def input_layer(model: AnyModel) -> nn.Module:

@@ -17,6 +17,7 @@ from ..tokenizer.view import TokenizerView
 from .configs import named_ids
 from .layers import input_height
 from .rows import tensors_by_role
+from .starting_rows import mean_row
 
 MOST_WITHOUT_ROWS = 4  # Some published tokenizers have a token or two that their model has no row for.
 UNTRAINED_DISTANCE = 1e-3  # Of a row's usual length. The noise of a stock resize is about 3e-5 of it.
@@ -115,7 +116,7 @@ def _never_trained(model: AnyModel, ids: list[int]) -> set[int]:
         return set()
     is_blank = torch.ones(len(ids), dtype=torch.bool)
     for matrix in matrices:
-        rows, mean = matrix[ids].float(), matrix.mean(dim=0, dtype=torch.float32)
+        rows, mean = matrix[ids].float(), mean_row(matrix)
         usual_length = matrix[:: len(matrix) // 1000 + 1].float().norm(dim=1).mean()
         tolerance = UNTRAINED_DISTANCE * usual_length + torch.finfo(matrix.dtype).eps * mean.norm()
         is_blank &= (((rows - mean).norm(dim=1) <= tolerance) | ~rows.any(dim=1)).cpu()

@@ -1,9 +1,12 @@
 """Some tokens' rows apart from any model, so that another copy of the model can start with the same ones."""
 
 from dataclasses import dataclass
+from itertools import compress
 
 import torch
 
+from .._compat import is_sharded
+from .._peft import active_rows
 from ..options import AnyModel
 from .layers import input_layer, plain_layers
 
@@ -20,10 +23,24 @@ class Rows:
     @classmethod
     def of(cls, model: AnyModel, ids: list[int]) -> "Rows":
         """The rows that the model computes with, which under an adapter are its trained ones."""
-        layers = {"input": input_layer(model), "output": model.get_output_embeddings()}
-        merged = {role: layer.weight for role, layer in layers.items() if hasattr(layer, "token_adapter")}
-        tensors = {role: merged.get(role, held[-1]) for role, held in tensors_by_role(model).items()}
-        return cls(ids, {role: t.detach()[ids].cpu() for role, t in tensors.items() if len(t) > max(ids, default=0)})
+        tensors = {role: held[-1] for role, held in tensors_by_role(model).items()}
+        values = {role: t.detach()[ids].cpu() for role, t in tensors.items() if len(t) > max(ids, default=0)}
+        for role, layer in ("input", input_layer(model)), ("output", model.get_output_embeddings()):
+            for held, trained in active_rows(layer):
+                places, sources = (torch.tensor(ids, dtype=torch.long)[:, None] == torch.tensor(held)).nonzero().T
+                values[role][places] = trained.detach().cpu()[sources].to(values[role])
+        return cls(ids, values)
+
+
+def moved_by_adapter(model: AnyModel) -> set[int]:
+    """The ids whose rows an adapter has trained, while those of the base model stayed."""
+    moved = set()
+    for layer in input_layer(model), model.get_output_embeddings():
+        for ids, trained in active_rows(layer):
+            matrix = plain_layers(layer)[0].weight
+            if not is_sharded(matrix):
+                moved |= set(compress(ids, (trained.to(matrix) != matrix[ids]).any(dim=1).tolist()))
+    return moved
 
 
 def tensors_by_role(model: AnyModel) -> dict[str, list[torch.Tensor]]:

@@ -1,7 +1,7 @@
 """Where new rows start: the mean of their pieces' rows."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -14,6 +14,16 @@ SIZE = 0.9  # Of an old row's distance from the mean row.
 SPREAD = 1.25  # Of the stand-ins' distance from their mean.
 OFFSET = 0.05  # Of a row's own size. Less would not survive rounding to bfloat16.
 MIXED_ROWS = 512
+BLOCK_ROWS = 1024
+
+
+def blocks_of(matrix: torch.Tensor) -> Iterator[torch.Tensor]:
+    """The rows in float32, some at a time. All at once, they would take twice the memory of a half-precision matrix."""
+    return (block.float() for block in matrix.split(BLOCK_ROWS))
+
+
+def mean_row(matrix: torch.Tensor) -> torch.Tensor:
+    return torch.stack([block.sum(dim=0) for block in blocks_of(matrix)]).sum(dim=0) / len(matrix)
 
 
 def starting_rows(matrix: torch.Tensor, tokens: Sequence[NewToken], feeds_output: bool, first_new: int) -> torch.Tensor:
@@ -21,7 +31,7 @@ def starting_rows(matrix: torch.Tensor, tokens: Sequence[NewToken], feeds_output
     old = matrix[: tokens[0].id]
     if not matrix.is_floating_point():  # A table, as from a token to its experts.
         return old[[token.pieces[0] for token in tokens]]
-    centre = old.mean(dim=0, dtype=torch.float32)
+    centre = mean_row(old)
     rows, spreads = _means_and_spreads(old, tokens)
     is_bias = matrix.shape[1] == 1
     if feeds_output:
@@ -50,13 +60,13 @@ def neutral_rows(old: torch.Tensor, ids: Sequence[int]) -> torch.Tensor:
     """Rows for ids that we did not add, such as a pad token: the mean row, each with a small offset of its own."""
     if not old.is_floating_point():
         return old[[index % len(old) for index in ids]]
-    centre, size = old.mean(dim=0, dtype=torch.float32), old[-MIXED_ROWS:].float().square().mean().sqrt()
+    centre, size = mean_row(old), old[-MIXED_ROWS:].float().square().mean().sqrt()
     return (centre + OFFSET * size * _noise(list(map(str, ids)), len(centre), old.device)).to(old.dtype)
 
 
 def padding_row(old: torch.Tensor) -> torch.Tensor:
     """The mean row scores the mean of all scores, so it is never the best. A row of zeros could be."""
-    return old.min() if old.shape[1] == 1 else old.mean(dim=0, dtype=torch.float32).to(old.dtype)
+    return old.min() if old.shape[1] == 1 else mean_row(old).to(old.dtype)
 
 
 def _repeated(earlier: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:

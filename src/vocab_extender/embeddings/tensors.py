@@ -74,6 +74,8 @@ def layout_for(model: AnyModel, size: int, num_dropped: int = 0) -> Layout:
             held = (layer.weight, getattr(layer, "bias", None))
             found += (TokenTensor(layer, tensor, 0, new_height) for tensor in held if tensor is not None)
             sizes.append((layer, "num_embeddings" if layer in inputs else "out_features", new_height))
+            holders = (part for part in model.modules() if layer in part.children() and "num_embeddings" in vars(part))
+            sizes += ((holder, "num_embeddings", new_height) for holder in holders)
         elif layer in inputs or abs(len(layer.weight) - height) <= max(16, height // 25):
             raise VocabExtenderError(
                 f"The model's token matrices differ in height ({height:,} and {len(layer.weight):,} rows), so an id "

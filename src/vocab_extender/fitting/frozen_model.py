@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from .._compat import has_fast_bfloat16
+from .._peft import is_wrapped
 from ..embeddings.layers import input_layer, is_embedding, plain_layers
 from ..undo import Undo
 
@@ -34,7 +35,7 @@ class FrozenModel:
             if self.device.type == "cpu" and parameter.element_size() == 2 and not self.bfloat16:
                 undo.set(parameter, "data", parameter.data.float())  # Half precision is very slow there.
         head = plain_layers(self.head)[-1]
-        self.outputs = (self.head if hasattr(self.head, "token_adapter") else head).weight.detach()
+        self.outputs = (self.head if is_wrapped(self.head) else head).weight.detach()
         self.inputs = matrix.detach()
         self.bias = torch.zeros(len(self.outputs)).to(self.outputs) if head.bias is None else head.bias.detach()
         self.new_ids = torch.tensor(new_ids, device=self.outputs.device)

@@ -10,6 +10,7 @@ from ..corpus.corpus import Corpus
 from ..embeddings.edit import ModelEdit
 from ..embeddings.layers import input_layer, is_tied, plain_layers
 from ..embeddings.rows import Rows
+from ..embeddings.starting_rows import mean_row
 from ..options import AnyModel, Options
 from ..plan import PlanData, RowPlan
 from ..planning.learning_sample import learning_sample
@@ -116,7 +117,7 @@ def _first_output_rows(matrix: torch.Tensor, plan: RowPlan) -> torch.Tensor:
     tokens = [token for token in plan.tokens if token.id in plan.start]
     rows = matrix[[token.id for token in tokens]].float()
     if spelt := [place for place, token in enumerate(tokens) if token.basis == "spelling"]:
-        centre = matrix[: tokens[0].id].mean(dim=0, dtype=torch.float32)
+        centre = mean_row(matrix[: tokens[0].id])
         means = 2 * rows[spelt] - centre  # They were moved halfway to it.
         rows[spelt] = means.mean(dim=0) + WIDENING * (means - means.mean(dim=0))
     return rows

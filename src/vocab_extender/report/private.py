@@ -1,12 +1,13 @@
 """What is left out of logs, and of files that travel with a model, since it quotes the user's data."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
 from pathlib import Path
 
 from .results import Extension, Finding, Report, write_result
+from .summary import UNTRAINED, untrained_message
 
-_MARKERS = "Markers in the text are cut into pieces. `audit` names them, and special_tokens= keeps them whole."
+_MARKERS = "Markers in the text are cut into pieces. `audit` names them, and tokens= keeps them whole."
 
 
 def save_beside_weights(shareable: Extension, folder: Path, *, audit_only: bool = False) -> None:
@@ -15,10 +16,12 @@ def save_beside_weights(shareable: Extension, folder: Path, *, audit_only: bool 
     write_result(folder / "vocab_report.html", result["before"] if audit_only else result, shareable.subject)
 
 
-def without_private_text(report: Report, may_show: Callable[[str], bool]) -> Report:
+def without_private_text(report: Report, may_show: Callable[[str], bool], excluded: Container[str]) -> Report:
     """The report with its counts, no examples, and only the characters and words that `may_show`."""
     characters = {text: count for text, count in report.lost_characters.items() if may_show(text)}
     words = {text: count for text, count in report.lost_words.items() if may_show(text)}
+    untrained = {text: count for text, count in report.untrained_tokens.items() if text not in excluded}
+    messages = {"split_markers": _MARKERS, UNTRAINED: untrained_message(untrained)}
     return replace(
         report,
         lost_characters=characters,
@@ -26,8 +29,9 @@ def without_private_text(report: Report, may_show: Callable[[str], bool]) -> Rep
         lost_words_truncated=report.lost_words_truncated or len(words) < len(report.lost_words),
         examples=(),
         erased_words={},
-        findings=tuple(Finding(f.code, _MARKERS) if f.code == "split_markers" else f for f in report.findings),
+        findings=tuple(Finding(f.code, messages.get(f.code, f.message)) for f in report.findings),
+        untrained_tokens=untrained,
         fragmentation=replace(report.fragmentation, costliest_words={}),
         repair_curve=report.repair_curve if characters else (),
-        columns={name: without_private_text(part, may_show) for name, part in report.columns.items()},
+        columns={name: without_private_text(part, may_show, excluded) for name, part in report.columns.items()},
     )

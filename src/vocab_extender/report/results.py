@@ -151,6 +151,7 @@ class Report(_Result):
     num_rows_with_erasure: int = 0
     erasure_rate: float = 0.0
     erased_words: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    untrained_tokens: Mapping[str, int] = field(default_factory=dict)
 
     def metrics(self) -> dict[str, float]:
         characters = max(self.num_characters, 1)
@@ -207,6 +208,7 @@ class Extension(_Result):
     compression_curve: tuple[tuple[int, float], ...] = ()
     num_held_back: int = 0
     decisions: tuple[str, ...] = ()
+    restarted: tuple[str, ...] = ()
 
     def metrics(self) -> dict[str, float]:
         """The figures that the callback logs, without their `vocab/` prefix."""

@@ -11,6 +11,8 @@ from ..characters import describe, script_of
 
 Data = Mapping[str, Any]
 RARE = 20
+UNTRAINED = "untrained"
+"""The code of the finding."""
 
 # Controls, direction overrides and other invisibles. Joiners and variation selectors shape the text, so they stay.
 _HIDDEN = regex.compile(r"[[\p{Cc}\p{Cf}\p{Zl}\p{Zp}\p{Cs}]--[\u200c\u200d]]", regex.V1)
@@ -42,6 +44,8 @@ def headline(report: Data) -> str:
     if lossy := report["num_rows_with_loss"] + erased:
         line = f"{lossy:,} of {rows} lose{'s' * (lossy == 1)} text ({percent(lossy / report['num_rows'])})"
         return f"{line}, {erased:,} of them only by erased marks or white space" if erased else line
+    if count := len(report.get("untrained_tokens", ())):
+        return f"No unknown text in {rows}, but the model never learned {count:,} of their tokens"
     if rate := report["erasure_rate"]:
         return f"No unknown text in {rows}, but {percent(rate)} of the words become the same as another word"
     if codes & {"normalized", "decoding", "needs_whitespace", "wrong_class"}:
@@ -61,7 +65,24 @@ def unseen_loss(lost: Mapping[str, int], num_examples: int) -> str:
 
 def notes(extension: Data) -> list[str]:
     """The sentences below an extension's figures."""
-    return list(filter(None, [*extension["decisions"], extension.get("start"), held_back(extension)]))
+    sentences = [*extension["decisions"], extension.get("start"), held_back(extension)]
+    if untrained := extension["before"].get("untrained_tokens"):
+        sentences.append(f"The model never learned {_named(untrained)}. Those rows now train, under LoRA too.")
+    if restarted := extension.get("restarted"):
+        sentences.append(f"These rows were zeros, and start from the mean row: {' '.join(map(visible, restarted))}")
+    return list(filter(None, sentences))
+
+
+def untrained_message(tokens: Mapping[str, int]) -> str:
+    return (
+        f"The model never learned {_named(tokens)}. Under LoRA their rows stay frozen, so it could not learn to read "
+        "or write them, and would not stop at such an end of turn. Extending makes those rows train."
+    )
+
+
+def _named(tokens: Mapping[str, int]) -> str:
+    names = [f"{visible(text)} (uses: {count:,})" for text, count in top(tokens, 8)]
+    return ", ".join(names) + (f" and {len(tokens) - 8:,} more tokens" if len(tokens) > 8 else "")
 
 
 def is_plan(result: Data) -> bool:

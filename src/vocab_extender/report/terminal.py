@@ -44,7 +44,7 @@ def _report(report: Data) -> Iterator[RenderableType]:
         "bold red"
         if report["metrics"]["row_coverage"] < 1
         else "bold yellow"
-        if report["erasure_rate"]
+        if report["erasure_rate"] or report.get("untrained_tokens")
         else "bold green",
     )
     parts: Data = next((report[key] for key in ("splits", "columns") if len(report[key]) > 1), {})
@@ -100,7 +100,7 @@ def _extension(extension: Data) -> Iterator[RenderableType]:
         yield from _findings([item for item in extension["after"]["findings"] if item["code"] != "fragmented"])
         yield from _findings([item for item in extension["before"]["findings"] if item["code"] == "script_not_covered"])
     else:
-        yield from _findings(extension["before"]["findings"])
+        yield from _findings([item for item in extension["before"]["findings"] if item["code"] != summary.UNTRAINED])
 
 
 def _findings(findings: Sequence[Data]) -> Iterator[RenderableType]:

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
 
+from ..auditing.counts import added_up
 from ..corpus.cells import is_list
 from ..tokenizer.view import TokenizerView
 
@@ -70,6 +71,17 @@ class StoredIds:
     @cached_property
     def highest(self) -> int:
         return max(self.survey(name).highest for name in self.integer_lists if name in (*self.id_columns, "labels"))
+
+    def uses(self) -> np.ndarray:
+        """How often each id occurs, in the inputs and in labels that are a text of their own."""
+        names = list(self.id_columns)
+        if "labels" in self.integer_lists and (self.survey("labels").widths != self.survey(names[0]).widths).any():
+            names += ["labels"] if self.survey("labels").highest >= MOST_CLASSES else []
+        uses = np.zeros(0, np.int64)
+        for table in self.dataset.select_columns(names).with_format("arrow").iter(10_000):
+            for ids, _ in map(_flat, table.columns):
+                uses = added_up(uses, np.bincount(ids[ids >= 0]))
+        return uses
 
     def survey(self, name: str) -> Survey:
         if name not in self._surveys:

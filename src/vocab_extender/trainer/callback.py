@@ -15,8 +15,9 @@ from ..options import Options, Preprocess, TextData, check_count, checked, takes
 from ..plan import PlanData, read_plan
 from ..record import KEY, VERSION, digest_of
 from ..report.results import Extension
-from ..undo import all_or_nothing
+from ..undo import Undo, all_or_nothing
 from .checkpoints import watch_checkpoints
+from .fused_head import spare_the_head
 from .link import Link, Request, link_of
 from .rows_only import HeldStep, check_rows_only
 from .steps import audit_trainer, extend_trainer
@@ -78,6 +79,8 @@ class VocabExtender(TrainerCallback):
                 "This Trainer has two VocabExtender callbacks, and its checkpoints can follow only one. Give all the "
                 "options to one."
             )
+        if self._request.options["special_tokens"] and getattr(trainer, "reward_funcs", None):
+            warn("This trainer removes special tokens before a reward function reads the text. Name tags in tokens=.")
         if self._rows_only_steps:
             check_rows_only(trainer)
         if link_of(trainer, self) is None:
@@ -108,13 +111,14 @@ class VocabExtender(TrainerCallback):
                 "VocabExtender was added after the Trainer was built, so it has done nothing. Pass it in "
                 "Trainer(callbacks=[...]), or call VocabExtender().attach(trainer) in place of add_callback."
             )
-        if self._rows_only_steps and not link.tokens:
+        if self._rows_only_steps and not link.row_ids:
             warn("rows_only_steps is ignored, since there are no new rows. The whole model trains from the first step.")
         if not self._request.audit_only:
             record = {"version": VERSION, "digest": digest_of(link.tokens)}
             state.stateful_callbacks[KEY] = record  # type: ignore[index,call-overload]
             if link.extension and link.extension.new_tokens and is_frozen(text_model(kwargs["model"])):
                 raise VocabExtenderError(FROZEN)
+            spare_the_head(text_model(trainer.model), Undo())
         if state.global_step == 0:  # A resumed run has them in its history.
             _log(trainer, link)
             _warn_if_too_short(link, args, state)
@@ -123,8 +127,8 @@ class VocabExtender(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         link = link_of(calling_trainer(self), self) if state.global_step < self._rows_only_steps else None
-        if link is not None and link.tokens:
-            self._held = HeldStep(kwargs["model"], kwargs["optimizer"], [token.id for token in link.tokens])
+        if link is not None and link.row_ids:
+            self._held = HeldStep(kwargs["model"], kwargs["optimizer"], link.row_ids)
 
     def on_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any

@@ -11,15 +11,19 @@ from transformers import AutoConfig, Trainer
 from transformers.trainer_utils import TrainOutput, get_last_checkpoint
 
 from .._compat import wrap_method
+from .._peft import active_adapter
 from ..auditing.scan import scan
 from ..characters import marks_of
+from ..embeddings.adapter import has_adapter, hold_rows
+from ..embeddings.layers import text_model
 from ..errors import VocabExtenderError
 from ..plan import PlanData, Replacement
 from ..planning.planner import empty_plan
 from ..record import KEY, Round, digest_of, read_rounds, tokens_of
 from ..tokenizer.view import TokenizerView
-from ..undo import Undo
+from ..undo import Undo, all_or_nothing
 from .link import Link
+from .optimizer import update_optimizer
 from .steps import extend_trainer
 from .trainer_sets import tokenizer_of
 
@@ -56,7 +60,23 @@ def _train(
                 f"model and the tokenizer from the checkpoint, and resume with those. ({error})"
             ) from error
         vars(link.callback)["extension"] = link.extension
+    if folder and (Path(folder) / "adapter_config.json").is_file():
+        _hold_the_same_rows(trainer, _read(Path(folder) / "adapter_config.json").get("trainable_token_indices") or {})
     return train(resume_from_checkpoint, *args, **kwargs)
+
+
+def _hold_the_same_rows(trainer: Trainer, saved: object) -> None:
+    """The checkpoint's adapter and optimizer fit only its own rows, and an earlier release trained no old ones."""
+    model = text_model(trainer.model)
+    held = getattr(active_adapter(model)[1], "trainable_token_indices", None) if has_adapter(model) else None
+    if not isinstance(held, dict) or not isinstance(saved, dict) or saved == held or not saved.keys() <= held.keys():
+        return
+    with all_or_nothing() as undo:
+        undo.remember(*model.modules(), active_adapter(model)[1])
+        parameters = dict(model.named_parameters())
+        hold_rows(model, saved, undo)
+        if trainer.optimizer is not None:
+            update_optimizer(trainer.optimizer, model, parameters, undo)
 
 
 def _plan_of_checkpoint(folder: Path, view: TokenizerView, link: Link) -> PlanData | None:

@@ -8,8 +8,10 @@ from typing import Any
 from transformers import Trainer
 from transformers.trainer_utils import number_of_arguments
 
-from .._compat import show_ties_to_fsdp
+from .._compat import wrap_method
+from .._peft import base_of, switch_rows_off, without_row_wrappers
 from ..apply import Staged
+from ..embeddings.adapter_files import save_base_with_adapter
 from ..embeddings.edit import ModelEdit
 from ..embeddings.frozen import FROZEN, is_frozen
 from ..embeddings.layers import text_model
@@ -19,7 +21,7 @@ from ..tokenizer.view import TokenizerView
 from ..undo import Undo, all_or_nothing
 from .link import Link
 from .optimizer import check_optimizer, update_optimizer
-from .reference import reference_change
+from .reference import changes_beside
 from .trainer_sets import tokenizer_of
 
 
@@ -28,7 +30,7 @@ def bring_along(trainer: Trainer, link: Link, staged: Staged, undo: Undo) -> Ite
     """Check that they can follow, let the block commit `staged`, and then change them."""
     edit, view = staged.model, staged.tokenizer.old
     assert edit is not None
-    if trainer.train_dataset is not None and (staged.plan.new_tokens or edit.plan.start):
+    if trainer.train_dataset is not None and (staged.plan.new_tokens or edit.plan.start or edit.plan.untrained_markers):
         if is_frozen(edit.model):
             raise VocabExtenderError(FROZEN)
         if trainer.optimizer is not None:
@@ -39,20 +41,38 @@ def bring_along(trainer: Trainer, link: Link, staged: Staged, undo: Undo) -> Ite
             "The data collator has a tokenizer object of its own, which lacks the new tokens. Give it the one that "
             "the Trainer has as processing_class."
         )
-    change_reference, old_parameters = reference_change(trainer, edit, view), dict(edit.model.named_parameters())
+    other_changes, old_parameters = changes_beside(trainer, edit, view), dict(edit.model.named_parameters())
 
     yield
 
-    change_reference(undo)
+    for change in other_changes:
+        change(undo)
+    save_base_with_adapter(trainer.model, edit.model, undo)
     save_without_python(view, undo)
     _share_tokenizer(trainer, trainer.model, undo)
     if trainer.optimizer is not None:
         update_optimizer(trainer.optimizer, edit.model, old_parameters, undo)
     if trainer.is_fsdp_enabled and edit.adapter:
-        show_ties_to_fsdp(trainer, undo)
+        wrap_method(trainer.accelerator, "prepare", partial(_prepare_for_fsdp, trainer), undo, pickles=True)
     if trainer.model_init is not None and not link.model_changes:
         undo.set(trainer, "model_init", partial(_grown_model, trainer.model_init, trainer, link))
     link.model_changes = [*link.model_changes, (edit.plan, staged.rows)]
+
+
+def _prepare_for_fsdp(trainer: Trainer, prepare: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+    """accelerate shards tied layers together if their `weight` is one object, and ties them again after loading."""
+    model = text_model(trainer.model)
+    with Undo() as undo:
+        switch_rows_off(model, undo)
+        base = base_of(model)
+        vars(base)["tie_weights"] = partial(_tie_plain_layers, base, base.tie_weights)
+        undo.callback(vars(base).pop, "tie_weights")
+        return prepare(*args, **kwargs)
+
+
+def _tie_plain_layers(model: Any, tie_weights: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    with without_row_wrappers(model):
+        tie_weights(*args, **kwargs)
 
 
 def _grown_model(make: Callable[..., Any], trainer: Trainer, link: Link, trial: object = None) -> Any:
@@ -62,6 +82,7 @@ def _grown_model(make: Callable[..., Any], trainer: Trainer, link: Link, trial: 
         _share_tokenizer(trainer, model, undo)
         for plan, rows in link.model_changes:
             ModelEdit(text_model(model), plan, rows).commit(undo)
+        save_base_with_adapter(model, text_model(model), undo)
     return model
 
 

@@ -42,6 +42,12 @@ class Link:
         """All the tokenizer's new tokens, of earlier extensions too."""
         return self.model_changes[-1][0].tokens if self.model_changes else []
 
+    @property
+    def row_ids(self) -> list[int]:
+        """The ids of the new tokens, and of the old ones that the model never learned."""
+        untrained = self.model_changes[-1][0].untrained if self.model_changes else ()
+        return [*sorted(untrained), *(token.id for token in self.tokens)]
+
 
 def link_of(trainer: Trainer | None, callback: TrainerCallback) -> Link | None:
     link = None if trainer is None else vars(trainer).get(KEY)

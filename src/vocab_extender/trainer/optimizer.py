@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from .._compat import TRAINED_ROWS
+from .._peft import TRAINED_ROWS
 from ..embeddings.layers import input_layer, plain_layers
 from ..errors import VocabExtenderError
 from ..options import AnyModel
@@ -26,7 +26,7 @@ def update_optimizer(
     undo.remember(optimizer.state, *optimizer.param_groups)
     held = {id(parameter): group for group in optimizer.param_groups for parameter in group["params"]}
     for name, parameter in model.named_parameters():
-        if TRAINED_ROWS in name and id(parameter) not in held:
+        if id(parameter) not in held and (TRAINED_ROWS in name or (name not in old and "modules_to_save" in name)):
             replaced = old.get(name, parameter)
             group = held.get(id(replaced), optimizer.param_groups[0])
             group["params"] = [*(other for other in group["params"] if other is not replaced), parameter]

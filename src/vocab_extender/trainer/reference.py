@@ -1,12 +1,16 @@
-"""The second models of TRL's trainers, which must mean the same by each id as the one that trains."""
+"""A Trainer's second models, references and teachers, which must mean the same by each id as the one that trains."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from .._compat import copy_trainable_rows, given_reference, on_reference
+from transformers import Trainer
+
+from .._compat import given_beside, on_assignment, trl_kinds
+from .._peft import copy_trainable_rows
 from ..embeddings.edit import ModelEdit
+from ..embeddings.layers import input_height, text_model
 from ..embeddings.matching import check_match, ids_without_record
 from ..embeddings.rows import Rows
 from ..errors import VocabExtenderError
@@ -15,37 +19,67 @@ from ..plan import RowPlan
 from ..tokenizer.view import TokenizerView
 from ..undo import Undo, all_or_nothing
 
-WITH_REFERENCE = {"DPOTrainer", "KTOTrainer", "GRPOTrainer", "RLOOTrainer"}
+WITH_REFERENCE = {"dpo", "kto", "grpo", "rloo", "online-dpo"}
+TEACHERS = ("teacher", "teacher_model", "teacher_models")
+Change = Callable[[Undo], None]
 
 
-def reference_change(trainer: Any, edit: ModelEdit, view: TokenizerView) -> Callable[[Undo], None]:
-    """What gives the reference model the rows that the policy starts with, once `edit` is committed."""
-    policy, plan = edit.model, edit.plan
-    has_reference = not WITH_REFERENCE.isdisjoint(kind.__name__ for kind in type(trainer).__mro__)
-    if not has_reference or not (plan.tokens or plan.num_dropped):
-        return lambda undo: None
-    is_built = "ref_model" in vars(trainer)
+def changes_beside(trainer: Trainer, edit: ModelEdit, view: TokenizerView) -> list[Change]:
+    """What gives the other models their rows, once `edit` is committed."""
+    plan = edit.plan
+    if not (plan.tokens or plan.num_dropped or plan.empty):
+        return []
     if plan.start:
-        _check_can_follow(trainer, is_built)
-    if (given := given_reference(trainer)) is not None:
-        return partial(_grow, given, _plan_for(given, plan, view), policy)
-    if "ref" in getattr(policy, "peft_config", ()):
-        return partial(copy_trainable_rows, policy, "default", "ref")
+        _check_can_follow(trainer)
+    return [*_reference_changes(trainer, edit, view), *_teacher_changes(trainer, edit, view)]
+
+
+def _reference_changes(trainer: Trainer, edit: ModelEdit, view: TokenizerView) -> list[Change]:
+    """A reference gets the rows that the policy starts with."""
+    policy, plan = edit.model, edit.plan
+
+    def grow(reference: AnyModel, its_plan: RowPlan, undo: Undo) -> None:
+        ModelEdit(reference, its_plan, Rows.of(policy, sorted(its_plan.start)), trains=False).commit(undo)
 
     def grow_once_loaded(reference: AnyModel) -> None:
         with all_or_nothing() as undo:
-            _grow(reference, _plan_for(reference, plan, view), policy, undo)
+            grow(reference, _plan_for(reference, plan, view), undo)
 
-    return (lambda undo: None) if is_built else partial(on_reference, trainer, grow_once_loaded)
+    if given := [model for model in given_beside(trainer, ["ref_model"]) if not isinstance(model, str)]:
+        return [partial(grow, given[0], _plan_for(given[0], plan, view))]
+    if WITH_REFERENCE.isdisjoint(trl_kinds(trainer)):
+        return []
+    if "ref" in getattr(policy, "peft_config", ()):
+        return [partial(copy_trainable_rows, policy, "default", "ref")]
+    return [] if "ref_model" in vars(trainer) else [partial(on_assignment, trainer, "ref_model", grow_once_loaded)]
 
 
-def _check_can_follow(trainer: Any, is_built: bool) -> None:
+def _teacher_changes(trainer: Trainer, edit: ModelEdit, view: TokenizerView) -> list[Change]:
+    """A teacher's rows start from its own, and it keeps any that it has for the tokens of an earlier extension."""
+    given, plan = given_beside(trainer, TEACHERS), edit.plan
+    teachers = [text_model(model) for model in given if not isinstance(model, str)]
+    if any(given_beside(trainer, ["teacher_tokenizer"])) or getattr(trainer.args, "use_uld_loss", False):
+        return []  # It reads the ids of a tokenizer of its own.
+    if given and not teachers and plan.start:
+        raise VocabExtenderError(
+            "This trainer loads its teacher by name, too late to give it rows for the new tokens. Pass a loaded "
+            "model as teacher_model."
+        )
+    changes: list[Change] = []
+    for teacher in (teacher for teacher in teachers if teacher is not edit.model):
+        its_plan = _plan_for(teacher, plan, view)
+        start = frozenset(i for i in its_plan.start if i in plan.start or i >= input_height(teacher))
+        changes.append(ModelEdit(teacher, replace(its_plan, start=start), trains=False).commit)
+    return changes
+
+
+def _check_can_follow(trainer: Any) -> None:
     if getattr(trainer.args, "use_vllm", False):
         raise VocabExtenderError(
             "vLLM loads the model from disk, where it has no rows for the new tokens. Extend and save it first, with "
             "`vocab-extender extend DATA --model NAME --output DIR`, then train from DIR."
         )
-    if is_built and getattr(trainer.args, "precompute_ref_log_probs", False):
+    if "ref_model" in vars(trainer) and getattr(trainer.args, "precompute_ref_log_probs", False):
         raise VocabExtenderError(
             "The reference log-probabilities were computed before the extension. Pass the callback in "
             "callbacks=[...], in place of attach."
@@ -57,13 +91,9 @@ def _check_can_follow(trainer: Any, is_built: bool) -> None:
         )
 
 
-def _plan_for(reference: AnyModel, policys: RowPlan, view: TokenizerView) -> RowPlan:
-    """A reference is never saved, so each row that it has no record of can safely become the policy's."""
-    if policys.replaced_from is not None:
-        return policys
-    check_match(reference, view, policys.rounds, policys.size, final=True)
-    return replace(policys, start=ids_without_record(reference, policys.rounds))
-
-
-def _grow(reference: AnyModel, plan: RowPlan, policy: AnyModel, undo: Undo) -> None:
-    ModelEdit(reference, plan, Rows.of(policy, sorted(plan.start)), trains=False).commit(undo)
+def _plan_for(other: AnyModel, plan: RowPlan, view: TokenizerView) -> RowPlan:
+    """The trained model's plan, but starting each row that the other has no record of."""
+    if plan.replaced_from is not None:
+        return plan
+    check_match(other, view, plan.rounds, plan.size, final=True)
+    return replace(plan, start=ids_without_record(other, plan.rounds))

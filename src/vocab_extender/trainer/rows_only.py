@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from transformers import Trainer
 
-from .._compat import TRAINED_ROWS, is_sharded
+from .._compat import is_sharded
+from .._peft import TRAINED_ROWS
 from ..embeddings.layers import text_model
 from ..embeddings.rows import tensors_by_role
 from ..errors import VocabExtenderError

@@ -11,9 +11,10 @@ from ..apply import check_can_extend, stage_with_rows, view_and_model
 from ..auditing.build_report import report_of
 from ..auditing.counts import Counts
 from ..auditing.scan import scan
+from ..embeddings.layers import text_model
 from ..errors import VocabExtenderError, warn
 from ..finishing import Note, read_note
-from ..options import Options, changes_clean_text
+from ..options import AnyModel, Options, changes_clean_text
 from ..plan import PlanData
 from ..planning.defaults import KEEP_NOTHING
 from ..planning.given_plan import audits_around, measured_on, part_not_applied
@@ -26,6 +27,7 @@ from ..report.summary import headline
 from ..retokenize.tokenized_set import Setting, TokenizedSet
 from ..tokenizer.view import TokenizerView
 from ..undo import all_or_nothing
+from ..untrained import untrained_uses, with_finding
 from .followers import bring_along
 from .link import Link
 from .trainer_sets import own_sets, replace_sets, tokenizer_of
@@ -64,7 +66,8 @@ def extend_trainer(trainer: Trainer, link: Link, of_checkpoint: PlanData | None 
             plan = replace(choose(seen, corpus, view, options | KEEP_NOTHING, model, ranks), decisions=(STILL_ERASED,))
             evals = _proven(plan, sets, counts, view, options, ranks)
             warn(f"{STILL_ERASED} The cause: {error}")
-        staged = stage_with_rows(plan, view, model, corpus, options, ranks)
+        stored = sets["train"].stored if "train" in sets else None
+        staged = stage_with_rows(plan, view, model, corpus, options, ranks, stored.uses if stored else None)
         plan = staged.plan
 
         undo.remember(link)
@@ -81,6 +84,11 @@ def extend_trainer(trainer: Trainer, link: Link, of_checkpoint: PlanData | None 
             extension = replace(extension, before=link.extension.before, evals=link.extension.evals)
             _publish(trainer, link, plan, extension, "vocab-extender: the run goes on with the checkpoint's tokens.")
         elif note and not plan.changes_tokenizer:
+            if found := plan.before.untrained_tokens:  # The stored ids show those of a template, too.
+                note = replace(
+                    note,
+                    extension=replace(note.extension, before=replace(note.extension.before, untrained_tokens=found)),
+                )
             _publish_note(trainer, link, plan, note, evals)
         else:
             _publish(trainer, link, plan, extension)
@@ -114,6 +122,10 @@ def audit_trainer(trainer: Trainer, link: Link) -> None:
         if "train" in sets and corpus is None and note is None:
             sets["train"].warn_not_audited()
         plan = empty_plan(scan(corpus, view, options, ranks), corpus, view, options)
+        if corpus:
+            plan = replace(
+                plan, before=_with_untrained(plan.before, text_model(trainer.model), view, sets["train"], ranks)
+            )
         reports = {name: report_of(scan(item, view, options, ranks), view) for name, item in corpora.items()}
         evals = {name: (report, report) for name, report in reports.items()}
         if note and corpus is None:
@@ -121,6 +133,14 @@ def audit_trainer(trainer: Trainer, link: Link) -> None:
         else:
             extension = Extension((), (), plan.before, plan.after, view.fingerprint, evals=evals, subject=plan.subject)
             _publish(trainer, link, plan, extension)
+
+
+def _with_untrained(report: Report, model: AnyModel, view: TokenizerView, train: TokenizedSet, ranks: Ranks) -> Report:
+    stored_uses, options = train.stored.uses if train.stored else None, train.setting.options
+    try:
+        return with_finding(report, view, untrained_uses(model, view, train.corpus, options, ranks, stored_uses)[1])
+    except VocabExtenderError:  # An audit needs no model that we can read.
+        return report
 
 
 def _ranks_of(trainer: Trainer) -> Ranks:
@@ -158,7 +178,7 @@ def _publish_note(trainer: Trainer, link: Link, plan: PlanData, note: Note, eval
 
 def _publish(trainer: Trainer, link: Link, plan: PlanData, extension: Extension, line: str = "") -> None:
     """Write the report, and print `line` or else the summary. What cannot be written is only a warning."""
-    if not (extension.before.num_rows or extension.evals):
+    if not (extension.before.num_rows or extension.evals or extension.before.untrained_tokens):
         return
     link.extension = extension
     if not trainer.is_world_process_zero():
@@ -175,7 +195,13 @@ def _publish(trainer: Trainer, link: Link, plan: PlanData, extension: Extension,
         text = line
     elif only_audits:
         text = str(shown.before)
-    elif shown.new_tokens or shown.before.metrics()["row_coverage"] < 1 or shown.start or not trains:
+    elif (
+        shown.new_tokens
+        or shown.before.metrics()["row_coverage"] < 1
+        or shown.start
+        or shown.before.untrained_tokens
+        or not trains
+    ):
         text = str(shown)
     else:
         text = f"vocab-extender: {headline(shown.before.to_dict())}."

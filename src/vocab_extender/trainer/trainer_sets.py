@@ -7,8 +7,10 @@ from typing import Any
 from datasets import Dataset
 from transformers import Trainer
 
-from .._compat import fingerprint_of, wrap_method
+from .._compat import fingerprint_of, trl_kinds, wrap_method
 from ..corpus.split import splits_of, train_split
+from ..embeddings.layers import text_model
+from ..embeddings.static import StaticModel
 from ..errors import VocabExtenderError
 from ..options import AnyTokenizer, checked
 from ..plan import PlanData
@@ -20,20 +22,22 @@ from .sentence_transformers import SentenceSet
 from .trl import RewardSet, SftSet, TrlSet
 
 SET_KINDS: dict[str, Callable[..., TokenizedSet]] = {
-    "SFTTrainer": SftSet,
-    "RewardTrainer": RewardSet,
-    **dict.fromkeys(("DPOTrainer", "KTOTrainer", "GRPOTrainer", "RLOOTrainer"), TrlSet),
+    "sft": SftSet,
+    "reward-trainer": RewardSet,
+    **dict.fromkeys(("dpo", "kto", "grpo", "rloo", "distillation"), TrlSet),
     **dict.fromkeys(("SentenceTransformerTrainer", "CrossEncoderTrainer", "SparseEncoderTrainer"), SentenceSet),
 }
-"""The trainers that tokenize by themselves, by class name, since their libraries may not be installed."""
+"""The trainers that tokenize by themselves, by TRL's tag or by name, since their libraries may not be installed."""
 
 
 def kind_of(trainer: Trainer) -> Callable[..., TokenizedSet]:
-    kinds = (partial(SET_KINDS[c.__name__], trainer) for c in type(trainer).__mro__ if c.__name__ in SET_KINDS)
-    return next(kinds, TokenizedSet)
+    names = [*trl_kinds(trainer), *(kind.__name__ for kind in type(trainer).__mro__)]
+    return next((partial(SET_KINDS[name], trainer) for name in names if name in SET_KINDS), TokenizedSet)
 
 
 def tokenizer_of(trainer: Trainer) -> AnyTokenizer:
+    if isinstance(model := text_model(trainer.model), StaticModel):
+        return model.wrapped_tokenizer()
     tokenizer: Any = trainer.processing_class
     tokenizer = getattr(trainer.data_collator, "tokenizer", None) if tokenizer is None else tokenizer
     if not hasattr(tokenizer, "save_pretrained"):

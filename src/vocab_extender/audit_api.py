@@ -1,0 +1,64 @@
+"""The public `audit`. It stands apart from api.py so that it need not wait for torch."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Unpack
+
+from datasets import Dataset
+
+from .auditing.build_report import report_of, report_of_splits, subject_of
+from .auditing.counts import Counts, added_up
+from .auditing.scan import scan
+from .corpus.columns import columns_to_audit
+from .corpus.corpus import Corpus
+from .corpus.split import Split, splits_of
+from .options import AnyModel, AnyTokenizer, AuditOptions, TextData, checked, takes
+from .report.results import Report
+from .tokenizer.view import TokenizerView
+
+
+@takes(AuditOptions)
+def audit(
+    dataset: TextData, tokenizer: AnyTokenizer, *, model: AnyModel | None = None, **options: Unpack[AuditOptions]
+) -> Report:
+    """Find the text that `tokenizer` destroys in `dataset`, and change nothing.
+
+    Args:
+        dataset: A `datasets` object, or an iterable of strings or of dicts.
+        tokenizer: A tokenizer of `transformers` or `tokenizers`, or a processor that holds one.
+        model: The model that reads its ids, to find the tokens whose rows it never learned.
+        **options
+
+    >>> from transformers import AutoTokenizer
+    >>> tokenizer = AutoTokenizer.from_pretrained("google-t5/t5-small")
+    >>> audit(["mañana", "today"], tokenizer).lost_words
+    {'mañana': 1}
+    """
+    settings, view, splits = checked(options), TokenizerView(tokenizer), splits_of(dataset)
+    if model is not None:
+        from .apply import view_and_model
+
+        view, model = view_and_model(tokenizer, model)
+    parts = splits or {"": dataset}
+    parts = {name: part for name, part in parts.items() if not isinstance(part, Dataset) or len(part)} or parts
+    corpora, counts = {}, {}
+    for name, part in parts.items():
+        split = Split(part, settings["max_rows"])
+        corpora[name] = Corpus(split, columns_to_audit(split, settings["columns"]))
+        counts[name] = scan(corpora[name], view, settings, count_ids=model is not None)
+    report = report_of_splits(counts, view) if splits else report_of(counts[""], view)
+    if model is not None:
+        report = _with_model(report, view, model, corpora, counts)
+    return replace(report, subject=subject_of(view, dataset))
+
+
+def _with_model(
+    report: Report, view: TokenizerView, model: AnyModel, corpora: dict[str, Corpus], counts: dict[str, Counts]
+) -> Report:
+    from .untrained import in_use, untrained_in, uses_of, with_finding
+
+    untrained = untrained_in(model, view)
+    uses = {name: uses_of(view, corpus, counts[name]) for name, corpus in corpora.items()}
+    splits = {name: with_finding(part, view, in_use(untrained, uses[name])) for name, part in report.splits.items()}
+    return with_finding(replace(report, splits=splits), view, in_use(untrained, added_up(*uses.values())))

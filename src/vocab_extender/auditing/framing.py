@@ -1,0 +1,57 @@
+"""The ids that stand around the text and not in it: those of the post-processor, and of the chat template."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+from datasets import Dataset
+
+from ..corpus.cells import is_chat, role_of
+from ..corpus.corpus import Corpus
+from ..tokenizer.view import TokenizerView
+from .counts import added_up
+
+RENDERED_EXAMPLES = 1000  # A template is slow, and puts the same few tokens around every example.
+
+
+def framing_uses(view: TokenizerView, corpus: Corpus, num_examples: int) -> np.ndarray:
+    """How often each occurs. For a chat template, that is scaled up from the first examples."""
+    data = corpus.split.dataset
+    if isinstance(data, Dataset):
+        data = data.select_columns(corpus.columns or data.column_names).with_format(None)
+    examples = list(
+        islice(
+            data if isinstance(data, Dataset | list | tuple) else corpus.split.head,
+            min(RENDERED_EXAMPLES, num_examples),
+        )
+    )
+    rendered, contents = [], []
+    for chat in chain.from_iterable(map(_chats_in, examples)) if getattr(view.wrapper, "chat_template", None) else ():
+        with suppress(Exception):  # A template raises what it likes on roles that it does not expect.
+            rendered.append(view.wrapper.apply_chat_template(chat, tokenize=False))
+            contents += [message["content"] for message in chat if isinstance(message.get("content"), str)]
+    if rendered:
+        more = added_up(_uses(view, rendered), -_uses(view, contents)).clip(min=0)
+        return np.ceil(more * num_examples / len(examples)).astype(np.int64)
+    around = view.wrapper.encode("") if view.wrapper is not None and not view.has_python else []
+    return np.bincount(np.array(around, np.int64)) * num_examples
+
+
+def _chats_in(example: object) -> Iterator[list[dict[str, Any]]]:
+    """A `prompt` is the start of each of the example's other chats."""
+    cells = example.items() if isinstance(example, Mapping) else ()
+    chats = {name: list(map(_message, value)) for name, value in cells if is_chat(value)}
+    prompt = chats.pop("prompt", [])
+    yield from filter(None, (prompt + chat for chat in chats.values() or [[]]))
+
+
+def _message(item: Mapping[str, Any]) -> dict[str, Any]:
+    filled = {key: value for key, value in item.items() if value is not None}
+    return {"content": item.get("value", "")} | filled | {"role": role_of(item)}
+
+
+def _uses(view: TokenizerView, texts: list[str]) -> np.ndarray:
+    ids = chain.from_iterable(encoding.ids for encoding in view.encode(view.encoder, texts, ids_only=True))
+    return np.bincount(np.fromiter(ids, np.int64))

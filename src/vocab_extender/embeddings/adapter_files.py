@@ -1,0 +1,112 @@
+"""What a saved adapter needs beside its rows: the biases of its tokens, and a way to a base model that fits it."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+from transformers import PreTrainedModel
+
+from .. import _peft
+from .._compat import is_sharded, unwrapped_path, wrap_method
+from ..record import KEY
+from ..undo import Undo
+from .layers import input_height
+
+HOW_TO_LOAD = """# How to load this adapter
+
+It has rows for tokens that its base model lacks. Loaded onto the plain base model, it fails with
+`IndexError: index ... is out of bounds`. Give the base model those rows first:
+
+```python
+from peft import PeftModel
+from transformers import AutoTokenizer
+from vocab_extender import extend
+
+extend(None, AutoTokenizer.from_pretrained(folder), base_model, init="mean")
+model = PeftModel.from_pretrained(base_model, folder)
+```
+
+Or merge it into a model that loads anywhere, with `vocab-extender export FOLDER --format merged --output merged`.
+"""
+
+
+def finish_each_save(
+    model: Any, size: int, base_height: int | None, biases: list[torch.Tensor], undo: Undo, *, saves_only_rows: bool
+) -> None:
+    """From now on this one model completes each of its saves. Once loaded, its matrices will have `size` rows."""
+    undo.remember(model)
+    if _peft.base_of(model) is not model and saves_only_rows and "save_pretrained" not in vars(model):
+        # Seeing a changed vocab_size, PEFT would save both matrices whole.
+        vars(model)["save_pretrained"] = partial(type(model).save_pretrained, model, save_embedding_layers=False)
+    if KEY not in vars(model):
+        if hasattr(type(model), "get_adapter_state_dict"):
+            wrap_method(model, "get_adapter_state_dict", partial(_adapter_tensors, saves_only_rows), undo)
+        wrap_method(model, "save_pretrained", partial(_save, model), undo)
+    tensors = _peft.base_of(model).state_dict(keep_vars=True)
+    # They are frozen, so a copy stays true, and is at hand when the model has been sharded.
+    kept = {
+        unwrapped_path(name): tensor.detach()[..., :size].cpu().clone()
+        for name, tensor in tensors.items()
+        if any(tensor is bias for bias in biases) and not (tensor.requires_grad or tensor.is_meta or is_sharded(tensor))
+    }
+    vars(model)[KEY] = {"biases": kept, "outgrew_base": base_height is None or size > base_height}
+
+
+def save_base_with_adapter(whole: Any, model: Any, undo: Undo) -> None:
+    """sentence-transformers cannot grow a base model as it loads an adapter. So its folder gets the grown one."""
+    if not isinstance(whole, nn.Module) or not getattr(model, "__dict__", {}).get(KEY, {}).get("outgrew_base"):
+        return
+    for module in whole.modules():
+        if model in module.children() and hasattr(module, "config_keys"):
+            undo.remember(module, model)
+            module.config_keys = list(dict.fromkeys([*module.config_keys, "config_kwargs"]))
+            vars(module)["config_kwargs"] = {"vocab_size": input_height(model)}
+            vars(model)[KEY]["saves_base"] = True
+
+
+def _adapter_tensors(only_rows: bool, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, torch.Tensor]:
+    """After `add_adapter`, transformers saves these itself, and fails on those that tied layers share."""
+    tensors = stock(*args, **kwargs).items()
+    return {key: value.clone() for key, value in tensors if not (only_rows and "token_adapter.base_layer" in key)}
+
+
+def _save(model: Any, save: Callable[..., object], save_directory: Any, *args: Any, **kwargs: Any) -> object:
+    result, extras, name = save(save_directory, *args, **kwargs), vars(model)[KEY], _peft.active_adapter(model)[0]
+    folder = (
+        Path(save_directory, name)
+        if Path(save_directory, name).is_dir() and name != "default"
+        else Path(save_directory)
+    )
+    if not kwargs.get("is_main_process", True) or not (folder / "adapter_config.json").is_file():
+        return result
+    if extras["biases"]:
+        names = {f"base_model.model.{key}": unwrapped_path(key) for key in _peft.base_of(model).state_dict()}
+        _add_tensors(
+            folder, {key: extras["biases"][plain].clone() for key, plain in names.items() if plain in extras["biases"]}
+        )
+    if extras.get("saves_base"):
+        _save_base(_peft.base_of(model), folder)
+    elif extras["outgrew_base"]:
+        (folder / "HOW_TO_LOAD.md").write_text(HOW_TO_LOAD, encoding="utf-8")
+    return result
+
+
+def _add_tensors(folder: Path, tensors: dict[str, torch.Tensor]) -> None:
+    """PEFT loads whatever an adapter's file holds under the name of one of the model's tensors."""
+    if (path := folder / "adapter_model.safetensors").is_file():
+        save_file({key: value.clone() for key, value in load_file(path).items()} | tensors, path, {"format": "pt"})
+    elif (path := folder / "adapter_model.bin").is_file():
+        torch.save(torch.load(path, weights_only=True) | tensors, path)
+
+
+def _save_base(base: PreTrainedModel, folder: Path) -> None:
+    with torch.device("meta"):
+        plain = type(base)(copy.deepcopy(base.config))
+    state = {unwrapped_path(name): value for name, value in base.state_dict().items() if "modules_to_save" not in name}
+    plain.load_state_dict({name: state[name] for name in plain.state_dict()}, assign=True)
+    plain.save_pretrained(folder)

@@ -1,0 +1,94 @@
+"""The tokens of the data whose rows the model never learned."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from .auditing.counts import Counts, added_up, by_count
+from .auditing.framing import framing_uses
+from .auditing.scan import scan
+from .corpus.corpus import Corpus
+from .embeddings.rows import moved_by_adapter
+from .embeddings.untrained import Untrained, untrained_rows
+from .options import AnyModel, Options
+from .plan import PlanData
+from .ranks import ONE_PROCESS, Ranks
+from .record import read_untrained, tokens_of
+from .report.results import Finding, Report
+from .report.summary import UNTRAINED, untrained_message
+from .tokenizer.view import TokenizerView
+
+
+def untrained_in(model: AnyModel, view: TokenizerView) -> Untrained:
+    """Those of the whole vocabulary that matter. Padding is never read, and the start of a text never written."""
+    ours = {token.id for token in tokens_of(view.rounds)}
+    found, wrapper = untrained_rows(model, view.size, ours), view.wrapper
+    pad, bos, cls, eos = (getattr(wrapper, f"{name}_token_id", None) for name in ("pad", "bos", "cls", "eos"))
+    left_out = ours | moved_by_adapter(model) | ({pad} - {eos})
+    inputs, outputs = found.inputs - left_out, found.outputs - left_out - ({bos, cls} - {eos})
+    return Untrained(inputs, outputs, found.empty & (inputs | outputs))
+
+
+def uses_of(view: TokenizerView, corpus: Corpus, counts: Counts) -> np.ndarray:
+    """How often the model is fed each id. `counts` is from a scan that counted ids."""
+    return added_up(counts.uses, framing_uses(view, corpus, counts.num_examples))
+
+
+def in_use(untrained: Untrained, uses: np.ndarray) -> dict[int, int]:
+    ids = sorted(untrained.inputs | untrained.outputs)
+    return {index: int(uses[index]) for index in ids if index < len(uses) and uses[index]}
+
+
+def with_finding(report: Report, view: TokenizerView, counts: Mapping[int, int]) -> Report:
+    if not counts:
+        return report
+    tokens = by_count({view.backend.id_to_token(index): count for index, count in counts.items()})
+    finding = Finding(UNTRAINED, untrained_message(tokens))
+    return replace(report, untrained_tokens=tokens, findings=(finding, *report.findings))
+
+
+def untrained_uses(
+    model: AnyModel,
+    view: TokenizerView,
+    corpus: Corpus | None,
+    options: Options,
+    ranks: Ranks,
+    stored_uses: Callable[[], np.ndarray] | None,
+) -> tuple[Untrained, dict[int, int]]:
+    """All the untrained ids, and how often the data uses those that it does. A Trainer's sets have `stored_uses`."""
+    # FSDP's low-memory load leaves the other ranks without values.
+    untrained = ranks.gather(untrained_in(model, view) if ranks.rank == 0 else Untrained())[0]
+    if any(untrained) and stored_uses:
+        return untrained, in_use(untrained, stored_uses())
+    if any(untrained) and corpus:
+        counts = scan(corpus, view, options | {"sample_size": 1, "segmenter": None}, ranks, count_ids=True)
+        return untrained, in_use(untrained, uses_of(view, corpus, counts))
+    return untrained, {}
+
+
+def plan_untrained(
+    plan: PlanData,
+    view: TokenizerView,
+    model: AnyModel | None,
+    corpus: Corpus | None,
+    options: Options,
+    ranks: Ranks = ONE_PROCESS,
+    stored_uses: Callable[[], np.ndarray] | None = None,
+) -> PlanData:
+    """The plan with the untrained rows that its data uses, or that the user named."""
+    if model is None or plan.rows is None:
+        return plan
+    named = {*plan.options["tokens"], *plan.options["special_tokens"]}
+    named_ids = {view.added_ids[text]: text for text in named if text in view.added_ids}
+    untrained, used = Untrained(), dict[int, int]()
+    if corpus or stored_uses or named_ids:
+        untrained, used = untrained_uses(model, view, corpus, options, ranks, stored_uses)
+    asked = {index: text for index, text in named_ids.items() if index in untrained.inputs | untrained.outputs}
+    used, recorded = dict.fromkeys(asked, 0) | used, read_untrained(model.config)
+    rows = replace(plan.rows, untrained=recorded.union(used), empty=untrained.empty.intersection(used) - recorded)
+    skipped = tuple(item for item in plan.skipped if item.text not in asked.values())
+    restarted = tuple(view.backend.id_to_token(index) for index in sorted(rows.empty))
+    return replace(plan, rows=rows, skipped=skipped, restarted=restarted, before=with_finding(plan.before, view, used))
