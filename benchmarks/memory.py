@@ -27,7 +27,7 @@ def peak_of(work: Callable[[], object]) -> int:
 def measure(tokens: list[str], dtype: torch.dtype, tied: bool, folder: str) -> tuple[float, float]:
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     sizes = {"hidden_size": 512, "intermediate_size": 512, "num_hidden_layers": 1, "num_attention_heads": 4}
-    LlamaForCausalLM(LlamaConfig(len(tokenizer), tie_word_embeddings=tied, **sizes)).save_pretrained(folder)
+    LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), tie_word_embeddings=tied, **sizes)).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     model = get_peft_model(LlamaForCausalLM.from_pretrained(folder, dtype=dtype), LoraConfig(task_type="CAUSAL_LM"))
     matrix, data = model.get_input_embeddings().weight.nbytes, Dataset.from_dict({"text": ["A zorbix is here."] * 2})

@@ -15,7 +15,8 @@ from vocab_extender import VocabExtender
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--without-callback", action="store_true")
-callbacks = [] if parser.parse_args().without_callback else [VocabExtender()]
+parser.add_argument("--steps", type=int, default=50)
+options = parser.parse_args()
 
 name = "HuggingFaceTB/SmolLM2-135M"
 tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
@@ -34,7 +35,7 @@ examples = [
 train, held_out = examples[20:], examples[:20]
 
 with tempfile.TemporaryDirectory() as folder:
-    args = SFTConfig(folder, max_steps=50, per_device_train_batch_size=4, learning_rate=1e-3, bf16=False)
+    args = SFTConfig(folder, max_steps=options.steps, per_device_train_batch_size=4, learning_rate=1e-3, bf16=False)
     args.gradient_checkpointing, args.save_strategy, args.report_to = False, "no", []
     trainer = SFTTrainer(
         model,
@@ -42,7 +43,7 @@ with tempfile.TemporaryDirectory() as folder:
         train_dataset=Dataset.from_list(train),
         processing_class=tokenizer,
         peft_config=LoraConfig(task_type="CAUSAL_LM"),
-        callbacks=callbacks,
+        callbacks=[] if options.without_callback else [VocabExtender()],
     )
     trainer.train()
 

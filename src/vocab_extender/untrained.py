@@ -45,7 +45,7 @@ def in_use(untrained: Untrained, uses: np.ndarray) -> dict[int, int]:
 def with_finding(report: Report, view: TokenizerView, counts: Mapping[int, int]) -> Report:
     if not counts:
         return report
-    tokens = by_count({view.backend.id_to_token(index): count for index, count in counts.items()})
+    tokens = by_count({str(view.backend.id_to_token(index)): count for index, count in counts.items()})
     finding = Finding(UNTRAINED, untrained_message(tokens))
     return replace(report, untrained_tokens=tokens, findings=(finding, *report.findings))
 
@@ -90,5 +90,5 @@ def plan_untrained(
     used, recorded = dict.fromkeys(asked, 0) | used, read_untrained(model.config)
     rows = replace(plan.rows, untrained=recorded.union(used), empty=untrained.empty.intersection(used) - recorded)
     skipped = tuple(item for item in plan.skipped if item.text not in asked.values())
-    restarted = tuple(view.backend.id_to_token(index) for index in sorted(rows.empty))
+    restarted = tuple(str(view.backend.id_to_token(index)) for index in sorted(rows.empty))
     return replace(plan, rows=rows, skipped=skipped, restarted=restarted, before=with_finding(plan.before, view, used))

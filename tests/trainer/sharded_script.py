@@ -9,6 +9,8 @@ from accelerate.state import AcceleratorState
 from datasets import Dataset
 from helpers import CLEAN, LOSSY, make_args
 from peft import LoraConfig, get_peft_model
+from peft.tuners.trainable_tokens import TrainableTokensLayer
+from peft.utils.integrations import gather_params_ctx
 from trainer.fsdp_script import with_fsdp_on_cpus
 from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForLanguageModeling, Trainer
 
@@ -29,6 +31,12 @@ SETTINGS = {
 }
 
 
+def rows_of_shards(_, weight, ids, width):
+    """PEFT gathers them on CUDA alone."""
+    with gather_params_ctx([weight], modifier_rank=None):
+        return weight[ids].clone()
+
+
 def run(folder, way, lora):
     args = make_args(folder / "run", optim="adamw_torch", **SETTINGS[way])
     tokenizer, model = (kind.from_pretrained(folder / "base") for kind in (AutoTokenizer, AutoModelForCausalLM))
@@ -43,6 +51,12 @@ def run(folder, way, lora):
     with torch.no_grad():
         ids = torch.tensor([tokenizer(" ".join(LOSSY)).input_ids])
         logits = trainer.model_wrapped(input_ids=ids).logits
+    if way == "FSDP2":  # On CPUs, accelerate hands the shards to `save_model` without gathering them.
+        whole = {
+            name: value.full_tensor() if hasattr(value, "placements") else value
+            for name, value in model.state_dict().items()
+        }
+        trainer.accelerator.get_state_dict = lambda *_, **__: whole
     trainer.save_model(folder / f"lora={lora}")
     if trainer.is_world_process_zero():
         torch.save(logits, folder / f"lora={lora}.pt")
@@ -52,6 +66,7 @@ def run(folder, way, lora):
 if __name__ == "__main__":
     folder, way = Path(sys.argv[1]), sys.argv[2]
     AcceleratorState.__init__ = with_fsdp_on_cpus
+    TrainableTokensLayer._collect_token_weights = rows_of_shards
     os.environ["DS_ACCELERATOR"] = "cpu"
     for lora in False, True:
         run(folder, way, lora)

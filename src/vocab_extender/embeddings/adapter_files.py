@@ -64,7 +64,8 @@ def save_base_with_adapter(whole: Any, model: Any, undo: Undo) -> None:
     for module in whole.modules():
         if model in module.children() and hasattr(module, "config_keys"):
             undo.remember(module, model)
-            module.config_keys = list(dict.fromkeys([*module.config_keys, "config_kwargs"]))
+            keys: Any = module.config_keys
+            vars(module)["config_keys"] = list(dict.fromkeys([*keys, "config_kwargs"]))
             vars(module)["config_kwargs"] = {"vocab_size": input_height(model)}
             vars(model)[KEY]["saves_base"] = True
 

@@ -1,9 +1,10 @@
 """What is left out of logs, and of files that travel with a model, since it quotes the user's data."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from ..exclusions import Exclusions
 from .results import Extension, Finding, Report, write_result
 from .summary import UNTRAINED, untrained_message
 
@@ -16,7 +17,7 @@ def save_beside_weights(shareable: Extension, folder: Path, *, audit_only: bool 
     write_result(folder / "vocab_report.html", result["before"] if audit_only else result, shareable.subject)
 
 
-def without_private_text(report: Report, may_show: Callable[[str], bool], excluded: Container[str]) -> Report:
+def without_private_text(report: Report, may_show: Callable[[str], bool], excluded: Exclusions) -> Report:
     """The report with its counts, no examples, and only the characters and words that `may_show`."""
     characters = {text: count for text, count in report.lost_characters.items() if may_show(text)}
     words = {text: count for text, count in report.lost_words.items() if may_show(text)}
