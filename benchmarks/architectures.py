@@ -27,7 +27,7 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers.models.auto import modeling_auto
 
-from vocab_extender import VocabExtenderError, extend
+from vocab_extender import VocabExtenderError, extend, trim
 from vocab_extender.cli.app import app
 
 SIZE = 211  # A prime, so that no other size is the same by chance.
@@ -172,6 +172,26 @@ def check(model):
     return None
 
 
+def check_trim(model):
+    """Trim the model and load it again, and raise if it computes anything else. Returns the reason if it is refused."""
+    tokenizer, ids = make_tokenizer(), [5, 97, 14, 60, 20, 205, 2, SIZE - 1]
+    before = run(model, ids)
+    try:
+        old_ids = trim(["a b c"], tokenizer, model, keep=["<97>", "<60>", "<205>"]).old_ids
+    except VocabExtenderError as error:
+        torch.testing.assert_close(run(model, ids), before, rtol=0, atol=0)
+        assert len(tokenizer) == SIZE
+        return f"cannot be trimmed: {error}"
+    assert len(old_ids) < SIZE // 2
+    for trimmed in model, reloaded(model):
+        for name, value in run(trimmed, [old_ids.index(index) for index in ids]).items():
+            expected = before[name]
+            if value.shape != expected.shape or value.shape[-1:] == (SIZE,):  # Some classes have normalized the scores.
+                value, expected = value[..., : len(old_ids)].log_softmax(-1), expected[..., old_ids].log_softmax(-1)
+            torch.testing.assert_close(value, expected, atol=1e-4, rtol=1e-4, msg=f"{name} changed in a trim")
+    return None
+
+
 def stored(folder):
     return {key: value for file in Path(folder).glob("*.safetensors") for key, value in load_file(file).items()}
 
@@ -231,7 +251,9 @@ def all_classes():
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("classes", nargs="*")
-    names = parser.parse_args().classes or all_classes()
+    parser.add_argument("--trim", action="store_true", help="Trim each, in place of extending it.")
+    options = parser.parse_args()
+    names = options.classes or all_classes()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
@@ -243,8 +265,8 @@ def main():
             if "input_ids" not in inspect.signature(kind.forward).parameters:
                 continue
             model = tiny(kind)
-            reason = check(copy.deepcopy(model)) or check_command(model)
-            outcome = "refused" if reason else "grown"
+            reason = check_trim(model) if options.trim else check(copy.deepcopy(model)) or check_command(model)
+            outcome = "refused" if reason else "trimmed" if options.trim else "grown"
         except Exception as error:
             outcome, reason = "not built" if model is None else "FAULT", repr(error)[:200]
         outcomes[outcome].append(name)

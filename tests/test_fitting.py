@@ -1,7 +1,9 @@
 """`init="fitted"`, `rows_only_steps` and help with the budget."""
 
 import copy
+import math
 import random
+import re
 
 import pytest
 import torch
@@ -11,6 +13,11 @@ from helpers import LOSSY, ids, in_examples, make_model, make_tokenizer, make_tr
 from peft import LoraConfig, get_peft_model
 
 from vocab_extender import VocabExtender, VocabExtenderError, VocabExtenderWarning, audit, extend, propose
+from vocab_extender.apply import stage_with_rows
+from vocab_extender.options import checked
+from vocab_extender.planning.train_text import train_text
+from vocab_extender.ranks import Ranks
+from vocab_extender.tokenizer.view import TokenizerView
 
 _random = random.Random(0)
 PHRASES = ["zorb blick", "the quux", "flib zorb quux", "dog"]
@@ -55,10 +62,74 @@ def test_a_plan_with_its_text_gives_the_rows_of_extend_and_a_second_run_keeps_th
     assert snapshot(*first) == snapshot(*second)
 
 
-def test_the_default_fits_when_there_is_enough_text_and_says_what_it_did():
-    assert "too little text" in extend(TEXTS, *pair(), compress=12).start
-    assert "were fitted" in extend(TEXTS * 6, *pair(), compress=12).start
-    assert "means of their pieces" in str(extend(LOSSY, *pair()))
+def bits_per_byte(tokenizer, model, text):
+    batch = torch.tensor([[tokenizer.eos_token_id, *ids(tokenizer, text)]])
+    with torch.no_grad():
+        return float(model(batch, labels=batch).loss) * (batch.shape[1] - 1) / math.log(2) / len(text.encode())
+
+
+def test_the_default_fits_and_reports_what_it_measured_on_a_text_that_it_did_not_see(tmp_path, caplog):
+    texts, (tokenizer, model) = ["zorb blick zorb a"] * 30 + ["zorb blick zorb b"] * 30, pair()
+    train = Dataset.from_dict({"text": texts}).map(lambda example: tokenizer(example["text"]))
+    before, callback = (
+        {text: bits_per_byte(tokenizer, model, text) for text in texts},
+        VocabExtender(compress=4, min_word_count=2),
+    )
+    trainer = make_trainer(tmp_path, tokenizer, model, train, callback)
+    extension = callback.extension
+    (held_out,) = (text for text, bits in before.items() if abs(bits - extension.bits_per_byte_before) < 1e-4)
+    assert extension.bits_per_byte_after == pytest.approx(bits_per_byte(tokenizer, model, held_out), abs=1e-3)
+    assert (
+        f"{extension.bits_per_byte_after:.3f} on your text" in extension._repr_html_() and "at most 0:" in caplog.text
+    )
+    trainer.train()
+    logged = trainer.state.log_history[0]
+    assert logged["vocab/bits_per_byte_after"] < logged["vocab/bits_per_byte_before"]
+    assert logged["vocab/known_bits_per_byte_after"] == pytest.approx(
+        logged["vocab/known_bits_per_byte_before"], rel=0.2
+    )
+    assert extend(LOSSY, *pair()).bits_per_byte_after is None
+
+
+def test_the_default_stops_when_the_model_is_as_good_as_it_was_and_fitted_goes_on():
+    default, fitted = (extend(TEXTS * 30, *pair(), compress=12, init=init) for init in (None, "fitted"))
+    assert "7,680 tokens" in default.start and "7,680 tokens" not in fitted.start
+    assert fitted.bits_per_byte_after < default.bits_per_byte_after <= default.bits_per_byte_before
+
+
+def test_a_model_that_ends_worse_is_said_to_in_the_first_line():
+    tokenizer, model = pair()
+    texts = in_examples("zorb blick quux flib")
+    batch = torch.tensor([[tokenizer.eos_token_id, *ids(tokenizer, text)] for text in texts[1:9]])
+    optimizer = torch.optim.Adam(model.parameters(), 0.02)
+    for _ in range(100):
+        optimizer.zero_grad()
+        model(batch, labels=batch).loss.backward()
+        optimizer.step()
+    first_line = str(extend(texts, tokenizer, model, compress=8)).splitlines()[0]
+    assert re.match(r"vocab-extender: The model is now [\d.]+% worse on your text. Try compress=2", first_line)
+
+
+def test_a_causal_model_gets_mean_rows_for_compress_only_on_request():
+    tokenizer, model = pair()
+    plan, before = propose(TEXTS, tokenizer, compress=12), snapshot(tokenizer, model)
+    with pytest.raises(VocabExtenderError, match=r"no text to fit.*init='mean'"):
+        plan.apply(tokenizer, model)
+    assert snapshot(tokenizer, model) == before
+    assert "means of their pieces" in plan.apply(tokenizer, model, init="mean").start
+
+
+def test_the_ranks_that_wait_for_a_fit_are_spoken_to_at_each_step():
+    class Counting(Ranks):
+        def gather(self, value):
+            heard.append(value)
+            return [value]
+
+    heard, (tokenizer, model) = [], pair()
+    view, options = TokenizerView(tokenizer), checked({})
+    plan = propose(TEXTS * 30, tokenizer, compress=12)
+    staged = stage_with_rows(plan, view, model, train_text(TEXTS * 30, options), options, Counting(0, 2))
+    assert heard.count([]) == 30 and heard[-1] == [staged.rows]
 
 
 @pytest.mark.parametrize("kind", ["masked", "spans"])
@@ -80,9 +151,10 @@ def test_tokens_for_lost_text_are_fitted_on_bert_and_t5(kind):
 
 
 @pytest.mark.parametrize(
-    ("error", "says"), [(torch.OutOfMemoryError(), "out of memory"), (ValueError("pixels"), "cannot run on text alone")]
+    ("error", "says"),
+    [(torch.OutOfMemoryError(), "out of memory"), (ValueError("pixels"), "running the model on text")],
 )
-def test_a_failure_while_fitting_changes_nothing_and_the_default_falls_back(error, says):
+def test_a_failure_while_fitting_changes_nothing(error, says):
     tokenizer, model = pair()
     before = snapshot(tokenizer, model)
 
@@ -92,9 +164,8 @@ def test_a_failure_while_fitting_changes_nothing_and_the_default_falls_back(erro
 
     model.model.norm.register_forward_hook(fail)
     with pytest.raises(VocabExtenderError, match=says):
-        extend(TEXTS, tokenizer, model, compress=12, init="fitted")
+        extend(TEXTS, tokenizer, model, compress=12)
     assert snapshot(tokenizer, model) == before and all(parameter.requires_grad for parameter in model.parameters())
-    assert says in extend(TEXTS * 6, tokenizer, model, compress=12).start
 
 
 def test_fitting_without_text_or_without_a_head_is_refused():
@@ -137,6 +208,33 @@ def test_the_first_steps_train_only_the_new_rows_and_a_resumed_run_ends_the_same
     resumed = trainer_for(tmp_path, lora, tied, 4, rows_only_steps=2)
     resumed.train(str(tmp_path / "checkpoint-1"))
     torch.testing.assert_close(resumed.model.state_dict(), trainer.model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("lora", "tied"), [(False, False), (False, True), (True, False)])
+def test_the_rows_move_as_at_their_own_rate_and_the_rest_as_at_the_models(lora, tied, tmp_path):
+    def after_a_step(rate, **options):
+        trainer = trainer_for(tmp_path / "step", lora, tied, 1, **options)
+        trainer.args.learning_rate = rate
+        trainer.train()
+        return trainer.model.state_dict()
+
+    slow, fast, both = after_a_step(1e-3), after_a_step(1e-1), after_a_step(1e-3, rows_learning_rate=1e-1)
+    size = len(make_tokenizer("bpe"))
+    for name, value in both.items():
+        old = 0 if "tokens_delta" in name else min(size, len(value))
+        torch.testing.assert_close((value[:old], value[old:]), (slow[name][:old], fast[name][old:]))
+    whole, resumed = (trainer_for(tmp_path, lora, tied, 3, rows_learning_rate=1e-1) for _ in range(2))
+    whole.train()
+    resumed.train(str(tmp_path / "checkpoint-1"))
+    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+
+
+def test_the_rows_rate_counts_in_half_precision_where_the_models_is_rounded_away(tmp_path):
+    trainer = trainer_for(tmp_path, False, True, 1, rows_learning_rate=1e-2)
+    trainer.args.learning_rate, matrix = 1e-7, trainer.model.bfloat16().lm_head.weight
+    start = matrix[-1].float()
+    trainer.train()
+    assert (matrix[-1].float() - start).abs().median().item() == pytest.approx(1e-2, rel=0.1)
 
 
 def test_the_curve_gives_what_each_smaller_budget_saves(tmp_path):

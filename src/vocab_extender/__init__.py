@@ -4,10 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from .errors import VocabExtenderError, VocabExtenderWarning
-from .report.results import Example, Extension, Finding, Fragmentation, NewToken, Report, Skipped
+from .report.results import Example, Extension, Finding, Fragmentation, NewToken, Report, Skipped, Trimming
 
 if TYPE_CHECKING:
-    from .api import Plan, extend, extend_and_tokenize, propose
+    from .api import Plan, extend, extend_and_tokenize, propose, trim
     from .audit_api import audit
     from .trainer.callback import VocabExtender
 
@@ -20,6 +20,7 @@ __all__ = [
     "Plan",
     "Report",
     "Skipped",
+    "Trimming",
     "VocabExtender",
     "VocabExtenderError",
     "VocabExtenderWarning",
@@ -27,6 +28,7 @@ __all__ = [
     "extend",
     "extend_and_tokenize",
     "propose",
+    "trim",
 ]
 __version__: str
 

@@ -126,6 +126,12 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
+def keep_4bit_layout(layer: torch.nn.Module, undo: Undo) -> None:
+    """On some CPUs, bitsandbytes repacks a layer for good in its first pass outside training."""
+    if getattr(layer, "support_avx512bf16_for_cpu", False):
+        undo.set(layer, "support_avx512bf16_for_cpu", False)
+
+
 def is_offloaded(layer: torch.nn.Module) -> bool:
     return getattr(getattr(layer, "_hf_hook", None), "offload", False)
 

@@ -9,7 +9,8 @@ from typing import Unpack
 from .apply import check_can_extend, stage, stage_with_rows, view_and_model
 from .auditing.scan import scan
 from .embeddings.matching import plan_rows
-from .finishing import finish
+from .errors import VocabExtenderError
+from .finishing import finish, log_once, renew_cache_keys
 from .fitting.start import start_rows
 from .options import (
     AnyDataset,
@@ -20,16 +21,19 @@ from .options import (
     Preprocess,
     ProposeOptions,
     TextData,
+    TrimOptions,
     checked,
     takes,
+    values_of,
 )
 from .plan import PlanData, read_plan, write_plan
 from .planning.given_plan import measured_on, part_not_applied
 from .planning.planner import choose
 from .planning.train_text import train_text, what_to_learn_from
-from .report.results import Extension
+from .report.results import Extension, Trimming
 from .retokenize.first_encoding import encoding_for, tokenized
 from .tokenizer.view import TokenizerView
+from .trimming.steps import trim_in_place
 from .undo import all_or_nothing
 from .untrained import plan_untrained
 
@@ -132,6 +136,27 @@ def extend_and_tokenize(
         result = tokenized(dataset, encode, staged.tokenizer.new, settings)
         finish(staged, dataset, model, settings, undo)
     return result
+
+
+@takes(TrimOptions)
+def trim(dataset: TextData, tokenizer: AnyTokenizer, model: AnyModel, **options: Unpack[TrimOptions]) -> Trimming:
+    """Remove the tokens that text like `dataset` does not need, and their rows, both in place. The ids change.
+
+    Args:
+        dataset: The text that must keep its pieces. Every split and every text column is read.
+        tokenizer: The tokenizer to trim.
+        model: The model that reads its ids.
+        **options
+    """
+    view, inner = view_and_model(tokenizer, model)
+    if inner is None:
+        raise VocabExtenderError("A tokenizer can be trimmed only together with its model. Pass one.")
+    choices = values_of(TrimOptions, options)
+    with all_or_nothing() as undo:
+        trimming = trim_in_place(dataset, view, inner, choices["size"], choices["keep"], checked(options), undo)
+        renew_cache_keys(dataset, trimming.fingerprint, undo)
+        log_once(str(trimming))
+    return trimming
 
 
 @dataclass(frozen=True, repr=False)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,8 @@ from .embeddings.matching import check_match, plan_rows
 from .embeddings.rows import Rows
 from .embeddings.static import StaticModel
 from .errors import VocabExtenderError
-from .fitting.start import start_rows
-from .fitting.tasks import Task
+from .fitting.start import most_default_tokens, start_rows
+from .fitting.tasks import Task, is_causal
 from .options import AnyModel, AnyTokenizer, Options
 from .plan import PlanData
 from .planning.planner import choose
@@ -57,7 +58,8 @@ class Staged:
 
 def stage(plan: PlanData, view: TokenizerView, model: AnyModel | None, rows: Rows | None) -> Staged:
     config = None if model is None else model.config
-    tokenizer = tokenizer_edit(view, plan.preview(view), plan.rounds_after(view), plan.excluded, config)
+    renumbering = (plan.replacement.trim, plan.replacement.old_ids) if plan.replacement else ()
+    tokenizer = tokenizer_edit(view, plan.preview(view), plan.rounds_after(view), plan.excluded, config, *renumbering)
     tokenizer = replace(tokenizer, exact_decoding=plan.exact_decoding)
     model_edit = None if model is None or plan.rows is None else ModelEdit(model, plan.rows, rows)
     extension = Extension(
@@ -74,7 +76,8 @@ def stage(plan: PlanData, view: TokenizerView, model: AnyModel | None, rows: Row
         restarted=plan.restarted,
         subject=plan.subject,
     )
-    return Staged(plan, extension, tokenizer, model_edit, rows)
+    figures: Any = rows.figures if rows else {}
+    return Staged(plan, replace(extension, **figures), tokenizer, model_edit, rows)
 
 
 def stage_with_rows(
@@ -90,8 +93,7 @@ def stage_with_rows(
     plan = plan_rows(plan, view, model, options)
     plan = plan_untrained(plan, view, model, corpus, options, ranks, stored_uses)
     # One rank fits for all, since two GPUs need not round alike.
-    rows = start_rows(model, plan, view, corpus, options) if ranks.rank == 0 else None
-    return stage(plan, view, model, ranks.gather(rows)[0])
+    return stage(plan, view, model, ranks.on_first(partial(start_rows, model, plan, view, corpus, options)))
 
 
 def view_and_model(tokenizer: AnyTokenizer, model: Any) -> tuple[TokenizerView, AnyModel | None]:
@@ -129,6 +131,8 @@ def check_can_extend(
         return
     if options["init"] == "fitted":
         Task.of(model, view)
+    if options["init"] is None and options["compress"] and not view.rounds and is_causal(model):
+        most_default_tokens(model)
     try:
         check_can_grow(model, view.size + 1, view.wrapper.eos_token_id)
     except VocabExtenderError:

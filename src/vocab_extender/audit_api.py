@@ -5,14 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Unpack
 
-from datasets import Dataset
-
 from .auditing.build_report import report_of, report_of_splits, subject_of
 from .auditing.counts import Counts, added_up
-from .auditing.scan import scan
-from .corpus.columns import columns_to_audit
+from .auditing.framing import uses_of
+from .auditing.scan import scan_splits
 from .corpus.corpus import Corpus
-from .corpus.split import Split, splits_of
+from .corpus.split import splits_of
 from .options import AnyModel, AnyTokenizer, AuditOptions, TextData, checked, takes
 from .report.results import Report
 from .tokenizer.view import TokenizerView
@@ -40,25 +38,22 @@ def audit(
         from .apply import view_and_model
 
         view, model = view_and_model(tokenizer, model)
-    parts = splits or {"": dataset}
-    parts = {name: part for name, part in parts.items() if not isinstance(part, Dataset) or len(part)} or parts
-    corpora, counts = {}, {}
-    for name, part in parts.items():
-        split = Split(part, settings["max_rows"])
-        corpora[name] = Corpus(split, columns_to_audit(split, settings["columns"]))
-        counts[name] = scan(corpora[name], view, settings, count_ids=model is not None)
+    scans = scan_splits(dataset, view, settings, count_ids=model is not None)
+    counts = {name: counts for name, (_, counts) in scans.items()}
     report = report_of_splits(counts, view) if splits else report_of(counts[""], view)
     if model is not None:
-        report = _with_model(report, view, model, corpora, counts)
+        report = _with_model(report, view, model, scans)
     return replace(report, subject=subject_of(view, dataset))
 
 
 def _with_model(
-    report: Report, view: TokenizerView, model: AnyModel, corpora: dict[str, Corpus], counts: dict[str, Counts]
+    report: Report, view: TokenizerView, model: AnyModel, scans: dict[str, tuple[Corpus, Counts]]
 ) -> Report:
-    from .untrained import in_use, untrained_in, uses_of, with_finding
+    from .trimming.trim_plan import with_trim_finding
+    from .untrained import in_use, untrained_in, with_finding
 
     untrained = untrained_in(model, view)
-    uses = {name: uses_of(view, corpus, counts[name]) for name, corpus in corpora.items()}
+    uses = {name: uses_of(view, *pair) for name, pair in scans.items()}
     splits = {name: with_finding(part, view, in_use(untrained, uses[name])) for name, part in report.splits.items()}
-    return with_finding(replace(report, splits=splits), view, in_use(untrained, added_up(*uses.values())))
+    report = with_finding(replace(report, splits=splits), view, in_use(untrained, added_up(*uses.values())))
+    return with_trim_finding(report, view, model, list(scans.values()))

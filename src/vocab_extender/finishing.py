@@ -1,7 +1,6 @@
 """What follows the commit outside a Trainer: fresh cache keys, a note for the callback, and the summary."""
 
 import json
-import logging
 import os
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from .corpus.split import Split, splits_of
 from .embeddings.adapter_files import save_base_with_adapter
 from .errors import VocabExtenderError
 from .options import Options, TextData, checked
+from .progress import log
 from .report.results import Extension, from_plain, plain
 from .retokenize.datasets import derived_fingerprint
 from .tokenizer.view import TokenizerView
@@ -54,10 +54,7 @@ def finish(staged: Staged, dataset: "TextData | None", model: object, options: O
     extension, tokenizer = staged.plan.shareable(staged.extension), staged.tokenizer
     wrapper, splits = tokenizer.old.wrapper, splits_of(dataset) or {"train": dataset}
     if tokenizer.rounds:
-        # `map` does not always hash the tokenizer that a function calls. With a new key, it cannot find the old ids.
-        for split in splits.values():
-            if isinstance(split, Dataset):
-                set_fingerprint(split, derived_fingerprint(split, extension.fingerprint), undo)
+        renew_cache_keys(dataset, extension.fingerprint, undo)
     if wrapper is not None and extension.before.num_rows and (extension.new_tokens or NOTE not in vars(wrapper)):
         others = [split for name, split in splits.items() if name != "train" and tokenizer.rounds]
         lose_text = any(_may_lose_text(split, tokenizer.new) for split in others)
@@ -65,18 +62,20 @@ def finish(staged: Staged, dataset: "TextData | None", model: object, options: O
         # As JSON, so that the tokenizer can be unpickled without this package.
         note = Note(extension, len(tokenizer.rounds), options["max_rows"], lose_text, staged.has_mean_rows)
         vars(wrapper)[NOTE] = json.dumps(plain(note), default=int)
-    if os.environ.get("RANK", "0") == "0" and (
-        extension.new_tokens or extension.before.num_rows or extension.start or extension.before.untrained_tokens
-    ):
-        log(str(extension))
+    if extension.new_tokens or extension.before.num_rows or extension.start or extension.before.untrained_tokens:
+        log_once(str(extension))
 
 
-def log(summary: str) -> None:
-    logger = logging.getLogger("vocab_extender")
-    logger.setLevel(logger.level or logging.INFO)
-    if not logger.hasHandlers():
-        logger.addHandler(logging.StreamHandler())
-    logger.info("%s", summary)
+def renew_cache_keys(dataset: "TextData | None", vocabulary: str, undo: Undo) -> None:
+    """`map` does not always hash the tokenizer that a function calls. With a new key, it cannot find the old ids."""
+    for split in (splits_of(dataset) or {"": dataset}).values():
+        if isinstance(split, Dataset):
+            set_fingerprint(split, derived_fingerprint(split, vocabulary), undo)
+
+
+def log_once(summary: str) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        log(summary)
 
 
 def _may_lose_text(data: TextData, view: TokenizerView) -> bool:

@@ -95,7 +95,20 @@ class TextOptions(TypedDict, total=False):
     ]
 
 
-class AuditOptions(TextOptions, total=False):
+class ScanOptions(TextOptions, total=False):
+    num_proc: Annotated[int | None, Option(None, check_count, "The processes that scan a Dataset.")]
+
+
+class TrimOptions(ScanOptions, total=False):
+    """Which tokens stay. Only `trim` takes these."""
+
+    size: Annotated[
+        int | None, Option(None, check_count, "The tokens to keep. By default, enough that unseen text grows under 1%.")
+    ]
+    keep: Annotated[Strings, Option((), _filled_strings, "Tokens or texts whose tokens must stay.")]
+
+
+class AuditOptions(ScanOptions, total=False):
     """How it is scanned."""
 
     sample_size: Annotated[
@@ -105,7 +118,6 @@ class AuditOptions(TextOptions, total=False):
         str | Segmenter | None,
         Option(None, _segmenter, '"jieba", "cantonese" or a function from text to words, for scripts without spaces.'),
     ]
-    num_proc: Annotated[int | None, Option(None, check_count, "The processes that scan a Dataset.")]
 
 
 class TokenOptions(TypedDict, total=False):
@@ -151,7 +163,7 @@ class RowOptions(TypedDict, total=False):
         Option(
             None,
             partial(_one_of, ("mean", "fitted", None)),
-            'How new rows start: "mean" of their pieces, or "fitted" to the text. By default, a quick fit if it helps.',
+            'How new rows start: "mean" of their pieces, or "fitted" to the text. By default, fitted after compress.',
         ),
     ]
     pad_to_multiple_of: Annotated[
@@ -178,8 +190,11 @@ def declared(kind: type) -> dict[str, tuple[Any, Option]]:
 
 def checked(given: Mapping[str, Any]) -> Options:
     """Every option, as given or by default."""
-    values = {name: item.check(name, given.get(name, item.default)) for name, (_, item) in declared(Options).items()}
-    return cast("Options", values)
+    return cast("Options", values_of(Options, given))
+
+
+def values_of(kind: type, given: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: item.check(name, given.get(name, item.default)) for name, (_, item) in declared(kind).items()}
 
 
 def changes_clean_text(options: TokenOptions) -> bool:

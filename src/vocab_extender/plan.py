@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 from .errors import VocabExtenderError
 from .exclusions import Exclusions, fingerprint_of
 from .options import TokenOptions, changes_clean_text, checked, declared
-from .record import Round, check_version, tokens_of
+from .record import Round, Trim, check_version, tokens_of
 from .report.private import without_private_text
 from .report.results import Extension, NewToken, Printable, Report, Skipped, from_plain, write_text
 from .tokenizer.components import as_json
@@ -42,7 +42,10 @@ class RowPlan:
     replaced_from: int | None = None
     """From this id on, the rows are those of tokens that the tokenizer gives up."""
     num_dropped: int = 0
-    """The rows that go from the end of each matrix."""
+    """How many rows each matrix loses. Without `old_ids`, they are its last."""
+    old_ids: tuple[int, ...] = ()
+    """If ids are renumbered, the old row that each new one continues."""
+    trim: Trim | None = None
     untrained: frozenset[int] = frozenset()
     """The old ids that the data uses and the model never learned. Their rows train as new ones do."""
     empty: frozenset[int] = frozenset()
@@ -59,12 +62,15 @@ class RowPlan:
 
 @dataclass(frozen=True)
 class Replacement:
-    """A checkpoint's vocabulary, to take the place of the one that this run chose."""
+    """A whole vocabulary in place of the tokenizer's: a checkpoint's, or what a trim keeps."""
 
     tokenizer_json: str
     rounds: tuple[Round, ...]
     height: int | None
     """The rows of its matrices, if it says."""
+    old_ids: tuple[int, ...] = ()
+    """In a trim, the old id that each new one continues."""
+    trim: Trim | None = None
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,6 +1,6 @@
 """Sharing the work between processes, so that one's failure stops them all."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import TypeVar
@@ -31,6 +31,14 @@ class Ranks:
             if isinstance(item, _KnownToAll):
                 raise _KnownToAll(f"Process {rank} failed: {item}")
         return values
+
+    def on_first(self, work: Callable[[Callable[[], object]], Value]) -> Value:
+        """The result of long work that only rank 0 does. It calls its argument often, so that no rank times out."""
+        if self.rank == 0:
+            return self.gather([work(lambda: self.gather([]))])[0][0]
+        while not (done := self.gather(list[Value]())[0]):
+            pass
+        return done[0]
 
     def require_same(self, value: object, problem: str) -> None:
         if any(other != value for other in self.gather(value)):

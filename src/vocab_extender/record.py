@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from .errors import VocabExtenderError
 from .report.results import NewToken
@@ -22,6 +22,22 @@ class Round:
     """The `compress=` that has been served, by the digest of the text that it learned from."""
     pipeline: Mapping[str, str] = field(default_factory=dict)
     """The normalizer, pre-tokenizer or decoder that it replaced, by name, as JSON."""
+
+
+class Trim(NamedTuple):
+    """Ids mean the same only in files whose trims are equal."""
+
+    digest: str
+    original_size: int
+
+
+def read_trim(record: Mapping[str, Any] | None) -> Trim | None:
+    """From the tokenizer's record or the model's."""
+    return Trim(**record["trim"]) if record and "trim" in record else None
+
+
+def with_trim(record: dict[str, Any], trim: Trim | None) -> dict[str, Any]:
+    return record | ({"trim": dict(zip(("digest", "original_size"), trim, strict=True))} if trim else {})
 
 
 def tokens_of(rounds: Sequence[Round]) -> list[NewToken]:

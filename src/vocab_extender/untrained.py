@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from .auditing.counts import Counts, added_up, by_count
-from .auditing.framing import framing_uses
+from .auditing.counts import by_count
+from .auditing.framing import uses_of
 from .auditing.scan import scan
 from .corpus.corpus import Corpus
 from .embeddings.rows import moved_by_adapter
@@ -30,11 +30,6 @@ def untrained_in(model: AnyModel, view: TokenizerView) -> Untrained:
     left_out = ours | moved_by_adapter(model) | ({pad} - {eos})
     inputs, outputs = found.inputs - left_out, found.outputs - left_out - ({bos, cls} - {eos})
     return Untrained(inputs, outputs, found.empty & (inputs | outputs))
-
-
-def uses_of(view: TokenizerView, corpus: Corpus, counts: Counts) -> np.ndarray:
-    """How often the model is fed each id. `counts` is from a scan that counted ids."""
-    return added_up(counts.uses, framing_uses(view, corpus, counts.num_examples))
 
 
 def in_use(untrained: Untrained, uses: np.ndarray) -> dict[int, int]:

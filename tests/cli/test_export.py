@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.convert_slow_tokenizer import import_protobuf
 
-from vocab_extender import extend
+from vocab_extender import extend, trim
 
 SOURCE = Path(os.environ.get("LLAMA_CPP", "missing")).resolve()
 CONVERT = f"--format gguf --converter {SOURCE / 'convert_hf_to_gguf.py'}"
@@ -283,6 +283,40 @@ def test_llama_cpp_gives_our_ids(run, name):
     assert code == 0 and "gives the same ids" in errors, errors
     text = "\n".join([*TEXTS, *CLEAN])
     assert llama_ids("model.gguf", text) == ids(tokenizer, text)
+
+
+@with_llama_cpp
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["llama-bpe", "llama-spm", "qwen2", "gpt-2"])
+def test_llama_cpp_gives_the_ids_of_a_model_that_was_trimmed_and_extended(run, name):
+    tokenizer = published(name)
+    model = tiny(tokenizer, "Qwen2" if name == "qwen2" else "Llama")
+    trim(CLEAN * 2, tokenizer, model)
+    extend(TEXTS * 3, tokenizer, model, compress=60, init="mean")
+    for part in model, tokenizer:
+        part.save_pretrained("model")
+    code, _, errors = run(f"export model {CONVERT} --output model.gguf")
+    assert code == 0, errors
+    text = "\n".join([*TEXTS, *CLEAN, "Unseen words, 12345 of them."])
+    assert llama_ids("model.gguf", text) == ids(tokenizer, text)
+
+
+@with_llama_cpp
+@pytest.mark.downloads
+@pytest.mark.filterwarnings("ignore")
+def test_what_the_converter_decides_by_the_vocabularys_size_is_as_for_the_base_model(run):
+    sys.path.insert(0, str(SOURCE / "gguf-py"))
+    from gguf import GGUFReader
+
+    tokenizer = load(SMOL)
+    model = tiny(tokenizer)
+    extend(None, tokenizer, model, tokens="zorbix")
+    for part in model, tokenizer:
+        part.save_pretrained("model")
+    assert run(f"export model {CONVERT} --output model.gguf")[0] == 0
+    fields = GGUFReader("model.gguf").fields
+    assert fields["tokenizer.ggml.add_bos_token"].contents() is False
+    assert fields["llama.vocab_size"].contents() == len(tokenizer) > 49152
 
 
 @with_llama_cpp

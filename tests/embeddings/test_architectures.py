@@ -42,6 +42,13 @@ def test_the_command_loses_no_tensor_and_adds_none(name):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", [*GROWN.split(), "BartForConditionalGeneration", "RobertaForMaskedLM"])
+def test_it_is_trimmed_and_loads_again_with_the_same_outputs(name):
+    assert sweep["check_trim"](tiny(name)) is None
+
+
+@pytest.mark.slow
 def test_gemma_3n_grows_the_matrix_that_is_shorter_than_its_vocabulary():
     config = tiny("Gemma3nForCausalLM").config
     config.vocab_size_per_layer_input -= 11

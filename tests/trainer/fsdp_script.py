@@ -33,14 +33,25 @@ def run(folder, tied, lora, checkpoint=None):
     config = {"version": 2, "state_dict_type": "SHARDED_STATE_DICT", "cpu_ram_efficient_loading": False}
     args = {"fsdp": True, "fsdp_config": config, "max_steps": 4, "save_strategy": "steps", "save_steps": 2}
     trainer = make_trainer(
-        folder, tokenizer, model, train, VocabExtender(rows_only_steps=1), args | {"optim": "adamw_torch"}
+        folder,
+        tokenizer,
+        model,
+        train,
+        VocabExtender(rows_only_steps=1, rows_learning_rate=0.5),
+        args | {"optim": "adamw_torch"},
     )
     index = tokenizer.get_vocab()["🦊"]
     start = model.get_input_embeddings().weight[index].tolist()
     trainer.train(checkpoint)
     name = "trainable_tokens_delta" if lora else "embed_tokens"
     rows = next(value for key, value in model.state_dict().items() if name in key)
-    return {"sharded": len(rows.to_local()) < len(rows), "start": start, "end": rows.full_tensor().tolist()}
+    return {
+        "sharded": len(rows.to_local()) < len(rows),
+        "start": start,
+        "moved": (rows.full_tensor().abs().amax(dim=1) > 0.3).tolist(),
+        "num_new": len(tokenizer) - len(make_tokenizer("bpe")),
+        "end": rows.full_tensor().tolist(),
+    }
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ..corpus.batches import TEXT
 from .sample import Sample
 from .words import Words
 
@@ -55,6 +56,10 @@ class Counts:
     """For a `Dataset`, a mask of the examples with loss."""
     uses: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
     """How often the text uses each id, if the scan counted that."""
+
+    @classmethod
+    def of_nothing(cls) -> "Counts":
+        return cls(Sample(None), columns={TEXT: ColumnCounts()})
 
     def merge(self, other: "Counts") -> None:
         self.uses = added_up(self.uses, other.uses)

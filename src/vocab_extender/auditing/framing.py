@@ -11,12 +11,17 @@ from datasets import Dataset
 from ..corpus.cells import is_chat, role_of
 from ..corpus.corpus import Corpus
 from ..tokenizer.view import TokenizerView
-from .counts import added_up
+from .counts import Counts, added_up
 
 RENDERED_EXAMPLES = 1000  # A template is slow, and puts the same few tokens around every example.
 
 
-def framing_uses(view: TokenizerView, corpus: Corpus, num_examples: int) -> np.ndarray:
+def uses_of(view: TokenizerView, corpus: Corpus, counts: Counts) -> np.ndarray:
+    """How often the model is fed each id. `counts` is from a scan that counted ids."""
+    return added_up(counts.uses, _framing_uses(view, corpus, counts.num_examples))
+
+
+def _framing_uses(view: TokenizerView, corpus: Corpus, num_examples: int) -> np.ndarray:
     """How often each occurs. For a chat template, that is scaled up from the first examples."""
     data = corpus.split.dataset
     if isinstance(data, Dataset):

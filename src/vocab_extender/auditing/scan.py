@@ -13,11 +13,13 @@ import pyarrow as pa
 from datasets import Dataset
 from datasets.utils import tqdm
 
-from ..corpus.batches import TEXT, Batch
+from ..corpus.batches import Batch
+from ..corpus.columns import columns_to_audit
 from ..corpus.corpus import TABLE_EXAMPLES, Corpus
 from ..corpus.partitions import is_dask
+from ..corpus.split import Split, splits_of
 from ..errors import VocabExtenderError, warn
-from ..options import AnyTokenizer, Options
+from ..options import AnyTokenizer, Options, TextData
 from ..ranks import ONE_PROCESS, Ranks
 from ..tokenizer.view import TokenizerView
 from .counts import ColumnCounts, Counts
@@ -36,7 +38,7 @@ def scan(
 ) -> Counts:
     """Count a corpus. `repaired` is its counts from before a change that cannot affect examples without loss."""
     if corpus is None:
-        return Counts(Sample(None), columns={TEXT: ColumnCounts()})
+        return Counts.of_nothing()
     split, columns = corpus.split, corpus.columns
     sized = isinstance(split.dataset, Dataset)
     num_proc = _usable_processes(options["num_proc"], sized)
@@ -71,6 +73,20 @@ def scan(
             old = repaired.columns[name]
             counts.seen, counts.spelt_unks, counts.misdecoded = old.seen, old.spelt_unks, old.misdecoded
     return result
+
+
+def scan_splits(
+    dataset: TextData, view: TokenizerView, options: Options, *, count_ids: bool
+) -> dict[str, tuple[Corpus, Counts]]:
+    """All the text of each split that has any. A single dataset has the name ""."""
+    parts = splits_of(dataset) or {"": dataset}
+    parts = {name: part for name, part in parts.items() if not isinstance(part, Dataset) or len(part)} or parts
+    scans = {}
+    for name, part in parts.items():
+        split = Split(part, options["max_rows"])
+        corpus = Corpus(split, columns_to_audit(split, options["columns"]))
+        scans[name] = corpus, scan(corpus, view, options, count_ids=count_ids)
+    return scans
 
 
 def _usable_processes(num_proc: int | None, sized: bool) -> int:

@@ -13,7 +13,7 @@ import typer
 from typer import Argument, Option
 
 from ..errors import VocabExtenderError
-from ..options import AuditOptions, Options, declared
+from ..options import AuditOptions, Options, TrimOptions, declared, values_of
 from .flags import options_of, reading_of, with_flags
 from .reading import Reading
 
@@ -158,6 +158,33 @@ def extend(
         _say(outcome.advice)
     written = [str(path) for path in (save_plan, output) if path]
     _say(f"Wrote {' and '.join(written)}" if written else "Dry run: nothing was written.")
+
+
+@app.command()
+@with_flags(TrimOptions)
+def trim(
+    data: Data,
+    model: Annotated[str, Option(help="A Hub name or a folder, with its tokenizer.")],
+    output: Annotated[Path, Option(help="The folder to write.")],
+    tokenizer: Annotated[str | None, Option(help="The tokenizer, if it is not with the model.")] = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace the model at --output, and leave other files.")
+    ] = False,
+    as_json: AsJson = False,
+    **flags: Any,
+) -> None:
+    """Write a smaller model, without the tokens that your data does not need."""
+    choices = values_of(TrimOptions, {name: value for name, value in flags.items() if value not in (None, [])})
+    from ..report import terminal
+    from .data import paths_of
+    from .extend import Sources, write_trimmed
+    from .output import new_folder, scratch_folder
+
+    sources = Sources(data, tokenizer or model, model, None)
+    with new_folder(output, overwrite, paths_of(data)) as folder, scratch_folder() as scratch:
+        result = write_trimmed(sources, reading_of(flags, scratch), choices, folder, output).to_dict()
+    _show(json.dumps(result, indent=1) if as_json else terminal.renderable(result))
+    _say(f"Wrote {output}")
 
 
 @app.command()

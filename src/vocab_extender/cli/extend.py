@@ -1,23 +1,25 @@
-"""The steps of the `extend` command. The model and the data end with each function, and so let go of their files."""
+"""The steps of the `extend` and `trim` commands. The model and the data end with each, and let go of their files."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..apply import check_can_extend, stage, stage_with_rows, view_and_model
 from ..auditing.scan import scan
 from ..corpus.corpus import Corpus
-from ..options import AnyModel, Options
+from ..options import AnyModel, Options, checked
 from ..plan import PlanData
 from ..planning.given_plan import measured_on, part_not_applied
 from ..planning.planner import choose
 from ..planning.train_text import train_text
 from ..report.private import save_beside_weights
-from ..report.results import Extension
+from ..report.results import Extension, Trimming
+from ..saving.checkpoint import Checkpoint
 from ..tokenizer.saving import save_tokenizer
 from ..tokenizer.view import TokenizerView
+from ..trimming.steps import trim_in_place
 from ..undo import all_or_nothing
 from .data import load_data, subject_of
 from .models import copy_companions, load_model, load_tokenizer, lora_advice, without_made_up_fit
@@ -59,14 +61,34 @@ def write_extended(sources: Sources, reading: Reading, options: Options, folder:
     with all_or_nothing() as undo:
         staged.commit(undo)
     with writing(str(output)):
-        save_tokenizer(view.wrapper, folder)
-        if checkpoint:
-            checkpoint.save(folder)
-        for source in dict.fromkeys(filter(None, (sources.tokenizer, sources.model))):
-            copy_companions(source, folder, of_model=source == sources.model)
+        _save(sources, view, checkpoint, folder)
         save_beside_weights(plan.shareable(staged.extension), folder)
     must_train = plan.new_tokens or staged.extension.before.untrained_tokens
     return Outcome(plan, staged.extension, lora_advice(checkpoint) if checkpoint and must_train else "")
+
+
+def write_trimmed(sources: Sources, reading: Reading, choices: dict[str, Any], folder: Path, output: Path) -> Trimming:
+    checkpoint = load_model(str(sources.model))
+    view, _ = view_and_model(load_tokenizer(sources.tokenizer), checkpoint.model)
+    dataset, options = load_data(sources.data or [], reading), checked(choices)
+    with all_or_nothing() as undo:
+        trimming = trim_in_place(dataset, view, checkpoint.model, choices["size"], choices["keep"], options, undo)
+    trimming = replace(trimming, subject=subject_of(sources.tokenizer, sources.data))
+    if trimming.num_tokens_after < trimming.num_tokens_before:
+        checkpoint.renumber(trimming.old_ids)
+    with writing(str(output)):
+        _save(sources, view, checkpoint, folder)
+        for suffix in "json", "html":
+            trimming.save(folder / f"vocab_report.{suffix}")
+    return trimming
+
+
+def _save(sources: Sources, view: TokenizerView, checkpoint: Checkpoint | None, folder: Path) -> None:
+    save_tokenizer(view.wrapper, folder)
+    if checkpoint:
+        checkpoint.save(folder)
+    for source in dict.fromkeys(filter(None, (sources.tokenizer, sources.model))):
+        copy_companions(source, folder, of_model=source == sources.model)
 
 
 def _planned(

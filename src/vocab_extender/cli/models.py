@@ -53,7 +53,9 @@ def without_made_up_fit(options: Options, checkpoint: "Checkpoint") -> Options:
     """Rows that are fitted through random weights are worse than means."""
     if not checkpoint.missing:
         return options
-    if options["init"] == "fitted":
+    from ..fitting.tasks import is_causal
+
+    if options["init"] == "fitted" or (options["init"] is None and options["compress"] and is_causal(checkpoint.model)):
         raise VocabExtenderError(
             f"There is nothing to fit rows to, since the checkpoint lacks {', '.join(sorted(checkpoint.missing)[:8])}. "
             "Pass --init mean."

@@ -12,6 +12,7 @@ from .._compat import unwrapped_path
 from ..errors import VocabExtenderError, warn
 from ..options import AnyModel
 from ..plan import RowPlan
+from ..record import KEY, Trim, read_trim
 from ..undo import Undo
 from .adapter_files import finish_each_save
 from .layers import input_height, input_layer, is_embedding, is_tied, plain_layers
@@ -43,6 +44,18 @@ def check_adapter(model: AnyModel, *, growing: bool) -> None:
         raise VocabExtenderError(
             f"A {type(config).__name__} adapter cannot train single rows, which new or untrained tokens need. Use "
             f"LoraConfig, or add modules_to_save={paths} to its config."
+        )
+
+
+def check_base_is_trimmed(model: Any, trim: Trim) -> None:
+    """An adapter is loaded onto the base model that it names, so that must be the trimmed one."""
+    name, theirs = _peft.active_adapter(model)[1].base_model_name_or_path, None
+    with suppress(OSError, ValueError):
+        theirs = name and read_trim(getattr(type(model.config).from_pretrained(name), KEY, None))
+    if theirs != trim:
+        raise VocabExtenderError(
+            "The adapter's base model is not the trimmed one, so its ids would mean other tokens once it is loaded. "
+            "Save the trimmed model, load it from there, and put a new adapter on that. Merge an old one first."
         )
 
 

@@ -1,6 +1,8 @@
 """What a model's configs say about ids: the vocabulary's size, ids with a meaning of their own, and the end of text."""
 
 import re
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import nn
 from transformers import PretrainedConfig
@@ -8,9 +10,14 @@ from transformers import PretrainedConfig
 from .._compat import pools_at_highest_id
 from ..errors import VocabExtenderError
 from ..options import AnyModel
-from .layers import input_height, input_layer, plain_layers
+from .layers import input_height, input_layer, is_embedding, plain_layers
 
 _NAMES_IDS = re.compile(r"_(id|ids|index|idx|token)$")
+_TOKEN_FIELD = re.compile(
+    r"(?!num_)(\w*token_(ids?|index|idx)(_\w+)?|(\w+_)?(bos|eos|pad|unk|mask|sep|cls|start|end)_(id|token)"
+    r"|(bos|eos|pad|unk|mask)_index|\w*suppress_tokens|\w+_words_ids|forced_decoder_ids|sequence_bias|\w+_to_id)"
+)
+"""The settings that surely hold ids of tokens. Renumbering any other would break the model."""
 HIGHEST_ID = 2
 """As an `eos_token_id`, this tells CLIP and its relatives to pool at the highest id in the text."""
 
@@ -49,6 +56,75 @@ def named_ids(model: AnyModel) -> dict[int, str]:
         for index in (value if isinstance(value, list | tuple) else [value])
         if type(index) is int
     }
+
+
+def vocabulary_size(model: AnyModel) -> int:
+    """The rows for tokens. A class may keep more of its own after them."""
+    return min(max((value for _, value in size_fields(model)), default=input_height(model)), input_height(model))
+
+
+def config_ids(model: AnyModel, size: int) -> set[int]:
+    """The ids that the configs name, but not the padding that is suppressed after a vocabulary of `size`."""
+    found: set[int] = set()
+    for _, name, value in _id_fields(model):
+        ids: list[int] = []
+        _mapped(name, value, lambda index, ids=ids: ids.append(index))  # type: ignore[misc]
+        found.update(index for index in ids if index < size or name != "suppress_tokens")
+    return found
+
+
+def renumbered_fields(model: AnyModel, old_ids: Sequence[int]) -> list[tuple[object, str, object]]:
+    """Each attribute of the configs and the modules that names ids, with its new value."""
+    new_ids, size = {old: new for new, old in enumerate(old_ids)}, vocabulary_size(model)
+
+    def new_id(index: int) -> int | None:
+        return index - size + len(old_ids) if index >= size else new_ids.get(index)
+
+    fields = [(owner, name, _mapped(name, value, new_id)) for owner, name, value in _id_fields(model)]
+    named = {index for _, _, index in _id_fields(model) if type(index) is int}
+    for module in model.modules():  # Modules copy ids from their configs. Only a token matrix's padding is a token.
+        is_other_matrix = is_embedding(module) and len(module.weight) < size
+        for name, value in vars(module).items() if not is_other_matrix else ():
+            if (name == "padding_idx" or _TOKEN_FIELD.fullmatch(name)) and type(value) is int and value in named:
+                fields.append((module, name, _mapped("token_id", value, new_id)))
+    return fields
+
+
+def _id_fields(model: AnyModel) -> list[tuple[object, str, Any]]:
+    """A part with a vocabulary of its own, as of sounds, has ids of its own."""
+    sizes = {value for _, value in size_fields(model)}
+    configs: list[Any] = [
+        config for config in configs_of(model) if (vars(config).get("vocab_size") or 0) in {0, *sizes}
+    ]
+    configs += {id(c): c for part in model.modules() if (c := vars(part).get("generation_config")) is not None}.values()
+    return [
+        (config, name, value) for config in configs for name, value in vars(config).items() if _names_ids(name, value)
+    ]
+
+
+def _names_ids(name: object, value: object) -> bool:
+    if isinstance(name, str) and _TOKEN_FIELD.fullmatch(name):
+        return value is not None
+    return isinstance(value, dict) and any(_names_ids(*item) for item in value.items())
+
+
+def _mapped(name: str, value: Any, new_id: Callable[[int], int | None]) -> Any:
+    """The value of a field with each id replaced. One that has no new id goes from its list."""
+    if not _TOKEN_FIELD.fullmatch(name):  # Settings for each task, and the like.
+        return {key: _mapped(key, item, new_id) if _names_ids(key, item) else item for key, item in value.items()}
+    if name == "forced_decoder_ids":
+        return [[place, _mapped("token_id", index, new_id)] for place, index in value]
+    if name == "sequence_bias":
+        pairs = [
+            (_mapped("token_ids", ids, new_id), bias)
+            for ids, bias in (value.items() if isinstance(value, dict) else value)
+        ]
+        return dict(pairs) if isinstance(value, dict) else list(map(list, pairs))
+    if isinstance(value, dict):
+        return {key: _mapped(name, item, new_id) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(new for item in value if (new := _mapped(name, item, new_id)) is not None)
+    return new_id(value) if type(value) is int and value >= 0 else value
 
 
 def rows_after_vocabulary(model: AnyModel) -> int:

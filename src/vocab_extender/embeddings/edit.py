@@ -6,10 +6,17 @@ from .._compat import replace_data
 from ..errors import VocabExtenderError, warn
 from ..options import AnyModel
 from ..plan import RowPlan
-from ..record import KEY, model_record, read_untrained
+from ..record import KEY, model_record, read_untrained, with_trim
 from ..undo import Undo
 from .adapter import adapter_edit, check_adapter, has_adapter
-from .configs import check_id_ranges, configs_of, pooling_fixes, rows_after_vocabulary, suppressed_ids
+from .configs import (
+    check_id_ranges,
+    configs_of,
+    pooling_fixes,
+    renumbered_fields,
+    rows_after_vocabulary,
+    suppressed_ids,
+)
 from .frozen import FROZEN, is_frozen, watch_for_adapter
 from .layers import input_height
 from .rows import Rows, tensors_by_role
@@ -31,13 +38,15 @@ class ModelEdit:
         padding = range(height, height + -height % (plan.multiple or 1))
         self.layout = _layout(model, plan, padding)
         tensors = self.layout.tensors
-        self.suppressed = suppressed_ids(model, plan.size, padding)
+        self.suppressed = None if plan.old_ids else suppressed_ids(model, plan.size, padding)
         self.adapter = None
         if trains and has_adapter(model):
             ids = {token.id for token in plan.tokens} | set(range(old_height, plan.size) if tensors else ())
             self.adapter = adapter_edit(model, plan, ids, tensors)
         num_trailing = rows_after_vocabulary(model) if tensors else 0
-        self.grown = [(item.tensor, _grown(item, plan, num_trailing)) for item in tensors]
+        self.grown = [
+            (item.tensor, _picked(item, plan) if plan.old_ids else _grown(item, plan, num_trailing)) for item in tensors
+        ]
         self.restarted = _restarted(model, plan.empty)
         self.num_new_parameters = sum(new.numel() - old.numel() for old, new in self.grown)
         if rows is not None:
@@ -71,9 +80,14 @@ class ModelEdit:
         for matrix, ids, values in self.restarted:
             undo.callback(matrix.data.__setitem__, ids, matrix.data[ids])
             matrix.data[ids] = values
-        if self.plan.tokens or self.plan.untrained or hasattr(self.model.config, KEY):
-            untrained = self.plan.untrained | read_untrained(self.model.config)
-            setattr(self.model.config, KEY, model_record(self.plan.tokens, untrained))
+        plan, config = self.plan, self.model.config
+        if plan.tokens or plan.untrained or plan.trim or hasattr(config, KEY):
+            untrained = plan.untrained | read_untrained(config)
+            if plan.old_ids:
+                untrained = frozenset(new for new, old in enumerate(plan.old_ids) if old in untrained)
+            setattr(config, KEY, with_trim(model_record(plan.tokens, untrained), plan.trim))
+        if plan.old_ids:  # An adapter would name the model that this was loaded from as its base.
+            config.name_or_path = vars(self.model)["name_or_path"] = ""
         if self.adapter:
             self.adapter.commit(undo)
         elif (self.plan.start or self.plan.untrained_markers) and self.trains:
@@ -97,6 +111,9 @@ def _restarted(model: AnyModel, ids: frozenset[int]) -> list[tuple[torch.Tensor,
 
 
 def _layout(model: AnyModel, plan: RowPlan, padding: range) -> Layout:
+    if plan.old_ids:
+        layout = layout_for(model, 0, plan.num_dropped)
+        return Layout(layout.tensors, layout.sizes + renumbered_fields(model, plan.old_ids))
     if plan.start or padding or plan.num_dropped:
         return check_can_grow(model, padding.stop if padding else plan.size, plan.end_id, plan.num_dropped)
     if (lacking := plan.size - input_height(model)) > 0:
@@ -105,6 +122,18 @@ def _layout(model: AnyModel, plan: RowPlan, padding: range) -> Layout:
         except VocabExtenderError as error:  # As published, such ids are unused, so the model may do without.
             warn(f"The tokenizer's last {lacking:,} ids have no rows, and the model will fail on them. {error}")
     return Layout([], [])
+
+
+def _picked(item: TokenTensor, plan: RowPlan) -> torch.Tensor:
+    """Any rows that the class keeps after the vocabulary follow it. A shorter tensor must not be read past its end."""
+    old, end = item.tensor.detach(), plan.size + plan.num_dropped
+    ids = torch.tensor([*plan.old_ids, *range(end, end + item.length - plan.size)][: item.length], device=old.device)
+    if (ids[: plan.size] >= old.shape[item.axis]).any() or item.length < plan.size:
+        raise VocabExtenderError(
+            "The model has a table for only its first tokens, so it computes with the order of its ids. It cannot be "
+            "trimmed."
+        )
+    return old.index_select(item.axis, ids.clamp(max=old.shape[item.axis] - 1))
 
 
 @torch.no_grad()

@@ -11,10 +11,10 @@ from .._compat import is_sharded
 from ..errors import VocabExtenderError, warn
 from ..options import AnyModel, Options
 from ..plan import PlanData, Replacement, RowPlan
-from ..record import Round, digest_of, read_model_record, tokens_of
+from ..record import KEY, Round, digest_of, read_model_record, read_trim, tokens_of
 from ..tokenizer.family import RESERVED, Added
 from ..tokenizer.view import TokenizerView
-from .configs import named_ids
+from .configs import named_ids, vocabulary_size
 from .layers import input_height
 from .rows import tensors_by_role
 from .starting_rows import mean_row
@@ -28,7 +28,9 @@ def plan_rows(plan: PlanData, view: TokenizerView, model: AnyModel | None, optio
     if model is None:
         return plan
     plan = _around_reserved_ids(plan, named_ids(model))
-    if plan.replacement:
+    if plan.replacement and plan.replacement.old_ids:
+        rows = _renumbering(model, view, plan.replacement)
+    elif plan.replacement:
         rows = _replacing(model, view, plan.replacement)
     else:
         rows = rows_for(model, view, plan.rounds_after(view))
@@ -65,6 +67,11 @@ def check_match(model: AnyModel, view: TokenizerView, rounds: Sequence[Round], s
     """Refuse the model of another tokenizer. Until `final`, a plan may add a round."""
     tokens, height = tokens_of(rounds), input_height(model)
     recorded, digest = read_model_record(model.config)
+    if (trim := read_trim(getattr(model.config, KEY, None))) != view.trim and (trim or height > size):
+        raise VocabExtenderError(
+            "The model and the tokenizer were not trimmed together, so their ids mean other tokens. Load both from "
+            "the folder that you saved after the trim."
+        )
     if (final or recorded <= len(tokens)) and digest != digest_of(tokens[:recorded]):
         raise VocabExtenderError(
             f"The model has rows for {recorded:,} new tokens, and with this tokenizer and data those ids would mean "
@@ -91,8 +98,26 @@ def _starting_nothing(view: TokenizerView, rounds: tuple[Round, ...]) -> RowPlan
         size=max([view.size, *(token.id + 1 for token in tokens_of(rounds))]),
         start=frozenset(),
         end_id=view.wrapper.eos_token_id,
+        trim=view.trim,
         added_ids=frozenset(view.added_ids.values()),
         late_ids=frozenset(index for text, index in view.added_ids.items() if text not in loaded_with),
+    )
+
+
+def _renumbering(model: AnyModel, view: TokenizerView, replacement: Replacement) -> RowPlan:
+    """A tokenizer's last ids may have no rows, and then still have none."""
+    old_size = vocabulary_size(model)
+    old_ids = tuple(index for index in replacement.old_ids if index < old_size)
+    end_id = old_ids.index(view.wrapper.eos_token_id) if view.wrapper.eos_token_id in old_ids else None
+    dropped = old_size - len(old_ids)
+    return RowPlan(
+        replacement.rounds,
+        len(old_ids),
+        frozenset(),
+        end_id=end_id,
+        num_dropped=dropped,
+        old_ids=old_ids,
+        trim=replacement.trim,
     )
 
 

@@ -1,6 +1,7 @@
 """Some tokens' rows apart from any model, so that another copy of the model can start with the same ones."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from itertools import compress
 
 import torch
@@ -19,6 +20,8 @@ class Rows:
     values: dict[str, torch.Tensor]
     description: str = ""
     """How the rows start, for the summary."""
+    figures: Mapping[str, float] = field(default_factory=dict)
+    """What a fit measured, under the names of the `Extension`'s fields."""
 
     @classmethod
     def of(cls, model: AnyModel, ids: list[int]) -> "Rows":

@@ -71,10 +71,11 @@ def padding_row(old: torch.Tensor) -> torch.Tensor:
 
 def _repeated(earlier: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     """A mask of the rows that are, or in half precision would be, the same as one before them."""
-    groups = torch.cat([earlier.float(), rows]).bfloat16().float().unique(dim=0, return_inverse=True)[1]
-    places = torch.arange(len(groups), device=groups.device)
+    # On the CPU, since MPS cannot compare whole rows.
+    groups = torch.cat([earlier.float(), rows]).cpu().bfloat16().float().unique(dim=0, return_inverse=True)[1]
+    places = torch.arange(len(groups))
     firsts = places.scatter_reduce(0, groups, places, "amin", include_self=False)
-    return (firsts[groups] != places)[len(earlier) :, None]
+    return (firsts[groups] != places)[len(earlier) :, None].to(rows.device)
 
 
 def _means_and_spreads(old: torch.Tensor, tokens: Sequence[NewToken]) -> tuple[torch.Tensor, torch.Tensor]:

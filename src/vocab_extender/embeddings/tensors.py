@@ -21,7 +21,7 @@ from .configs import configs_of, size_fields
 from .layers import input_height, input_layer, is_embedding, plain_layers
 
 TWO_STEPS = (
-    "Extend a plainly loaded copy and save it first, with `vocab-extender extend DATA --model NAME --output DIR`, "
+    "Change a plainly loaded copy and save it first, as with `vocab-extender extend DATA --model NAME --output DIR`, "
     "then load DIR in this way."
 )
 PROBE = 1024  # More than any padding that a class adds to its matrices.
@@ -153,4 +153,4 @@ def _check_plain(layer: nn.Module, weight: Any) -> None:
         state = "quantized"
     else:
         return
-    raise VocabExtenderError(f"The model's embeddings are {state}, so they cannot be given new rows. {TWO_STEPS}")
+    raise VocabExtenderError(f"The model's embeddings are {state}, so their rows cannot change. {TWO_STEPS}")

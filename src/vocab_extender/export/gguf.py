@@ -15,6 +15,14 @@ from ..tokenizer.sentencepiece_file import from_merges
 from ..tokenizer.view import TokenizerView
 
 OUTTYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
+PRE_TOKENIZERS = {
+    r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?": "llama-bpe",
+    r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?": "qwen2",
+    '[{"type": "Digits", "individual_digits": true}, {"type": "ByteLevel"': "smollm",
+    '[{"type": "ByteLevel"': "gpt-2",
+    '[{"type": "BertPreTokenizer"}]': "bert-bge",
+}
+"""llama.cpp's name for each way to cut text, by a sign of it in the pre-tokenizer's steps."""
 TOKENIZER_FILES = (
     "tokenizer",
     "special_tokens_map",
@@ -58,7 +66,15 @@ def convert(model: Path, view: TokenizerView, converter: Path, dtype: str | None
     old.write_text(state_before(view, min((token.id for token in tokens_of(view.rounds)), default=view.size)))
     config = json.loads((staged / "config.json").read_bytes())
     outtype = OUTTYPES.get(dtype or config.get("dtype") or config.get("torch_dtype"), "f32")
-    command = [sys.executable, "-P", Path(__file__).with_name("run_converter.py"), old, converter.resolve(), staged]
+    command = [
+        sys.executable,
+        "-P",
+        Path(__file__).with_name("run_converter.py"),
+        old,
+        _known(view),
+        converter.resolve(),
+        staged,
+    ]
     done = _run([*command, "--outfile", result, "--outtype", outtype])
     if done.returncode or not result.is_file():
         raise VocabExtenderError(
@@ -66,6 +82,15 @@ def convert(model: Path, view: TokenizerView, converter: Path, dtype: str | None
             "are installed."
         )
     return result
+
+
+def _known(view: TokenizerView) -> str:
+    """What the converter can no longer tell from a trimmed tokenizer: the first size, and how text is cut."""
+    if view.trim is None:
+        return "{}"
+    steps = json.dumps(view.steps["pre_tokenizer"]).replace("\\\\", "\\")
+    name = next((name for sign, name in PRE_TOKENIZERS.items() if sign in steps), None)
+    return json.dumps({"size": view.trim.original_size, "pre_tokenizer": name})
 
 
 def compare_ids(file: Path, view: TokenizerView) -> str:

@@ -1,26 +1,62 @@
-"""Runs llama.cpp's converter: `python run_converter.py OLD_TOKENIZER_JSON SCRIPT ARGUMENT...`.
+"""Runs llama.cpp's converter: `python run_converter.py OLD_TOKENIZER_JSON KNOWN SCRIPT ARGUMENT...`.
 
 The converter names a pre-tokenizer by hashing the ids of a probe text, and new tokens change those ids. The
 pre-tokenizer is still the same, so that one question is answered by the tokenizer as it was before the extension.
+It also knows some models by their `vocab_size`, and those questions are answered in the same way.
+A trimmed tokenizer cannot answer either, so `KNOWN` is JSON with its `size` and `pre_tokenizer`.
 """
 
+import builtins
 import inspect
+import json
 import runpy
 import sys
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
-from transformers import PreTrainedTokenizerFast
+from transformers import PretrainedConfig, PreTrainedTokenizerFast
+
+KNOWN_SIZES = 32016, 49152  # Code Llama's gets ids for infilling, and Granite's and SmolLM's no first token.
+
+
+class Size(int):
+    """A vocabulary's size, which is equal to one of the `KNOWN_SIZES` only if it was so before the extension."""
+
+    old: int
+    __hash__ = int.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        is_asked_which_model = inspect.stack(0)[1].function == "set_vocab" and other in KNOWN_SIZES
+        return other == self.old if is_asked_which_model else int(self) == other
+
 
 if __name__ == "__main__":
     old, encode = Tokenizer.from_file(sys.argv[1]), PreTrainedTokenizerFast.encode
+    known, build_class = json.loads(sys.argv[2]), builtins.__build_class__
+    Size.old, to_dict = known.get("size", old.get_vocab_size()), PretrainedConfig.to_dict
 
     def answer(self: Any, text: Any, *args: Any, **kwargs: Any) -> Any:
         is_probe = inspect.stack(0)[1].function == "get_vocab_base_pre"
         return old.encode(text).ids if is_probe else encode(self, text, *args, **kwargs)
 
+    def settings_of(self: Any) -> dict[str, Any]:
+        settings = to_dict(self)
+        if inspect.stack(0)[1].function == "load_hparams" and type(settings.get("vocab_size")) is int:
+            settings["vocab_size"] = Size(settings["vocab_size"])
+        return settings
+
+    def knowing_the_name(*args: Any, **kwargs: Any) -> type:
+        """The converter's classes do not exist before it runs, so each is looked at as it is made."""
+        kind = build_class(*args, **kwargs)
+        if "get_vocab_base_pre" in getattr(kind, "__dict__", ()):
+            kind.get_vocab_base_pre = lambda *_: known["pre_tokenizer"]
+        return kind
+
+    if known.get("pre_tokenizer"):
+        builtins.__build_class__ = knowing_the_name
     PreTrainedTokenizerFast.encode = answer  # type: ignore[method-assign]
-    sys.argv = sys.argv[2:]
+    PretrainedConfig.to_dict = settings_of  # type: ignore[method-assign]
+    sys.argv = sys.argv[3:]
     sys.path.insert(0, str(Path(sys.argv[0]).parent))
     runpy.run_path(sys.argv[0], run_name="__main__")

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._compat import has_fast_bfloat16
 from .._peft import is_wrapped
 from ..embeddings.layers import input_layer, is_embedding, plain_layers
 from ..undo import Undo
+from .devices import borrow, quick_arithmetic
 
 TOP_K = 200  # Sampled text is varied, but does not wander into the tail of the vocabulary.
 SCORED_STATES, SCORED_ROWS = 512, 8192  # At a time, so that no float32 copy of the whole head is made.
@@ -24,16 +24,12 @@ class FrozenModel:
     """Until `undo` runs, `model` is frozen. It must have room for `new_ids` already."""
 
     def __init__(self, model: Any, new_ids: list[int], undo: Undo) -> None:
+        borrow(model, undo)
         self.model, self.head, layer = model, model.get_output_embeddings(), input_layer(model)
         matrix = plain_layers(layer)[-1].weight
         self.device = matrix.device
-        self.bfloat16 = has_fast_bfloat16(self.device)
-        for module in model.modules():
-            undo.set(module, "training", False)
-        for parameter in model.parameters():
-            undo.set(parameter, "requires_grad", False)
-            if self.device.type == "cpu" and parameter.element_size() == 2 and not self.bfloat16:
-                undo.set(parameter, "data", parameter.data.float())  # Half precision is very slow there.
+        undo.enter_context(torch.random.fork_rng(devices=[]))
+        torch.default_generator.manual_seed(0)
         head = plain_layers(self.head)[-1]
         self.outputs = (self.head if is_wrapped(self.head) else head).weight.detach()
         self.inputs = matrix.detach()
@@ -55,25 +51,26 @@ class FrozenModel:
             self.head.register_forward_hook(lambda _, __, output: raw.append(output[:1, -1:].float())),
         ):
             final = self.run({name: value[:1] for name, value in inputs.items()}).logits[:1, -1:].float()
-        ratio = float((final / raw[-1]).nanmedian())
+        ratio = float((final.cpu() / raw[-1].cpu()).nanmedian())
         self.scale = 1.0 if self.cap else ratio
 
+    @torch.no_grad()
     def sample(self, first: int, count: int, length: int) -> torch.Tensor:
-        """Text that the model writes with its old tokens."""
-        ids = torch.full((count, 1), first, device=self.device)
-        settings = {"do_sample": True, "top_k": TOP_K, "top_p": 1.0, "temperature": 1.0, "repetition_penalty": 1.0}
-        settings |= {"min_new_tokens": length, "max_new_tokens": length, "num_beams": 1, "use_cache": True}
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16):
-            more = {
-                "attention_mask": torch.ones_like(ids),
-                "pad_token_id": first,
-                "suppress_tokens": self.new_ids.tolist(),
-            }
-            return self.model.generate(input_ids=ids, **settings, **more).cpu()
+        """Text that the model writes with its old tokens. It is drawn on the CPU, with the same seed on any device."""
+        ids, cached = torch.full((count, 1), first), dict[str, Any]()
+        for _ in range(length):
+            output = self.run({"input_ids": ids[:, -1:] if cached else ids}, use_cache=True, **cached)
+            cached = {name: value for name, value in output.items() if name in ("cache", "past_key_values")}
+            scores = output.logits[:, -1].float()
+            scores[:, [first, *self.new_ids.tolist()]] = -torch.inf
+            best = scores.topk(min(TOP_K, scores.shape[1]))
+            drawn = best.values.softmax(dim=1).cpu().multinomial(1)
+            ids = torch.cat([ids, best.indices.cpu().gather(1, drawn)], dim=1)
+        return ids
 
-    def run(self, inputs: Mapping[str, torch.Tensor]) -> Any:
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16):
-            return self.model(**{name: value.to(self.device) for name, value in inputs.items()})
+    def run(self, inputs: Mapping[str, torch.Tensor], **settings: object) -> Any:
+        with quick_arithmetic(self.device):
+            return self.model(**{name: value.to(self.device) for name, value in inputs.items()}, **settings)
 
     def states(self, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
         """What the head is given at each position, times the model's constant."""
@@ -85,25 +82,31 @@ class FrozenModel:
 
         with self.head.register_forward_pre_hook(stop), suppress(_AtTheHead):
             self.run(inputs)
-        return found[0].float() * self.scale
+        return found[0].float().to(self.outputs.device) * self.scale
 
     def scores(self, states: torch.Tensor, rows: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
         scores = states @ rows.T + bias * self.scale
         return self.cap * (scores / self.cap).tanh() if self.cap else scores
 
+    def all_scores(self, states: torch.Tensor, new_rows: torch.Tensor | None) -> torch.Tensor:
+        """Without `new_rows`, the new tokens cannot be written."""
+        blocks = zip(self.outputs.split(SCORED_ROWS), self.bias.split(SCORED_ROWS), strict=True)
+        scores = torch.cat([self.scores(states, rows.float(), bias) for rows, bias in blocks], dim=1)
+        new = -torch.inf if new_rows is None else self.scores(states, new_rows, self.bias[self.new_ids])
+        scores[:, self.new_ids] = new
+        return scores
+
     def old_scores(self, states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """At each state the log-sum of the old tokens' scores, and for each old token its summed probability."""
         totals, mass = [], torch.zeros(len(self.outputs), device=states.device)
         for part in states.split(SCORED_STATES):
-            blocks = zip(self.outputs.split(SCORED_ROWS), self.bias.split(SCORED_ROWS), strict=True)
-            scores = torch.cat([self.scores(part, rows.float(), bias) for rows, bias in blocks], dim=1)
-            scores[:, self.new_ids] = -torch.inf
+            scores = self.all_scores(part, None)
             totals.append(scores.logsumexp(dim=1))
             mass += (scores - totals[-1][:, None]).exp_().sum(dim=0)
         return torch.cat(totals), mass
 
     def _with_new_rows(self, layer: nn.Module, arguments: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
-        places = self.places[arguments[0]]
+        places = self.places.to(output.device)[arguments[0].to(output.device)]
         scale = getattr(plain_layers(layer)[0], "embed_scale", 1)
-        rows = nn.functional.embedding(places.clamp(min=0), self.rows) * scale
+        rows = nn.functional.embedding(places.clamp(min=0), self.rows.to(output.device)) * scale
         return torch.where(places[..., None] >= 0, rows.to(output.dtype), output)

@@ -14,12 +14,9 @@ from .text import NONE, Text
 HIDDEN_SHARE = 0.25  # Of a text's tokens. More than pretraining's 0.15, since only the hidden ones teach anything.
 
 
-class CannotFit(VocabExtenderError):
-    """Under the default `init`, the summary gives the `cause` and the rows keep their means."""
-
-    def __init__(self, cause: str, way_out: str = "") -> None:
-        super().__init__(f"{cause}. {way_out}")
-        self.cause = cause
+def is_causal(model: AnyModel) -> bool:
+    has_head = model.get_output_embeddings() is not None
+    return has_head and model.can_generate() and not getattr(model.config, "is_encoder_decoder", False)
 
 
 class Batch(NamedTuple):
@@ -58,13 +55,13 @@ class Task:
                 start = getattr(config, "decoder_start_token_id", None)
                 if marker is not None and start is not None:
                     return cls("spans", before, after, marker, [start, marker])
-            elif model.can_generate():
+            elif is_causal(model):
                 known = (*before, tokenizer.eos_token_id, tokenizer.bos_token_id, 0)
                 return cls("causal", before, [], next(index for index in known if index is not None), [])
             elif marker is not None:
                 return cls("masked", before, after, marker, [])
-        raise CannotFit(
-            f"A {type(model).__name__} does not predict text, so there is nothing to fit rows to",
+        raise VocabExtenderError(
+            f"A {type(model).__name__} does not predict text, so there is nothing to fit rows to. "
             "Pass init='mean'. Or load it with its language modelling head, extend and save it, and load that for "
             "your task.",
         )
@@ -87,14 +84,14 @@ class Task:
             hidden = (firsts <= steps) & (steps < firsts + sizes)
             kept = (real & ~hidden) | (steps == firsts)
             sources = [row[mask] for row, mask in zip(np.where(hidden, self.marker, ids), kept, strict=True)]
-            targets = _padded([[*self.decoder_start, *row[mask]] for row, mask in zip(ids, hidden, strict=True)])
+            targets = padded([[*self.decoder_start, *row[mask]] for row, mask in zip(ids, hidden, strict=True)])
             more, asked = {"decoder_input_ids": torch.from_numpy(targets[:, :-1].clip(0))}, targets[:, 1:] != NONE
             asked[:, 0] = False
-        padded = torch.from_numpy(_padded([[*self.before, *source, *self.after] for source in sources]))
-        fed = {"input_ids": padded.clamp(min=0), "attention_mask": (padded != NONE).long(), **more}
+        source_ids = torch.from_numpy(padded([[*self.before, *source, *self.after] for source in sources]))
+        fed = {"input_ids": source_ids.clamp(min=0), "attention_mask": (source_ids != NONE).long(), **more}
         return Batch(fed, asked, ids[hidden][:, None], np.repeat(weights, hidden.sum(axis=1))[:, None])
 
 
-def _padded(rows: list[list[int]]) -> np.ndarray:
+def padded(rows: list[list[int]]) -> np.ndarray:
     width = max(map(len, rows))
     return np.array([row + [NONE] * (width - len(row)) for row in rows], np.int64)

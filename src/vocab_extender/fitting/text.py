@@ -7,6 +7,11 @@ from itertools import chain
 import numpy as np
 import torch
 
+from ..report.results import NewToken
+from ..tokenizer.byte_level import symbols_to_bytes
+from ..tokenizer.family import BYTE_TOKEN
+from ..tokenizer.view import TokenizerView
+
 NONE = -1
 WINDOW = 64  # In tokens. Attention costs little at this length, and a batch still holds several texts.
 POOL_BATCHES = 32  # Windows are drawn for this many batches at once and sorted by length, so that little is padding.
@@ -15,18 +20,48 @@ LONGER_CONTEXT_BONUS = 3  # A place that shares two ids of context counts four t
 TRUE_LABEL_SHARE = 0.1  # What the place's own next token gets on top, so that the longer context still counts.
 CONTEXTS = 2048  # The commonest tokens, by which the new ones' neighbours are compared. Rarer ones add only noise.
 FEATURES = 64  # What is kept of that comparison: few enough that many tokens share each feature.
+CUT_SHARE = 0.02  # Of a new token's uses. More would teach the model to write its text in parts.
+
+
+def with_some_cut(encoded: list[list[int]], tokens: Sequence[NewToken], view: TokenizerView) -> Iterator[list[int]]:
+    """A prompt can stop inside a new token. So a few uses are cut in two, and the model learns how those go on."""
+    generator, cuts = np.random.default_rng(0), {}
+    for token in tokens if not (view.family.prefix or view.family.suffix) else ():
+        if token.basis == "spelling" and token.text not in view.added_ids and "\ufffd" not in view.readable(token.text):
+            text = view.readable(token.text)
+            halves = [(text[:cut], text[cut:]) for cut in range(1, len(text)) if text[:cut].strip()]
+            cuts[token.id] = [
+                [t.id for half in pair for t in view.family.vocabulary.tokenize(view.spell(half))] for pair in halves
+            ]
+    for ids in encoded:
+        for place in np.flatnonzero(generator.random(len(ids)) < CUT_SHARE)[::-1]:
+            if ways := cuts.get(ids[place]):
+                ids[place : place + 1] = ways[generator.integers(len(ways))]
+        yield ids
+
+
+def _continues_a_character(view: TokenizerView, token: str) -> bool:
+    if byte := BYTE_TOKEN.fullmatch(token):
+        return 0x80 <= int(byte[1], 16) < 0xC0
+    return view.byte_level and token not in view.added_ids and b"\x80" <= symbols_to_bytes(token[:1]) < b"\xc0"
 
 
 class Text:
     """Windows of ids, end to end, with `NONE` before each. `size` is above every id."""
 
-    def __init__(self, encoded: Iterable[Sequence[int]], new_ids: Sequence[int], size: int) -> None:
+    def __init__(
+        self, encoded: Iterable[Sequence[int]], new_ids: Sequence[int], size: int, view: TokenizerView
+    ) -> None:
         windows = [ids[start : start + WINDOW] for ids in encoded for start in range(0, len(ids), WINDOW)]
         self.ids = np.fromiter(chain(chain.from_iterable((NONE, *window) for window in windows), [NONE]), np.int64)
         bounds = np.flatnonzero(self.ids == NONE)
         self.starts, self.lengths = bounds[:-1] + 1, np.diff(bounds) - 1
         self.new_ids, self.size = np.array(new_ids), size
         self.counts = np.bincount(self.ids[self.ids != NONE], minlength=size)
+        self.continues = np.zeros(size + 1, bool)
+        """A mask of the text's ids that begin inside a character."""
+        for index in np.union1d(np.flatnonzero(self.counts), new_ids).tolist():
+            self.continues[index] = _continues_a_character(view, view.encoder.id_to_token(index) or "")
 
     def batches(self, tokens: int, seed: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Endless batches of about `tokens` ids: each window's places, padded with 0, and its weight.

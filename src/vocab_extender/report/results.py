@@ -209,16 +209,21 @@ class Extension(_Result):
     num_held_back: int = 0
     decisions: tuple[str, ...] = ()
     restarted: tuple[str, ...] = ()
+    bits_per_byte_before: float | None = None
+    bits_per_byte_after: float | None = None
+    known_bits_per_byte_before: float | None = None
+    known_bits_per_byte_after: float | None = None
 
     def metrics(self) -> dict[str, float]:
         """The figures that the callback logs, without their `vocab/` prefix."""
         pairs = {"": (self.before, self.after)} | {f"{name}_": pair for name, pair in self.evals.items()}
+        fitted = {name: value for name, value in vars(self).items() if "bits_per_byte" in name and value is not None}
         return {
             f"{prefix}{metric}_{moment}": value
             for prefix, pair in pairs.items()
             for moment, report in zip(("before", "after"), pair, strict=True)
             for metric, value in (dict.fromkeys(pair[0].metrics(), 0.0) | report.metrics()).items()
-        } | {"new_tokens": len(self.new_tokens)}
+        } | {"new_tokens": len(self.new_tokens), **fitted}
 
     def to_dict(self) -> dict[str, Any]:
         evals = {name: plain({"before": before, "after": after}) for name, (before, after) in self.evals.items()}
@@ -226,3 +231,25 @@ class Extension(_Result):
 
     def __repr__(self) -> str:
         return f"<Extension: {len(self.new_tokens):,} new tokens>"
+
+
+@dataclass(frozen=True, repr=False)
+class Trimming(_Result):
+    """What a trim removed. docs/reports.md describes each field."""
+
+    num_tokens_before: int
+    num_tokens_after: int
+    num_parameters_before: int
+    num_parameters_after: int
+    megabytes_before: float
+    megabytes_after: float
+    growth: float
+    growth_curve: tuple[tuple[int, float], ...]
+    fingerprint: str
+    old_ids: tuple[int, ...]
+
+    def metrics(self) -> dict[str, float]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, int | float)}
+
+    def __repr__(self) -> str:
+        return f"<Trimming: {self.num_tokens_after:,} of {self.num_tokens_before:,} tokens kept>"

@@ -11,8 +11,9 @@ from ..characters import describe, script_of
 
 Data = Mapping[str, Any]
 RARE = 20
-UNTRAINED = "untrained"
-"""The code of the finding."""
+MOST_HARM = 0.02
+UNTRAINED, TRIMMABLE = "untrained", "trimmable"
+"""The codes of the findings that need a model."""
 
 # Controls, direction overrides and other invisibles. Joiners and variation selectors shape the text, so they stay.
 _HIDDEN = regex.compile(r"[[\p{Cc}\p{Cf}\p{Zl}\p{Zp}\p{Cs}]--[\u200c\u200d]]", regex.V1)
@@ -66,6 +67,11 @@ def unseen_loss(lost: Mapping[str, int], num_examples: int) -> str:
 def notes(extension: Data) -> list[str]:
     """The sentences below an extension's figures."""
     sentences = [*extension["decisions"], extension.get("start"), held_back(extension)]
+    if measured := _bits_per_byte(extension):
+        parts = (f"{before:.3f} -> {after:.3f} on {subject}" for subject, (before, after) in measured.items())
+        sentences.append(
+            f"Bits per byte on examples that the fit did not see, where lower is better: {', and '.join(parts)}."
+        )
     if untrained := extension["before"].get("untrained_tokens"):
         sentences.append(f"The model never learned {_named(untrained)}. Those rows now train, under LoRA too.")
     if restarted := extension.get("restarted"):
@@ -108,7 +114,43 @@ def extension_headline(extension: Data) -> str:
     if is_plan(extension):
         return f"{count:,} token{'s' * (count != 1)} would be added"
     parameters = extension["num_new_parameters"]
-    return f"{count:,} new token{'s' * (count != 1)}" + (f", {parameters:,} new parameters" if parameters else "")
+    line = f"{count:,} new token{'s' * (count != 1)}" + (f", {parameters:,} new parameters" if parameters else "")
+    if not (harm := harm_of(extension)):
+        return line
+    return f"The model is now {harm}. Try compress={count // 4}. {line}"
+
+
+def harm_of(extension: Data) -> str:
+    """What a fit left clearly worse, if anything."""
+    changes = ((after / before - 1, subject) for subject, (before, after) in _bits_per_byte(extension).items())
+    change, subject = max(changes, default=(0, ""))
+    return f"{change:.1%} worse on {subject}" if change > MOST_HARM else ""
+
+
+def _bits_per_byte(extension: Data) -> dict[str, tuple[float, float]]:
+    names = {"your text": "bits_per_byte", "text that it knew": "known_bits_per_byte"}
+    pairs = {key: (extension.get(f"{name}_before"), extension.get(f"{name}_after")) for key, name in names.items()}
+    return {subject: (before, after) for subject, (before, after) in pairs.items() if before and after}
+
+
+def trimming_headline(trimming: Data) -> str:
+    removed = 1 - trimming["num_parameters_after"] / trimming["num_parameters_before"]
+    return f"{trimming['num_tokens_after']:,} tokens kept, and {removed:.0%} of the parameters removed"
+
+
+def trimming_figures(trimming: Data) -> dict[str, tuple[str, str]]:
+    names = {"Tokens": ("num_tokens", ","), "Parameters": ("num_parameters", ","), "Megabytes": ("megabytes", ",.1f")}
+    return {
+        label: (format(trimming[f"{name}_before"], form), format(trimming[f"{name}_after"], form))
+        for label, (name, form) in names.items()
+    }
+
+
+def trimming_note(trimming: Data) -> str:
+    return (
+        f"Your text keeps its pieces, and unseen text like it will be about {trimming['growth']:.2%} longer. The ids "
+        "have changed, so tokenize again, and save the tokenizer and the model together."
+    )
 
 
 def held_back(extension: Data) -> str:

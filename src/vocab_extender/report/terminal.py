@@ -21,6 +21,8 @@ def plain_text(result: Data) -> str:
 
 
 def renderable(result: Data) -> RenderableType:
+    if "old_ids" in result:
+        return Group(*_trimming(result))
     return Group(*(_extension(result) if "new_tokens" in result else _report(result)))
 
 
@@ -71,7 +73,8 @@ def _report(report: Data) -> Iterator[RenderableType]:
 
 
 def _extension(extension: Data) -> Iterator[RenderableType]:
-    yield Text(f"vocab-extender: {summary.extension_headline(extension)}", "bold green")
+    style = "bold red" if summary.harm_of(extension) else "bold green"
+    yield Text(f"vocab-extender: {summary.extension_headline(extension)}", style)
     changes = summary.changes(extension)
     columns = [(summary.figures(before), summary.figures(after)) for before, after in changes.values()]
     labels = ["Rows with loss", "Row coverage", "Character coverage", "UNK tokens", "Tokens"]
@@ -101,6 +104,19 @@ def _extension(extension: Data) -> Iterator[RenderableType]:
         yield from _findings([item for item in extension["before"]["findings"] if item["code"] == "script_not_covered"])
     else:
         yield from _findings([item for item in extension["before"]["findings"] if item["code"] != summary.UNTRAINED])
+
+
+def _trimming(trimming: Data) -> Iterator[RenderableType]:
+    yield Text(f"vocab-extender: {summary.trimming_headline(trimming)}", "bold green")
+    yield _table(
+        ([label, *pair] for label, pair in summary.trimming_figures(trimming).items()), ["", "before", "after"]
+    )
+    yield Padding(Text(summary.trimming_note(trimming)), (0, 2))
+    curve = trimming["growth_curve"]
+    points = [next(point for point in curve if point[1] <= most) for most in (1e9, 0.05, 0.02, 0.01, 0.005, 0.001)]
+    yield _title("Other sizes")
+    lines = ([f"{size:,}", f"{growth:.2%}"] for size, growth in dict(points).items())
+    yield _table(lines, ["Tokens kept", "Growth of unseen text"], left=())
 
 
 def _findings(findings: Sequence[Data]) -> Iterator[RenderableType]:

@@ -19,7 +19,7 @@ from ..plan import PlanData
 from ..report.results import Report
 from ..tokenizer.edit import keeping_settings, rewound
 from ..tokenizer.view import TokenizerView
-from .age import gets_new_ids, may_hide_loss, spells_new_tokens
+from .age import COMPARED_EXAMPLES, LEAST_AGREEMENT, gets_new_ids, may_hide_loss, predates_trim, spells_new_tokens
 from .datasets import EXTEND_FIRST, formatted_like, is_stream, table_of
 from .proof import fed_columns, find_retokenizer
 from .retokenizer import FunctionRetokenizer, Retokenizer
@@ -67,6 +67,23 @@ class TokenizedSet:
         has_text = raw is not None or self._split.text_columns
         columns = self.choose_columns(self._split) if has_text else []
         self.corpus = Corpus(self._split, columns) if columns else None
+        if self.stored is not None and setting.view.trim and self._predates_trim(self.stored):
+            raise VocabExtenderError(
+                f"{name} seems to have been tokenized before the trim, so its ids would mean other tokens. Tokenize "
+                "it again with the trimmed tokenizer."
+            )
+
+    def _predates_trim(self, stored: StoredIds) -> bool:
+        """Fresh ids can be made again from their text, or else hold nearly all its tokens."""
+        view = self.setting.view
+        if self.corpus is None or stored.highest >= view.size:
+            return predates_trim(stored, view)
+        with suppress(VocabExtenderError):
+            self._find_as_it_is(NONE)
+            return False
+        encodings = view.encode(view.encoder, islice(self._texts(), COMPARED_EXAMPLES), ids_only=True)
+        ids = [index for encoding in encodings for index in encoding.ids[1:9]]  # The first may follow a prefix.
+        return bool(ids) and np.isin(ids, np.flatnonzero(stored.uses())).mean() < LEAST_AGREEMENT
 
     @property
     def holds_unk(self) -> bool:

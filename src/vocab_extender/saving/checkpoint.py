@@ -3,7 +3,7 @@
 import json
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +89,22 @@ class Checkpoint:
                 f"{self.source} cannot be written back whole, since these entries {reason}: {names}. Correct or "
                 "remove them in a copy of the checkpoint, and name that."
             )
+
+    def renumber(self, old_ids: Sequence[int]) -> None:
+        """After a trim, pick the same entries from the stored tensors, which may be unloaded or of a finer type."""
+        state, sizes = self.model.state_dict(), dict(zip(self.sizes, self._sizes(), strict=True))
+        resized = {
+            key for name, key in self.keys.items() if name in state and state[name].shape != self.stored[key].shape
+        }
+        for key in resized | self.tables.keys():
+            for axis in self._axes(key)[:1]:
+                length = self.stored[key].shape[axis]
+                ids = [index for index in old_ids if index < min(self.sizes)]
+                ids += range(length - sizes[length] + len(ids), length)
+                self.stored[key] = self.stored[key].index_select(axis, torch.tensor(ids))
+        self.shards = [{key: self.stored[key] for key in shard} for shard in self.shards]
+        self.tables = {key: self.stored[key] for key in self.tables.keys() & self.copies.keys()}
+        self.sizes = self._sizes()
 
     def save(self, folder: Path, *, dtype: str | None = None, trained: bool = False) -> None:
         """`dtype` is for every floating-point tensor. Without it, only `trained` ones take the model's type."""

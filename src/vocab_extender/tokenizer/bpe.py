@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -46,6 +47,12 @@ class BpeFamily(Family):
 
     def editor(self, added: Mapping[str, int]) -> "BpeEditor":
         return BpeEditor(self, added)
+
+    def restricted(self, tokens: Sequence[str]) -> BPE:
+        vocab = {token: index for index, token in enumerate(tokens)}
+        pairs = ((left, right) for left, right in self.spec["merges"] if left in vocab and right in vocab)
+        merges = [(left, right) for left, right in pairs if left + right.removeprefix(self.prefix) in vocab]
+        return _build({**self.spec, "vocab": vocab, "merges": merges})
 
     def extended(self, added: Mapping[str, int], edit: VocabularyEdit) -> BPE:
         merges = [*self.spec["merges"], *edit.merges]
@@ -98,14 +105,30 @@ class BpeEditor(Editor):
         elif all(symbol in self for symbol in symbols):
             self.add_word(symbols, count, eager=True)
 
+    def way_to(self, token: str) -> list[str]:
+        merges = self._merges_by_result.get(token, [])
+        if len(merges) > 1 and not (self.family.prefix or self.family.suffix):  # Only one of them is ever taken.
+            parts = self._apply_merges(list(token), until=2)
+            merges = [merge for merge in merges if list(merge) == parts]
+        return [step for merge in merges for part in merge for step in (*self.way_to(part), part)]
+
+    @cached_property
+    def _merges_by_result(self) -> dict[str, list[tuple[str, str]]]:
+        merges: dict[str, list[tuple[str, str]]] = {}
+        for left, right in self.ranks:
+            merges.setdefault(left + right.removeprefix(self.family.prefix), []).append((left, right))
+        return merges
+
     def add_merge(self, left: str, right: str, count: int) -> None:
         if (left, right) not in self.ranks:
             self.ranks[left, right] = len(self.family.spec["merges"]) + len(self.new_merges)
             self.new_merges.append((left, right))
             self.add(self.join([left, right]), count, [left, right])
 
-    def _apply_merges(self, tokens: list[str]) -> list[str]:
-        while ranked := [(self.ranks[p], i) for i, p in enumerate(pairwise(tokens)) if p in self.ranks]:
+    def _apply_merges(self, tokens: list[str], until: int = 1) -> list[str]:
+        while len(tokens) > until and (
+            ranked := [(self.ranks[p], i) for i, p in enumerate(pairwise(tokens)) if p in self.ranks]
+        ):
             _, index = min(ranked)
             tokens[index : index + 2] = [self.join(tokens[index : index + 2])]
         return tokens

@@ -12,11 +12,12 @@ from tokenizers import Tokenizer
 
 from .._compat import add_special_tokens, set_state, state_of, wrap_method
 from ..errors import VocabExtenderError, warn
-from ..record import KEY, Round, tokenizer_record
+from ..record import KEY, Round, Trim, tokenizer_record, with_trim
 from ..undo import Undo
 from .components import PARTS, has_python, steps_of
 from .family import RESERVED
 from .reloading import can_be_generic, is_rebuilt_as_it_is, loads_the_same, make_generic
+from .renumbering import renumber_wrapper
 from .saving import keep_files_in_step
 from .view import TokenizerView
 from .wordpiece import MOST_BYTES
@@ -32,6 +33,9 @@ class TokenizerEdit:
     excluded: Sequence[str]
     needs_generic_class: bool = False
     exact_decoding: bool = False
+    trim: Trim | None = None
+    old_ids: Sequence[int] = ()
+    """The old id of each new one, if they are renumbered."""
 
     def commit(self, undo: Undo) -> None:
         if self.new is not self.old:
@@ -40,9 +44,13 @@ class TokenizerEdit:
         if wrapper is not None and self.exact_decoding:
             undo.set(wrapper, "clean_up_tokenization_spaces", False)
             undo.set(wrapper, "init_kwargs", wrapper.init_kwargs | {"clean_up_tokenization_spaces": False})
-        if wrapper is None or not (self.rounds or self.excluded or self.old.rounds):
+        if self.old_ids:
+            renumber_wrapper(wrapper, self.old_ids, undo)
+        if wrapper is None or not (self.rounds or self.excluded or self.old.rounds or self.trim):
             return
-        if (record := tokenizer_record(self.rounds, self.excluded)) != wrapper.init_kwargs.get(KEY):
+        if (record := with_trim(tokenizer_record(self.rounds, self.excluded), self.trim)) != wrapper.init_kwargs.get(
+            KEY
+        ):
             undo.set(wrapper, "init_kwargs", wrapper.init_kwargs | {KEY: record})
         if self.needs_generic_class:
             make_generic(wrapper, undo)
@@ -72,24 +80,32 @@ class TokenizerEdit:
 
 
 def tokenizer_edit(
-    old: TokenizerView, new: TokenizerView, rounds: tuple[Round, ...], excluded: Sequence[str], config: object
+    old: TokenizerView,
+    new: TokenizerView,
+    rounds: tuple[Round, ...],
+    excluded: Sequence[str],
+    config: object,
+    trim: Trim | None = None,
+    old_ids: Sequence[int] = (),
 ) -> TokenizerEdit:
     """The edit, once a copy has shown that the tokenizer will load with the same ids beside a model with `config`."""
-    edit = TokenizerEdit(old, new, rounds, excluded)
+    edit = TokenizerEdit(old, new, rounds, excluded, trim=trim or old.trim, old_ids=old_ids)
     has_own_steps = any(entry.pipeline for entry in rounds)
     can_be_saved = old.wrapper is not None and not old.has_python and not has_python(old.steps["decoder"])
     if not can_be_saved or (new is old and not (has_own_steps and config)):
         return edit
-    only_vocabulary = not has_own_steps and not any(token.special for token in new.extra)
+    only_vocabulary = not has_own_steps and not old_ids and not any(token.special for token in new.extra)
     if only_vocabulary and is_rebuilt_as_it_is(old):
         return edit
     # A named class builds its own normalizer and pre-tokenizer as it loads, so it cannot keep ours.
     choices = [True] if has_own_steps else [False, True]
     for generic in choices if can_be_generic(old.wrapper) else [False]:
-        twin = TokenizerView(copy.deepcopy(old.wrapper))
+        # A vocabulary that is replaced whole need not be copied, which for a large one takes seconds.
+        shortcut = {id(old.backend): copy.deepcopy(new.backend)} if old_ids else {}
+        twin = TokenizerView(copy.deepcopy(old.wrapper, shortcut))
         preview = twin if new is old else new.over(old, twin)
-        TokenizerEdit(twin, preview, rounds, excluded, generic).commit(Undo())
-        if loads_the_same(TokenizerView(twin.wrapper), config, same_cuts=not only_vocabulary):
+        replace(edit, old=twin, new=preview, needs_generic_class=generic).commit(Undo())
+        if loads_the_same(TokenizerView(twin.wrapper), config, same_cuts=not (only_vocabulary or old_ids)):
             return replace(edit, needs_generic_class=generic)
     raise LoadsOtherwise(
         f"Once saved, this {type(old.wrapper).__name__} would load with other ids, since AutoTokenizer rebuilds it "

@@ -1,6 +1,7 @@
 """What WordPiece, Unigram and BPE each provide: a way to find loss, and a way to add tokens."""
 
 import json
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
@@ -112,6 +113,10 @@ class Family(ABC):
     @abstractmethod
     def editor(self, added: Mapping[str, int]) -> "Editor": ...
 
+    def restricted(self, tokens: Sequence[str]) -> Model:
+        """A copy of the vocabulary with only these of its tokens, numbered in this order."""
+        raise NotImplementedError
+
     @abstractmethod
     def extended(self, added: Mapping[str, int], edit: VocabularyEdit) -> Model:
         """A copy of the vocabulary with the edit's tokens."""
@@ -163,6 +168,18 @@ class Editor(ABC):
     def add_like(self, token: str, old: str, count: int) -> None:
         """Add a token that is to win against its neighbours wherever `old` would."""
         self.add(token, count)
+
+    def way_to(self, token: str) -> Sequence[str]:
+        """The tokens that the family builds this one from, each after its own parts."""
+        return ()
+
+    def anchors(self) -> Sequence[str]:
+        """The tokens without which text that does not use them would be split in another way."""
+        return ()
+
+    def commonness(self, tokens: Sequence[str]) -> list[float]:
+        """How likely each of all the tokens was in pretraining, as a logarithm. Earlier ones are commoner (Zipf)."""
+        return [-math.log(index + 1) for index in range(len(tokens))]
 
     def join(self, parts: Sequence[str]) -> str:
         """The spelling of neighbouring tokens as one."""

@@ -45,7 +45,7 @@ def _save(wrapper: Any, save: Callable[..., tuple[str, ...]], save_directory: An
             for file in map(Path, view.backend.model.save(scratch)):
                 if path_of(file.name).exists():
                     file.replace(path_of(file.name))
-    if view.rounds and path_of("tekken.json").exists():
+    if (view.rounds or view.trim) and path_of("tekken.json").exists():
         _put_aside(path_of("tekken.json"))
         warn(f"{path_of('tekken.json')} cannot hold the new tokens, so it was renamed to tekken.json.before-extension.")
     return tuple(dict.fromkeys([*files, *written]))
@@ -76,10 +76,14 @@ def _write_sentencepiece(view: TokenizerView, path_of: Callable[[str], Path]) ->
     # SentencePiece has its own normalizer, and cuts around an added token in its own way.
     has_added = any(not token.special and view.added_ids[token.content] in new_ids for token in view.added)
     can_agree = not has_added and not any(entry.pipeline for entry in view.rounds)
-    content = brought_up_to_date(source.read_bytes(), view.backend, new_ids) if can_agree else None
+    content = (
+        brought_up_to_date(source.read_bytes(), view.backend, new_ids, is_trimmed=bool(view.trim))
+        if can_agree
+        else None
+    )
     target = source if source in candidates[-len(SENTENCEPIECE_FILES) :] else path_of(source.name)
     if content is None:
-        if new_ids and target.exists():
+        if (new_ids or view.trim) and target.exists():
             _put_aside(target)
         return []
     target.unlink(missing_ok=True)  # It may be a link into the Hub's cache.

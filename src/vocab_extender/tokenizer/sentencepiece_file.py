@@ -12,9 +12,16 @@ from .._compat import state_of
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 
 
-def brought_up_to_date(content: bytes, backend: Tokenizer, new_ids: Container[int]) -> bytes | None:
+def brought_up_to_date(
+    content: bytes, backend: Tokenizer, new_ids: Container[int], *, is_trimmed: bool
+) -> bytes | None:
     """The file with a piece for each id past its last one, or None if it is not this tokenizer's."""
-    if (model := _parsed(content)) is None or (last := backend.token_to_id(model.pieces[-1].piece)) is None:
+    if (model := _parsed(content)) is not None and is_trimmed:
+        kept = [piece for piece in model.pieces if backend.token_to_id(piece.piece) is not None]
+        copied = type(model)(pieces=kept)
+        del model.pieces[:]
+        model.pieces.extend(copied.pieces)
+    if model is None or not model.pieces or (last := backend.token_to_id(model.pieces[-1].piece)) is None:
         return None
     middle = len(model.pieces) // 2
     if backend.token_to_id(model.pieces[middle].piece) != middle + last + 1 - len(model.pieces):

@@ -60,6 +60,12 @@ class UnigramFamily(Family):
     def editor(self, added: Mapping[str, int]) -> "UnigramEditor":
         return UnigramEditor(self, added)
 
+    def restricted(self, tokens: Sequence[str]) -> Unigram:
+        scores = dict(self.spec["vocab"])
+        pieces = [(token, scores[token]) for token in tokens if token in scores]
+        unk_id = None if self.spec["unk_id"] is None else [token for token, _ in pieces].index(self.unk_token)
+        return Unigram(pieces, unk_id, self.byte_fallback)
+
     def extended(self, added: Mapping[str, int], edit: VocabularyEdit) -> Unigram:
         pieces = [(piece, score) for piece, score in self.spec["vocab"]]
         above = [token for token in sorted(added, key=added.__getitem__) if added[token] >= len(pieces)]
@@ -120,6 +126,12 @@ class UnigramEditor(Editor):
             harmless = len(token) == 1 and token not in self.alphabet
             self.scores[token] = self.floor if harmless else self.family.losing_score(token)
         super().add(token, count, parts)
+
+    def anchors(self) -> list[str]:
+        return [min(self.scores, key=self.scores.__getitem__)]  # An unknown character is scored by the worst piece.
+
+    def commonness(self, tokens: Sequence[str]) -> list[float]:
+        return [self.scores.get(token, self.floor) for token in tokens]
 
     def add_like(self, token: str, old: str, count: int) -> None:
         self.add(token, count)

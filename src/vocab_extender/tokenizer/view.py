@@ -11,7 +11,7 @@ from tokenizers import AddedToken, Encoding, Tokenizer, models
 from .._compat import state_of
 from ..errors import VocabExtenderError
 from ..options import AnyTokenizer
-from ..record import Round, read_excluded, read_rounds, tokens_of
+from ..record import KEY, Round, Trim, read_excluded, read_rounds, read_trim, tokens_of
 from ..report.results import NewToken
 from .bpe import BpeFamily
 from .byte_level import UTF8_BYTES, bytes_to_symbols, symbols_to_bytes
@@ -57,7 +57,7 @@ class TokenizerView:
                 "Use a WordPiece, Unigram or BPE tokenizer."
             )
         self.family: Family = FAMILIES.get(type(vocabulary), ListFamily)(vocabulary)
-        self._last_preview: tuple[VocabularyEdit, TokenizerView] | None = None
+        self._last_preview: tuple[VocabularyEdit | str, TokenizerView] | None = None
         self.extra = tuple(extra)
         self.size: int = self.backend.get_vocab_size()
         """The size of the user's tokenizer when this view was made."""
@@ -134,6 +134,10 @@ class TokenizerView:
     def excluded(self) -> tuple[str, ...]:
         return () if self.wrapper is None else read_excluded(self.wrapper.init_kwargs)
 
+    @property
+    def trim(self) -> Trim | None:
+        return None if self.wrapper is None else read_trim(self.wrapper.init_kwargs.get(KEY))
+
     @cached_property
     def named_before(self) -> set[str]:
         """The tokens of past extensions that begin a word and were asked for, not learned from the text."""
@@ -175,9 +179,11 @@ class TokenizerView:
 
     def replaced(self, tokenizer_json: str) -> "TokenizerView":
         """A preview of the tokenizer with all its state replaced."""
-        backend = Tokenizer.from_str(tokenizer_json)
-        backend.encode_special_tokens = self.backend.encode_special_tokens
-        return TokenizerView(backend)
+        if self._last_preview is None or tokenizer_json != self._last_preview[0]:
+            backend = Tokenizer.from_str(tokenizer_json)
+            backend.encode_special_tokens = self.backend.encode_special_tokens
+            self._last_preview = tokenizer_json, TokenizerView(backend)
+        return self._last_preview[1]
 
     def over(self, old: "TokenizerView", twin: "TokenizerView") -> "TokenizerView":
         """This preview of a change to `old`, as one of the same change to its copy."""

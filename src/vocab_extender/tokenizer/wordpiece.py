@@ -45,6 +45,9 @@ class WordPieceFamily(Family):
     def editor(self, added: Mapping[str, int]) -> "WordPieceEditor":
         return WordPieceEditor(self, added)
 
+    def restricted(self, tokens: Sequence[str]) -> WordPiece:
+        return self._build({token: index for index, token in enumerate(tokens)})
+
     def extended(self, added: Mapping[str, int], edit: VocabularyEdit) -> WordPiece:
         if not edit.byte_fallback:
             return self._build(self.ids(added, edit.tokens))

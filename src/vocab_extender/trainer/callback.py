@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from numbers import Real
 from os import PathLike
 from typing import Any, Unpack
 
@@ -13,13 +15,13 @@ from ..embeddings.layers import text_model
 from ..errors import VocabExtenderError, warn
 from ..options import Options, Preprocess, TextData, check_count, checked, takes, with_options
 from ..plan import PlanData, read_plan
-from ..record import KEY, VERSION, digest_of
+from ..record import KEY, VERSION, digest_of, with_trim
 from ..report.results import Extension
 from ..undo import Undo, all_or_nothing
 from .checkpoints import watch_checkpoints
 from .fused_head import spare_the_head
 from .link import Link, Request, link_of
-from .rows_only import HeldStep, check_rows_only
+from .row_steps import HeldStep, ScaledStep, check_row_steps
 from .steps import audit_trainer, extend_trainer
 from .trainer_sets import watch_later_sets
 
@@ -39,6 +41,7 @@ class VocabExtender(TrainerCallback):
         audit_only: Report, log the `_before` metrics and change nothing.
         plan: A `Plan` or its path, to apply in place of choosing tokens.
         rows_only_steps: In this many first steps, only the new rows train.
+        rows_learning_rate: The peak rate for the new rows, in place of the model's. It follows the same schedule.
         **options
 
     Attributes:
@@ -57,16 +60,23 @@ class VocabExtender(TrainerCallback):
         audit_only: bool = False,
         plan: PlanData | str | PathLike[str] | None = None,
         rows_only_steps: int = 0,
+        rows_learning_rate: float | None = None,
         **options: Unpack[Options],
     ) -> None:
         check_count("rows_only_steps", rows_only_steps, least=0, optional=False)
+        rate: Any = rows_learning_rate
+        if rate is not None and (
+            isinstance(rate, bool) or not isinstance(rate, Real) or not 0 < float(rate) < math.inf
+        ):
+            raise VocabExtenderError(f"rows_learning_rate must be a number above 0, or None, not {rate!r}.")
         if preprocess is not None and not callable(preprocess):
             raise VocabExtenderError("preprocess must be the batched function that you give to dataset.map.")
         plan = plan if plan is None or isinstance(plan, PlanData) else read_plan(plan)
         self.extension: Extension | None = None
         self._request = Request(checked(options), dataset, eval_dataset, preprocess, plan, audit_only)
         self._rows_only_steps = 0 if audit_only else rows_only_steps
-        self._held: HeldStep | None = None
+        self._rows_rate = None if audit_only else rate
+        self._open_steps: list[HeldStep | ScaledStep] = []
 
     def attach(self, trainer: Trainer) -> VocabExtender:
         """Do the work on a Trainer that is already built, and join its callbacks.
@@ -81,8 +91,8 @@ class VocabExtender(TrainerCallback):
             )
         if self._request.options["special_tokens"] and getattr(trainer, "reward_funcs", None):
             warn("This trainer removes special tokens before a reward function reads the text. Name tags in tokens=.")
-        if self._rows_only_steps:
-            check_rows_only(trainer)
+        if self._rows_only_steps or self._rows_rate:
+            check_row_steps(trainer, "rows_learning_rate" if self._rows_rate else "rows_only_steps")
         if link_of(trainer, self) is None:
             link = Link(self, self._request)
             with all_or_nothing() as undo:
@@ -114,7 +124,7 @@ class VocabExtender(TrainerCallback):
         if self._rows_only_steps and not link.row_ids:
             warn("rows_only_steps is ignored, since there are no new rows. The whole model trains from the first step.")
         if not self._request.audit_only:
-            record = {"version": VERSION, "digest": digest_of(link.tokens)}
+            record = with_trim({"version": VERSION, "digest": digest_of(link.tokens)}, link.trim)
             state.stateful_callbacks[KEY] = record  # type: ignore[index,call-overload]
             if link.extension and link.extension.new_tokens and is_frozen(text_model(kwargs["model"])):
                 raise VocabExtenderError(FROZEN)
@@ -126,16 +136,20 @@ class VocabExtender(TrainerCallback):
     def on_pre_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        link = link_of(calling_trainer(self), self) if state.global_step < self._rows_only_steps else None
-        if link is not None and link.row_ids:
-            self._held = HeldStep(kwargs["model"], kwargs["optimizer"], link.row_ids)
+        is_held = state.global_step < self._rows_only_steps
+        link = link_of(calling_trainer(self), self) if is_held or self._rows_rate else None
+        if link is None or not link.row_ids:
+            return
+        if is_held:
+            self._open_steps.append(HeldStep(kwargs["model"], kwargs["optimizer"], link.row_ids))
+        if self._rows_rate:
+            self._open_steps.append(ScaledStep(kwargs["model"], kwargs["optimizer"], link.row_ids, self._rows_rate))
 
     def on_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        if self._held is not None:
-            self._held.release()
-            self._held = None
+        while self._open_steps:
+            self._open_steps.pop().release()
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         trainer = calling_trainer(self)

@@ -19,7 +19,7 @@ from ..embeddings.layers import text_model
 from ..errors import VocabExtenderError
 from ..plan import PlanData, Replacement
 from ..planning.planner import empty_plan
-from ..record import KEY, Round, digest_of, read_rounds, tokens_of
+from ..record import KEY, Round, digest_of, read_rounds, read_trim, tokens_of
 from ..tokenizer.view import TokenizerView
 from ..undo import Undo, all_or_nothing
 from .link import Link
@@ -44,6 +44,8 @@ def _train(
     folder, output = resume_from_checkpoint, str(trainer.args.output_dir)
     if folder is True:
         folder = Path(output).is_dir() and get_last_checkpoint(output)
+    if folder and Path(folder).is_dir():
+        _check_same_trim(Path(folder), TokenizerView(tokenizer_of(trainer)))
     if folder and Path(folder).is_dir() and _digest_in(Path(folder)) != digest_of(link.tokens):
         plan = _plan_of_checkpoint(Path(folder), TokenizerView(tokenizer_of(trainer)), link)
         if plan is None:
@@ -63,6 +65,18 @@ def _train(
     if folder and (Path(folder) / "adapter_config.json").is_file():
         _hold_the_same_rows(trainer, _read(Path(folder) / "adapter_config.json").get("trainable_token_indices") or {})
     return train(resume_from_checkpoint, *args, **kwargs)
+
+
+def _check_same_trim(folder: Path, view: TokenizerView) -> None:
+    state = _read(folder / "trainer_state.json").get("stateful_callbacks", {})
+    records = (
+        owner.get(KEY) for owner in (state, _read(folder / "tokenizer_config.json"), _read(folder / "config.json"))
+    )
+    if next(filter(None, map(read_trim, records)), None) != view.trim:
+        raise VocabExtenderError(
+            f"The checkpoint {folder} is from before or after another trim than this run's, so its ids would mean "
+            "other tokens. Load the model and the tokenizer from the checkpoint, or start a new run."
+        )
 
 
 def _hold_the_same_rows(trainer: Trainer, saved: object) -> None:

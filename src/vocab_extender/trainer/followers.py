@@ -11,6 +11,7 @@ from transformers.trainer_utils import number_of_arguments
 from .._compat import wrap_method
 from .._peft import base_of, switch_rows_off, without_row_wrappers
 from ..apply import Staged
+from ..embeddings.adapter import check_base_is_trimmed, has_adapter
 from ..embeddings.adapter_files import save_base_with_adapter
 from ..embeddings.edit import ModelEdit
 from ..embeddings.frozen import FROZEN, is_frozen
@@ -35,6 +36,8 @@ def bring_along(trainer: Trainer, link: Link, staged: Staged, undo: Undo) -> Ite
             raise VocabExtenderError(FROZEN)
         if trainer.optimizer is not None:
             check_optimizer(trainer.optimizer, edit.model)
+    if edit.plan.trim and has_adapter(edit.model):
+        check_base_is_trimmed(edit.model, edit.plan.trim)
     collators_tokenizer = getattr(trainer.data_collator, "tokenizer", None)
     if staged.plan.changes_tokenizer and collators_tokenizer not in (None, view.wrapper, view.tokenizer):
         warn(

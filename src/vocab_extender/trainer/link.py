@@ -7,7 +7,7 @@ from transformers import Trainer, TrainerCallback
 from ..embeddings.rows import Rows
 from ..options import Options, Preprocess, TextData
 from ..plan import PlanData, RowPlan
-from ..record import KEY
+from ..record import KEY, Trim
 from ..report.results import Extension, NewToken
 
 
@@ -41,6 +41,10 @@ class Link:
     def tokens(self) -> list[NewToken]:
         """All the tokenizer's new tokens, of earlier extensions too."""
         return self.model_changes[-1][0].tokens if self.model_changes else []
+
+    @property
+    def trim(self) -> Trim | None:
+        return self.model_changes[-1][0].trim if self.model_changes else None
 
     @property
     def row_ids(self) -> list[int]:

@@ -1,0 +1,61 @@
+"""Lending a model the best device there is, and the arithmetic that is quick on it."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from .._compat import has_fast_bfloat16, keep_4bit_layout
+from ..undo import Undo
+
+ROOM = 0.8  # The share of a device's free memory that the weights may take. The rest is for the steps.
+
+
+def accelerator() -> tuple[torch.device, int] | None:
+    """This process's GPU, and its free bytes."""
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device()), torch.cuda.mem_get_info()[0]
+    if torch.backends.mps.is_available():
+        return torch.device("mps", 0), torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
+    return None
+
+
+def place_for(model: Any) -> tuple[torch.device, torch.dtype | None] | None:
+    """The GPU to lend a model that waits on the CPU, with the type in which it fits there if not its own."""
+    is_placed = getattr(model, "is_quantized", False) or len(getattr(model, "hf_device_map", None) or ()) > 1
+    if is_placed or not is_on_cpu(model) or (found := accelerator()) is None:
+        return None
+    device, free = found
+    if sum(parameter.nbytes for parameter in model.parameters()) <= ROOM * free:
+        return device, None
+    return (device, torch.bfloat16) if half_size(model) <= ROOM * free else None
+
+
+def is_on_cpu(model: Any) -> bool:
+    return all(parameter.device.type == "cpu" for parameter in model.parameters())
+
+
+def half_size(model: Any) -> int:
+    return sum(parameter.numel() * min(parameter.element_size(), 2) for parameter in model.parameters())
+
+
+def borrow(model: Any, undo: Undo) -> None:
+    """Freeze the model and put it where it runs fastest. Its own tensors wait untouched until `undo` runs."""
+    device, dtype = place_for(model) or (None, None)
+    if device is None and is_on_cpu(model) and not has_fast_bfloat16(torch.device("cpu")):
+        dtype = torch.float32  # Half precision is very slow there.
+    for parameter in model.parameters():
+        undo.set(parameter, "requires_grad", False)
+        is_plain = type(parameter) is torch.nn.Parameter and parameter.is_floating_point()
+        if is_plain and (device or dtype):
+            undo.set(parameter, "grad", None)
+            undo.set(parameter, "data", parameter.data.to(device=device, dtype=dtype))
+    for module in model.modules():
+        undo.set(module, "training", False)
+        keep_4bit_layout(module, undo)
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False) if device else ():
+            undo.set(module, name, buffer.to(device))
+
+
+def quick_arithmetic(device: torch.device) -> AbstractContextManager:
+    return torch.autocast(device.type, torch.bfloat16) if has_fast_bfloat16(device) else nullcontext()

@@ -1,0 +1,100 @@
+"""From the counts of a corpus to the ids that stay."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+
+from ..auditing.counts import added_up
+from ..errors import VocabExtenderError
+from ..tokenizer.family import Editor
+from ..tokenizer.view import TokenizerView
+from .needs import always_needed
+from .ranking import likeliest_first
+
+MOST_GROWTH = 0.01
+HELD_OUT_SHARE = 5  # One sampled example in this many.
+LEAST_HELD_OUT_TOKENS = 1000  # With fewer, a growth of 1% cannot be told from none.
+CURVE_POINTS = 60
+
+
+@dataclass(frozen=True)
+class Choice:
+    old_ids: tuple[int, ...]
+    growth: float
+    """How much longer unseen text like the data will be, by estimate."""
+    curve: tuple[tuple[int, float], ...]
+    num_held_out_tokens: int
+
+
+def choose_kept(
+    view: TokenizerView,
+    uses: np.ndarray,
+    sample: Sequence[str],
+    named_ids: Collection[int] = (),
+    keep: Sequence[str] = (),
+    size: int | None = None,
+) -> Choice:
+    """`uses` counts each id in all the text. Part of `sample` plays the unseen text: the choice is made without it."""
+    editor = view.family.editor(view.added_ids)
+    tokens = [view.backend.id_to_token(index) or "" for index in range(editor.first_id)]
+    uses = added_up(uses, np.zeros(len(tokens), np.int64))[: len(tokens)]
+    held_out = list(dict.fromkeys(sample))[::HELD_OUT_SHARE]
+    encoded = chain.from_iterable(encoding.ids for encoding in view.encode(view.encoder, held_out, ids_only=True))
+    unseen_uses = np.bincount(np.fromiter(encoded, np.int64), minlength=len(tokens))[: len(tokens)]
+
+    fixed = always_needed(view, editor, keep) | {index for index in named_ids if index < len(tokens)}
+    needed = set(_with_parts(editor, tokens, [*sorted(fixed), *np.flatnonzero(uses).tolist()]))
+    if size is not None and size < len(needed):
+        raise VocabExtenderError(
+            f"size={size} is too small: the data's tokens, the single characters and the markers come to "
+            f"{len(needed):,}. Pass size={len(needed)} or more."
+        )
+    is_seen = uses > unseen_uses
+    base = list(_with_parts(editor, tokens, [*sorted(fixed), *np.flatnonzero(is_seen).tolist()]))
+    ranked = likeliest_first(_spellings(view, tokens), np.array(editor.commonness(tokens)), is_seen)
+    order = np.array(list(_with_parts(editor, tokens, [*base, *ranked.tolist()]))[len(base) :], np.int64)
+
+    # Place k of these two says how things stand with the first k tokens of the order.
+    more = _more_tokens(view, editor, tokens, base, order, unseen_uses)
+    growth = (more.sum() - np.append(0, more.cumsum())) / max(unseen_uses.sum(), 1)
+    sizes = len(needed) + np.append(0, np.cumsum(~np.isin(order, list(needed))))
+    count = int(np.argmax(growth < MOST_GROWTH) if size is None else np.searchsorted(sizes, size, "right") - 1)
+    places = np.unique([0, count, *np.geomspace(1, max(len(order), 1), CURVE_POINTS).astype(int).clip(max=len(order))])
+    curve = {int(sizes[place]): round(float(growth[place]), 5) for place in places}
+    kept = needed.union(order[:count].tolist())
+    return Choice(tuple(sorted(kept)), float(growth[count]), tuple(curve.items()), int(unseen_uses.sum()))
+
+
+def _with_parts(editor: Editor, tokens: Sequence[str], ids: Iterable[int]) -> Iterator[int]:
+    """Each id once, after those of the tokens that must exist for it to be reached."""
+    given = set()
+    for index in ids:
+        if index not in given and tokens[index]:
+            for part in *map(editor.old.__getitem__, editor.way_to(tokens[index])), index:
+                if part not in given:
+                    given.add(part)
+                    yield part
+
+
+def _spellings(view: TokenizerView, tokens: Sequence[str]) -> list[str]:
+    prefix = view.family.prefix
+    return [token.removeprefix(prefix) for token in tokens] if prefix else list(tokens)
+
+
+def _more_tokens(
+    view: TokenizerView, editor: Editor, tokens: Sequence[str], base: list[int], order: np.ndarray, uses: np.ndarray
+) -> np.ndarray:
+    """For each id of `order`, how many more tokens the held-out text takes without it.
+
+    That is counted with `base` alone, so it errs on the high side: the earlier tokens of the order would help too.
+    """
+    smallest, prefix = view.family.restricted([tokens[index] for index in sorted(base)]), view.family.prefix
+    splitter, more = type(view.family)(smallest).editor({}), np.zeros(len(order), np.int64)
+    for place in np.flatnonzero(uses[order]):
+        token = tokens[order[place]]
+        is_inner = bool(prefix) and token.startswith(prefix)
+        letters = (token.removeprefix(prefix) if is_inner else token).removesuffix(view.family.suffix) or token
+        more[place] = uses[order[place]] * (len(splitter.split(letters, initial=not is_inner)) - 1)
+    return more

@@ -1,0 +1,116 @@
+"""A trim as a plan: a whole new vocabulary, and the old id that each of its ids continues."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from ..auditing.counts import Counts, added_up
+from ..auditing.framing import uses_of
+from ..corpus.corpus import Corpus
+from ..embeddings.adapter import has_adapter
+from ..embeddings.configs import check_id_ranges, config_ids, vocabulary_size
+from ..embeddings.matching import ids_without_record
+from ..embeddings.tensors import layout_for
+from ..errors import VocabExtenderError
+from ..options import AnyModel, Options
+from ..plan import PlanData, Replacement
+from ..planning.planner import empty_plan
+from ..record import Round, Trim
+from ..report.results import Finding, Report
+from ..report.summary import TRIMMABLE
+from ..tokenizer.renumbering import renumbered_json
+from ..tokenizer.view import TokenizerView
+from .choice import LEAST_HELD_OUT_TOKENS, Choice, choose_kept
+from .needs import check_trimmable
+
+SAMPLED_EXAMPLES = 10_000
+CHECKED_TEXTS = 300
+WORTH_TRIMMING = 0.25  # Of a model's parameters.
+
+
+def check_can_trim(view: TokenizerView, model: AnyModel) -> None:
+    check_trimmable(view)
+    if has_adapter(model):
+        raise VocabExtenderError(
+            "A model with an adapter cannot be trimmed. Merge it first, with merge_and_unload() or "
+            "`vocab-extender export --format merged`."
+        )
+    if ids_without_record(model, view.rounds):
+        raise VocabExtenderError(
+            "The tokenizer has new tokens that the model has no record of. Call extend(None, tokenizer, model) first."
+        )
+    check_id_ranges(model, 1 << 62)
+    layout_for(model, 0)
+
+
+def choice_for(
+    view: TokenizerView,
+    model: AnyModel,
+    scans: Sequence[tuple[Corpus, Counts]],
+    keep: Sequence[str] = (),
+    size: int | None = None,
+) -> Choice:
+    """The scans, one for each split, must have counted ids."""
+    uses = added_up(*(uses_of(view, *pair) for pair in scans))
+    sample = [text for _, counts in scans for text in counts.sample.first(SAMPLED_EXAMPLES)]
+    return choose_kept(view, uses, sample, config_ids(model, view.size), keep, size)
+
+
+def plan_trim(choice: Choice, view: TokenizerView, model: AnyModel, counts: Counts, options: Options) -> PlanData:
+    plan = empty_plan(Counts.of_nothing(), None, view, options)
+    if len(choice.old_ids) == view.size:
+        return plan
+    # The model may keep rows past the tokenizer's last for ids of its own, such as BLIP's start token.
+    beyond = sorted(i for i in config_ids(model, view.size) if view.size <= i < vocabulary_size(model))
+    new_ids = {old: new for new, old in enumerate(choice.old_ids)}
+    digest = hashlib.sha256(repr((view.trim, choice.old_ids)).encode()).hexdigest()[:16]
+    replacement = Replacement(
+        renumbered_json(view, choice.old_ids),
+        tuple(_renumbered(entry, new_ids) for entry in view.rounds),
+        None,
+        (*choice.old_ids, *beyond),
+        Trim(digest, view.trim.original_size if view.trim else view.size),
+    )
+    plan = replace(plan, replacement=replacement)
+    _check(view, plan.preview(view), new_ids, counts.sample.first(CHECKED_TEXTS))
+    return plan
+
+
+def with_trim_finding(
+    report: Report, view: TokenizerView, model: AnyModel, scans: Sequence[tuple[Corpus, Counts]]
+) -> Report:
+    """The report, with a finding if trimming would remove much of the model."""
+    try:
+        check_can_trim(view, model)
+    except VocabExtenderError:
+        return report
+    total = sum(parameter.numel() for parameter in model.parameters())
+    share = sum(item.tensor.numel() for item in layout_for(model, 0).tensors) / total
+    if share < WORTH_TRIMMING or (choice := choice_for(view, model, scans)).num_held_out_tokens < LEAST_HELD_OUT_TOKENS:
+        return report
+    if (removed := share * (1 - len(choice.old_ids) / view.size)) < WORTH_TRIMMING:
+        return report
+    message = (
+        f"Trimming would keep {len(choice.old_ids):,} of {view.size:,} tokens, and remove {removed:.0%} of the model's "
+        f"parameters. Unseen text like this would be about {choice.growth:.1%} longer."
+    )
+    return replace(report, findings=(*report.findings, Finding(TRIMMABLE, message)))
+
+
+def _renumbered(entry: Round, new_ids: Mapping[int, int]) -> Round:
+    tokens = (replace(t, id=new_ids[t.id], pieces=tuple(new_ids[piece] for piece in t.pieces)) for t in entry.tokens)
+    return replace(entry, tokens=tuple(tokens))
+
+
+def _check(old: TokenizerView, new: TokenizerView, new_ids: Mapping[int, int], texts: Sequence[str]) -> None:
+    """The choice is built to leave the data's pieces alone. This checks it on `texts`."""
+    encodings = (view.encode(view.encoder, texts, ids_only=True) for view in (old, new))
+    for text, was, now in zip(texts, *encodings, strict=True):
+        # A long example's sample ends inside a word, whose tokens the data may not have.
+        if set(was.ids) <= new_ids.keys() and [new_ids[index] for index in was.ids] != now.ids:
+            raise VocabExtenderError(
+                f"Trimming this tokenizer would change the pieces of {text[:40]!r}. Name its words in keep=, and "
+                "please report the tokenizer and the text."
+            )

@@ -1,0 +1,105 @@
+"""Fitting and training on the devices that people have, with pretend ones under accelerate's real hooks."""
+
+import pytest
+import torch
+import transformers
+from accelerate.hooks import attach_align_device_hook_on_blocks
+from helpers import LOSSY, make_model, make_tokenizer, snapshot
+from peft import LoraConfig, get_peft_model
+from pretend_devices import PretendDevices
+from test_fitting import TEXTS, pair
+
+from vocab_extender import VocabExtenderError, extend
+from vocab_extender.fitting import devices, start
+
+SPLIT = {
+    "model.embed_tokens": "cuda:0",
+    "model.rotary_emb": "cuda:0",
+    "model.layers.0": "cuda:1",
+    "model.norm": "cuda:1",
+}
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    monkeypatch.setattr(devices, "has_fast_bfloat16", lambda device: False)
+    with PretendDevices() as mode:
+        yield mode
+
+
+def with_gpu(monkeypatch, name, free):
+    for module in devices, start:
+        monkeypatch.setattr(module, "accelerator", lambda: (torch.device(name), free))
+
+
+def split(model):
+    places = SPLIT | {"lm_head": "cuda:0" if model.config.tie_word_embeddings else "cuda:1"}
+    for path, device in places.items():
+        model.get_submodule(path).to(device)
+    attach_align_device_hook_on_blocks(model, {"": "cuda:0", **places}, dict.fromkeys(places, False))
+    model.hf_device_map = places
+    return model
+
+
+def fitted(tokenizer, model):
+    extension = extend(TEXTS, tokenizer, model, compress=12)
+    return extension.bits_per_byte_after, model.lm_head.weight.detach().cpu()
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("place", [split, lambda model: model.to("mps"), lambda model: model.to("cuda")])
+def test_a_model_is_fitted_where_it_is_to_the_rows_that_a_cpu_gives(place, tied, pretend):
+    expected, (tokenizer, model) = fitted(*pair(tied)), pair(tied)
+    before = [parameter.device for parameter in place(model).parameters()]
+    torch.testing.assert_close(fitted(tokenizer, model), expected, atol=1e-3, rtol=1e-3)
+    assert [parameter.device for parameter in model.parameters()] == before and pretend.used != {"cpu"}
+
+
+@pytest.mark.parametrize(("name", "room"), [("cuda:0", 2), ("mps:0", 2), ("cuda:0", 0.7)])
+def test_a_model_that_waits_on_the_cpu_is_fitted_on_the_gpu_and_comes_back(name, room, pretend, monkeypatch):
+    tokenizer, model = pair()
+    with_gpu(monkeypatch, name, room * model.get_memory_footprint())
+    old = {key: value.clone() for key, value in model.state_dict().items()}
+    extension = extend(TEXTS, tokenizer, model, compress=12)
+    assert pretend.used == {name} and extension.bits_per_byte_after < extension.bits_per_byte_before
+    assert {tensor.device.type for tensor in (*model.parameters(), *model.buffers())} == {"cpu"}
+    assert all(torch.equal(model.state_dict()[key][: len(value)], value) for key, value in old.items())
+
+
+@pytest.mark.parametrize(("free", "cause"), [(None, "There is no GPU"), (0, "The GPU has 0.0 GB free")])
+def test_a_model_that_is_too_large_for_the_hardware_is_refused_and_the_way_out_works(free, cause, monkeypatch):
+    tokenizer, model = pair()
+    before = snapshot(tokenizer, model)
+    monkeypatch.setattr(model, "num_parameters", lambda: 7e9)
+    for module in devices, start:
+        monkeypatch.setattr(module, "accelerator", lambda: None if free is None else (torch.device("cuda"), free))
+    with pytest.raises(VocabExtenderError, match=f"7.0 billion.*{cause}.*in 4 bits.*init='fitted'"):
+        extend(TEXTS, tokenizer, model, compress=12)
+    assert snapshot(tokenizer, model) == before
+    assert extend(TEXTS, tokenizer, model, compress=12, init="fitted").bits_per_byte_after
+
+
+def test_lora_with_a_tied_head_trains_on_two_gpus(pretend):
+    tokenizer, model = pair(tied=True)
+    model = get_peft_model(split(model), LoraConfig(task_type="CAUSAL_LM"))
+    extend(LOSSY, tokenizer, model)
+    ids = torch.tensor([tokenizer(LOSSY[0]).input_ids], device="cuda:0")
+    model(input_ids=ids, labels=ids).loss.backward()
+    assert all(p.grad.any() for name, p in model.named_parameters() if "tokens_delta" in name)
+    assert pretend.used == {"cuda:0", "cuda:1"}
+
+
+def test_a_4_bit_model_is_fitted_and_its_layers_are_as_they_were(tmp_path):
+    bitsandbytes, tokenizer = pytest.importorskip("bitsandbytes"), make_tokenizer("bpe")
+    config = make_model(tokenizer).config
+    config.update({"hidden_size": 64, "intermediate_size": 64, "head_dim": 32})
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    quantization = transformers.BitsAndBytesConfig(load_in_4bit=True)
+    model = transformers.LlamaForCausalLM.from_pretrained(tmp_path, quantization_config=quantization, device_map="cpu")
+    layers = {part: part.weight.clone() for part in model.modules() if isinstance(part, bitsandbytes.nn.Linear4bit)}
+    for layer in layers:
+        assert hasattr(layer, "support_avx512bf16_for_cpu")
+        layer.support_avx512bf16_for_cpu = True  # As on a CPU that has those instructions.
+    extension = extend(TEXTS, tokenizer, model, compress=12)
+    assert extension.bits_per_byte_after < extension.bits_per_byte_before
+    assert layers and all(torch.equal(layer.weight, weight) for layer, weight in layers.items())
