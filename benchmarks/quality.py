@@ -42,6 +42,7 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", choices=METHODS, help="`ours` is the default start")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--rates", nargs="+", type=float)
+    parser.add_argument("--rows-rate", type=float, help="the language task's rate for the new rows")
     parser.add_argument("--steps", type=int)
     parser.add_argument("--validation", action="store_true", help="score the held-out train rows, for tuning")
     parser.add_argument("--results", type=Path, default=Path("outputs/quality.jsonl"))
@@ -69,7 +70,13 @@ def main() -> None:
             for seed in args.seeds:
                 torch.manual_seed(seed)
                 args.earlier = earlier()
-                run = {"method": method, "rate": rate, "seed": seed, "validation": args.validation}
+                run = {
+                    "method": method,
+                    "rate": rate,
+                    "rows_rate": args.rows_rate,
+                    "seed": seed,
+                    "validation": args.validation,
+                }
                 line = json.dumps(study | run | task(method, rate, seed, rows[:-held_out], test, args))
                 print(line, flush=True)
                 with args.results.open("a") as results:

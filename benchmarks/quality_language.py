@@ -63,7 +63,8 @@ def language(method: str, rate: float, seed: int, rows: Rows, test: Rows, args: 
     allowed = statistics.median(rivals) if rivals and method != "none" else 0
     curve, seconds = [] if args.validation else [point(0, 0)], 0.0
     torch.manual_seed(seed)
-    for step, _, took in train(model, batches(rows, seed, 8), encode, rate, 100 * steps):
+    new_ids = range(len(AutoTokenizer.from_pretrained(args.model)), len(tokenizer))
+    for step, _, took in train(model, batches(rows, seed, 8), encode, rate, 100 * steps, new_ids, args.rows_rate):
         seconds += took
         done = step >= steps and seconds + took > allowed
         if done or (not args.validation and step in (steps // 6, steps // 2, steps)):

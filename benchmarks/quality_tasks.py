@@ -4,7 +4,7 @@ import argparse
 import random
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from transformers import (
 
 from vocab_extender import audit, extend
 from vocab_extender._compat import has_fast_bfloat16
+from vocab_extender.trainer.row_steps import ScaledStep
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CLOCK = time.perf_counter if DEVICE == "cuda" else time.process_time  # On a CPU, seconds of one core.
@@ -55,7 +56,15 @@ def batches(rows: Rows, seed: int, size: int) -> Iterator[Rows]:
         yield from chunks(generator.sample(rows, len(rows) // size * size), size)
 
 
-def train(model: Any, data: Iterator[Rows], encode: Callable[[Rows], Any], rate: float, steps: int) -> Iterator[Any]:
+def train(
+    model: Any,
+    data: Iterator[Rows],
+    encode: Callable[[Rows], Any],
+    rate: float,
+    steps: int,
+    new_ids: Sequence[int] = (),
+    rows_rate: float | None = None,
+) -> Iterator[Any]:
     """Yields the step, its rows and its seconds after each step."""
     optimizer = torch.optim.AdamW(model.parameters(), lr=rate, fused=True)
     for step, rows in zip(range(1, steps + 1), data, strict=False):
@@ -69,7 +78,10 @@ def train(model: Any, data: Iterator[Rows], encode: Callable[[Rows], Any], rate:
                 loss = model.train()(**part.to(DEVICE)).loss
             (loss * count / sum(labels)).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        scaled = rows_rate and ScaledStep(model, optimizer, list(new_ids), rows_rate)
         optimizer.step()
+        if scaled:
+            scaled.release()
         optimizer.zero_grad()
         model.eval()
         yield step, rows, CLOCK() - start

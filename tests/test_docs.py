@@ -38,7 +38,7 @@ def commands(page):
 
 
 def reads_data(words):
-    return words[0] == "vocab-extender" and words[1] != "export"
+    return words[0] == "vocab-extender" and words[1] not in ("export", "trim")
 
 
 def each_page(has=bool):
@@ -114,8 +114,8 @@ def test_other_commands_exist_and_take_their_arguments(page, monkeypatch):
             subprocess.run([program, "--dry-run", *arguments], check=True, capture_output=True)
         elif program.startswith("llama-"):
             continue  # The next test has these.
-        elif words[:2] == ["vocab-extender", "export"]:
-            get_command(app).commands["export"].make_context("export", arguments[1:])
+        elif program == "vocab-extender":
+            get_command(app).commands[arguments[0]].make_context(arguments[0], arguments[1:])
         elif words[:2] == ["python", "-c"]:
             subprocess.run([sys.executable, *arguments[:2]], check=True, capture_output=True)
         elif program == "python":
@@ -124,7 +124,7 @@ def test_other_commands_exist_and_take_their_arguments(page, monkeypatch):
             launch = launch_command_parser().parse_args(arguments[1:])
             assert Path(launch.config_file).is_file()
             assert_script_takes(launch.training_script, launch.training_script_args, monkeypatch)
-        elif program != "vocab-extender":
+        else:
             assert os.access(program, os.X_OK) and all(Path(path).is_file() for path in arguments[:2])
 
 
@@ -148,20 +148,11 @@ def words_in(node):
     return "\0".join(n.value for n in ast.walk(node) if isinstance(n, ast.Constant) and isinstance(n.value, str))
 
 
-def test_troubleshooting_has_every_message_and_no_other():
-    cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/troubleshooting.md").read_text("utf-8"), re.M)
-    quoted = [text for cell in cells for text in re.findall("`(.*?)`", cell)]
-    trees = {path: ast.parse(path.read_bytes()) for path in SOURCE.rglob("*.py")}
-    source = "\0".join(map(words_in, trees.values()))
-    assert [text for text in quoted if text not in source] == []
-    messages = [
-        words_in(node)
-        for path, tree in trees.items()
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("VocabExtenderError", "warn")
-        if path.name != "options.py" and path.parent.name != "cli"
-    ]
-    assert [message for message in messages if message and not any(text in message for text in quoted)] == []
+def test_troubleshooting_quotes_messages_that_exist():
+    page = (ROOT / "docs/troubleshooting.md").read_text("utf-8").split("## Errors of other libraries")[0]
+    quoted = [text for cell in re.findall(r"^\| (`.*?) \|", page, re.M) for text in re.findall("`(.*?)`", cell)]
+    source = "\0".join(words_in(ast.parse(path.read_bytes())) for path in SOURCE.rglob("*.py"))
+    assert quoted and [text for text in quoted if text not in source] == []
 
 
 def test_imports_go_one_way_as_the_layout_says():

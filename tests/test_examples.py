@@ -23,6 +23,7 @@ RECIPES = ROOT / "recipes"
         ("unknown_words", "", r"\[.*'nice🦊'.*\]"),
         ("one_liner", "", re.escape(r"find ~ -name '*.log' -exec rm {} \;")),
         ("end_of_turn", "--steps 1", r"(?s)never learned <\|im_end\|>.*of 20 answers end"),
+        ("smaller_encoder", "", "The vectors are the same: True"),
         ("t5_braces", "--steps 1", r'(?s)Before: <unk>.*After: \{"age": 0\}'),
         ("token_classification", "--rows 50 --steps 1", r"First row: \[CLS\] [^U]+\[SEP\]"),
         ("compress", "--rows 300 --compress 200 --steps 1", r"took 2\d tokens, and now takes 1?\d\."),

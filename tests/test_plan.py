@@ -74,12 +74,12 @@ def test_proposing_changes_nothing_and_the_plan_survives_saving_and_pickling(tok
 
 def test_a_tokenizer_that_has_the_plan_is_left_alone_and_its_model_is_caught_up(tokenizer, tmp_path):
     plan, early, late = propose(TEXTS, tokenizer, **OPTIONS), make_model(tokenizer), make_model(tokenizer)
-    plan.apply(tokenizer, early)
+    plan.apply(tokenizer, early, init="mean")
     extend(["ø"], tokenizer, early)
     tokenizer.save_pretrained(tmp_path)
     loaded = AutoTokenizer.from_pretrained(tmp_path)
     expected = snapshot(loaded, early)
-    assert not plan.apply(loaded, late).new_tokens
+    assert not plan.apply(loaded, late, init="mean").new_tokens
     assert snapshot(loaded, late) == expected
 
 

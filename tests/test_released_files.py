@@ -23,7 +23,9 @@ def test_a_tokenizers_record_still_gives_a_model_its_rows_and_stops_a_second_run
     saved, model = PreTrainedTokenizerFast.from_pretrained(FILES / family), make_model(make_tokenizer(family))
     record = json.loads((FILES / family / "tokenizer_config.json").read_bytes())["vocab_extender"]
     before, old = snapshot(saved), model.get_input_embeddings().weight.detach().clone()
-    assert not extend((LOSSY + CLEAN) * 3, saved, model, tokens=["zorb", "lazy dog"], compress=3).new_tokens
+    assert not extend(
+        (LOSSY + CLEAN) * 3, saved, model, tokens=["zorb", "lazy dog"], compress=3, init="mean"
+    ).new_tokens
     assert snapshot(saved) == before and round_trip(saved, "ø žluť") == "ø žluť"
     rows = model.get_input_embeddings().weight
     phrase = next(token for token in record["rounds"][0]["tokens"] if token["text"] == "lazy dog")
@@ -84,7 +86,7 @@ def test_a_plan_opens_whole_and_gives_the_ids_that_it_gave(family, tmp_path):
     assert within(saved, json.loads(json.dumps(plan.to_dict())))
     tokenizer = make_tokenizer(family)
     tokenizer.backend_tokenizer.normalizer = normalizers.Sequence([normalizers.NFD(), normalizers.StripAccents()])
-    plan.apply(tokenizer, make_model(tokenizer))
+    plan.apply(tokenizer, make_model(tokenizer), init="mean")
     assert tokenizer(PLANNED_TEXT).input_ids == list(map(int, PLANNED_IDS[family].split()))
     assert not extend(["🦊"], tokenizer).new_tokens, "its exclusions hold"
     plan.save(tmp_path / "again.json")

@@ -13,7 +13,7 @@ from vocab_extender import Plan, Report, VocabExtender, api, audit, extend, exte
 from vocab_extender.options import checked
 
 CALLS = [audit, propose, extend, extend_and_tokenize, VocabExtender]
-METHODS = [VocabExtender.attach, Plan.apply, Plan.save, Plan.load, Report.save]
+METHODS = [vocab_extender.trim, VocabExtender.attach, Plan.apply, Plan.save, Plan.load, Report.save]
 
 
 @pytest.mark.parametrize("call", CALLS + METHODS, ids=lambda call: call.__qualname__)

@@ -12,6 +12,7 @@ from .auditing.scan import scan_splits
 from .corpus.corpus import Corpus
 from .corpus.split import splits_of
 from .options import AnyModel, AnyTokenizer, AuditOptions, TextData, checked, takes
+from .record import read_untrained
 from .report.results import Report
 from .tokenizer.view import TokenizerView
 
@@ -55,5 +56,8 @@ def _with_model(
     untrained = untrained_in(model, view)
     uses = {name: uses_of(view, *pair) for name, pair in scans.items()}
     splits = {name: with_finding(part, view, in_use(untrained, uses[name])) for name, part in report.splits.items()}
-    report = with_finding(replace(report, splits=splits), view, in_use(untrained, added_up(*uses.values())))
+    used = in_use(untrained, added_up(*uses.values()))
+    report = with_finding(replace(report, splits=splits), view, used)
+    if unmarked := used.keys() - read_untrained(model.config):
+        report = replace(report, estimates={**report.estimates, "untrained_to_mark": len(unmarked)})
     return with_trim_finding(report, view, model, list(scans.values()))

@@ -59,7 +59,8 @@ def untrained_uses(
     if any(untrained) and stored_uses:
         return untrained, in_use(untrained, stored_uses())
     if any(untrained) and corpus:
-        counts = scan(corpus, view, options | {"sample_size": 1, "segmenter": None}, ranks, count_ids=True)
+        only_ids = options | {"sample_size": 1, "segmenter": None}
+        counts = scan(corpus, view, only_ids, ranks, count_ids=True, title="Looking for untrained tokens")
         return untrained, in_use(untrained, uses_of(view, corpus, counts))
     return untrained, {}
 

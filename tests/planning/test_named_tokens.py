@@ -77,7 +77,7 @@ def test_an_added_token_can_be_made_special(tokenizer):
 
 def test_the_audit_points_out_markers_that_are_split():
     tokenizer = make_tokenizer("fallback")
-    assert "special_tokens=['<tool_call>']" in str(audit(["a <tool_call> b"], tokenizer).findings)
+    assert " tokens=['<tool_call>']" in str(audit(["a <tool_call> b"], tokenizer).findings)
     extend(None, tokenizer, special_tokens="<tool_call>")
     assert "special_tokens" not in str(audit(["a <tool_call> b"], tokenizer).findings)
 

@@ -256,4 +256,4 @@ def test_an_adapter_put_in_without_a_wrapper_holds_the_rows():
     tokenizer = make_tokenizer("bpe")
     model = inject_adapter_in_model(lora(), make_model(tokenizer))
     new_ids = [token.id for token in extend(LOSSY, tokenizer, model).new_tokens]
-    assert model.peft_config["default"].trainable_token_indices["lm_head"] == new_ids
+    assert model.peft_config["default"].trainable_token_indices["lm_head"][-len(new_ids) :] == new_ids

@@ -10,7 +10,7 @@ from datasets import Dataset
 from helpers import CLEAN, LOSSY, make_args, make_tokenizer
 from peft import LoraConfig
 
-from vocab_extender import VocabExtender, extend
+from vocab_extender import VocabExtender, extend, trim
 from vocab_extender.cli.app import main
 
 st = pytest.importorskip("sentence_transformers")
@@ -126,3 +126,17 @@ def test_a_static_encoder_grows(way, tmp_path):
         trained(model, tmp_path / "run")
     assert model[0].num_embeddings == model.tokenizer.get_vocab_size() > len(old)
     assert_tells_them_apart_after_loading(model, KINDS[0], tmp_path / "out")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("static", [False, True])
+def test_a_trimmed_encoder_gives_the_same_vectors_after_loading(static, tmp_path):
+    from sentence_transformers.sentence_transformer.modules import StaticEmbedding
+
+    modules = [StaticEmbedding(make_tokenizer("wordpiece"), embedding_dim=8)]
+    model = st.SentenceTransformer(modules=modules, device="cpu") if static else load(KINDS[0], tmp_path / "base")
+    before = model.encode(["the fox"])
+    trimming = trim(["the fox"] * 2, model.tokenizer, model)
+    model.save_pretrained(str(tmp_path / "out"))
+    assert trimming.num_parameters_after < trimming.num_parameters_before
+    np.testing.assert_allclose(load(KINDS[0], tmp_path / "out").encode(["the fox"]), before, atol=1e-6)

@@ -123,7 +123,8 @@ class _Reporter:
         erasure = erasure_of(view, text, counts.seen)
         excerpts = [excerpt for part in parts for excerpt in part.excerpts]
         num_examples = sum(totals.num_examples for totals in splits_counts)
-        found = self.explainer.explain(counts, fragmentation, unread, excerpts, num_examples)
+        estimates = self.explainer.estimates(counts, fragmentation, excerpts, num_examples)
+        found = self.explainer.explain(counts, fragmentation, unread, estimates, num_examples)
         found += tuple(Finding(*item) for item in other_alterations(view, text, sum(part.num_texts for part in parts)))
         found += tuple(_needs(erasure, max(self.layout.get(key, 0) for key in keys)))
         sampled = sum(min(totals.sample.size or totals.num_examples, totals.num_examples) for totals in splits_counts)
@@ -140,6 +141,7 @@ class _Reporter:
             causes=by_count(counts.causes),
             examples=examples_of([item for texts, _ in groups for item in texts], self.plain),
             findings=found,
+            estimates=estimates,
             num_rows_with_erasure=sum(self._with_erasure(split, column, erasure) for split in splits),
             erasure_rate=erasure.rate,
             erased_words=erasure.groups,

@@ -13,13 +13,14 @@ import regex
 from ..characters import REPLACEMENT, RESHAPED, describe, script_of
 from ..options import checked
 from ..report.results import Finding, Fragmentation
-from ..report.summary import unseen_loss
+from ..report.summary import unseen_loss, visible
 from ..tokenizer.reloading import loaded_wrongly
 from ..tokenizer.view import TokenizerView
 from .counts import MAX_LOST_WORDS, ColumnCounts, by_count
 from .fragmentation import expected_saving
 from .sample import MEASURED_EXAMPLES
 
+BUDGET = 2000
 DEFAULT_ALPHABET = 1000  # The `limit_alphabet` of the `tokenizers` wrappers' `train`.
 
 # UTF-8 read as Latin-1 or Windows-1252: a lead byte, then the continuation bytes that it calls for.
@@ -35,6 +36,10 @@ def count_misdecoded(texts: pa.LargeStringArray, histogram: np.ndarray) -> int:
     return pc.sum(pc.count_substring_regex(texts, _MISDECODED)).as_py()
 
 
+def is_fragmented(counts: ColumnCounts, fragmentation: Fragmentation) -> bool:
+    return not counts.causes and (fragmentation.byte_split_rate > 0.05 or fragmentation.tokens_per_word > 2)
+
+
 class Explainer:
     def __init__(self, view: TokenizerView) -> None:
         self.view = view
@@ -44,7 +49,7 @@ class Explainer:
         counts: ColumnCounts,
         fragmentation: Fragmentation,
         unread: set[str],
-        excerpts: list[str],
+        estimates: Mapping[str, float],
         num_examples: int,
     ) -> tuple[Finding, ...]:
         found = [("wrong_class", problem)] if (problem := loaded_wrongly(self.view)) else []
@@ -54,18 +59,16 @@ class Explainer:
             *self._erased(counts),
             *self._damage(counts),
         ]
-        if not counts.causes and (fragmentation.byte_split_rate > 0.05 or fragmentation.tokens_per_word > 2):
-            min_count = checked({})["min_word_count"] * min(MEASURED_EXAMPLES, num_examples) // num_examples
+        if is_fragmented(counts, fragmentation):
             message = (
                 f"The text is cut finely: {fragmentation.tokens_per_word:.1f} tokens a word, and "
                 f"{fragmentation.byte_split_rate:.0%} of characters split into bytes."
             )
-            if (saving := expected_saving(self.view, excerpts, max(min_count, 2))) >= 0.01:
-                message += f" Extending with compress=2000 should save about {saving:.0%} of the tokens, or more."
+            if (saving := estimates["compress_saving"]) >= 0.01:
+                message += f" Extending with compress={BUDGET} should save about {saving:.0%} of the tokens, or more."
             else:
                 message += " With more text than this, compress= could shorten it."
-            marks = sum(count for character, count in counts.seen.items() if unicodedata.category(character)[0] == "M")
-            if self.view.byte_level and marks > counts.characters / 20 and len(self.view.words("a\u0941")) > 1:
+            if estimates["compress_needs_marks"]:
                 message += " Add keep_marks=True to save more, since this tokenizer ends a word at each vowel sign."
             found.append(("fragmented", message))
         if unread:
@@ -75,6 +78,18 @@ class Explainer:
             )
             found.append(("unread", message))
         return tuple(Finding(code, message) for code, message in found)
+
+    def estimates(
+        self, counts: ColumnCounts, fragmentation: Fragmentation, excerpts: list[str], num_examples: int
+    ) -> dict[str, float]:
+        """What `compress` would gain, if the text is cut finely."""
+        if not is_fragmented(counts, fragmentation):
+            return {}
+        min_count = checked({})["min_word_count"] * min(MEASURED_EXAMPLES, num_examples) // num_examples
+        marks = sum(count for character, count in counts.seen.items() if unicodedata.category(character)[0] == "M")
+        cuts_at_marks = self.view.byte_level and marks > counts.characters / 20 and len(self.view.words("a\u0941")) > 1
+        saving = float(expected_saving(self.view, excerpts, max(min_count, 2)))
+        return {"compress_budget": BUDGET, "compress_saving": saving, "compress_needs_marks": int(cuts_at_marks)}
 
     def _losses(self, counts: ColumnCounts, num_examples: int) -> Iterator[tuple[str, str]]:
         family, unseen = self.view.family, unseen_loss(counts.lost, num_examples)
@@ -205,5 +220,6 @@ def _marks_in(text: str) -> bool:
 
 
 def _listed(counts: Mapping[str, int]) -> str:
-    items = [f"{describe(character)} ({count:,})" for character, count in by_count(counts).items()]
+    """Each character itself, or its name if it cannot be seen."""
+    items = [f"{c if visible(c).lstrip('◌') == c else describe(c)} ×{count:,}" for c, count in by_count(counts).items()]
     return ", ".join(items[:4]) + (f" and {len(items) - 4} more" if len(items) > 4 else "")

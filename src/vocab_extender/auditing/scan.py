@@ -35,6 +35,7 @@ def scan(
     repaired: Counts | None = None,
     *,
     count_ids: bool = False,
+    title: str = "Auditing",
 ) -> Counts:
     """Count a corpus. `repaired` is its counts from before a change that cannot affect examples without loss."""
     if corpus is None:
@@ -46,11 +47,11 @@ def scan(
         mine = [] if ranks.rank else [_scan_partitions(corpus, view, options, count_ids)]
     elif sized:
         scanner = Scanner(view, options, len(split.dataset), repaired.lossy if repaired else None, count_ids)
-        mine = _scan_share(corpus, scanner, num_proc, ranks)
+        mine = _scan_share(corpus, scanner, num_proc, ranks, title)
     else:
         scanner = Scanner(view, options, None, None, count_ids)
         total = split.max_rows or (len(split.dataset) if isinstance(split.dataset, Sequence) else None)
-        with tqdm(total=total, desc="Auditing", unit=" examples", disable=ranks.rank > 0) as bar:
+        with tqdm(total=total, desc=title, unit=" examples", disable=ranks.rank > 0) as bar:
             for index, batch in enumerate(corpus.batches()):
                 if index % ranks.size == ranks.rank:
                     scanner.add(batch)
@@ -102,11 +103,11 @@ def _usable_processes(num_proc: int | None, sized: bool) -> int:
     return 1
 
 
-def _scan_share(corpus: Corpus, scanner: Scanner, num_proc: int, ranks: Ranks) -> list[Counts]:
+def _scan_share(corpus: Corpus, scanner: Scanner, num_proc: int, ranks: Ranks, title: str) -> list[Counts]:
     """This rank's examples of a `Dataset`."""
     start, stop = (len(corpus.split.dataset) * rank // ranks.size for rank in (ranks.rank, ranks.rank + 1))
     spans = list(pairwise(np.linspace(start, stop, min(num_proc, stop - start) + 1).astype(int).tolist()))
-    work = partial(_map, corpus, scanner)
+    work = partial(_map, corpus, scanner, title)
     if len(spans) < 2:
         return [work(*span) for span in spans]
     # A forked worker inherits its work. Pickling a scanner would be slow, or impossible with Python components.
@@ -122,17 +123,20 @@ def _work_on(span: tuple[int, int]) -> Counts:
     return vars(multiprocessing.current_process())["work"](*span)
 
 
-def _map(corpus: Corpus, scanner: Scanner, start: int, stop: int) -> Counts:
-    """`map` is given only the bounds of each part. Its own reading of a shuffled dataset goes example by example."""
+def _map(corpus: Corpus, scanner: Scanner, title: str, start: int, stop: int) -> Counts:
+    """`map` is given blanks that only count the examples. Its own reading of a shuffled dataset goes one by one."""
+    position = start
 
-    def scan_part(part: dict[str, int]) -> None:
-        for batch in corpus.part(**part):
+    def scan_part(blanks: pa.Table) -> None:
+        nonlocal position
+        for batch in corpus.part(position, position + len(blanks)):
             scanner.add(batch)
+        position += len(blanks)
 
-    bounds = np.linspace(start, stop, max((stop - start) // TABLE_EXAMPLES, 1) + 1).astype(np.int64)
+    size = -(-(stop - start) // max((stop - start) // TABLE_EXAMPLES, 1))
     key = uuid.uuid4().hex  # With keys of its own, `map` hashes nothing.
-    parts = Dataset(pa.table({"start": bounds[:-1], "stop": bounds[1:]}), fingerprint=key)
-    parts.map(scan_part, new_fingerprint=key[::-1], desc=f"Auditing {stop - start:,} examples in parts")
+    blanks = Dataset(pa.table({"example": pa.nulls(stop - start)}), fingerprint=key).with_format("arrow")
+    blanks.map(scan_part, batched=True, batch_size=size, new_fingerprint=key[::-1], desc=title)
     return scanner.finish()
 
 

@@ -13,11 +13,12 @@ import typer
 from typer import Argument, Option
 
 from ..errors import VocabExtenderError
-from ..options import AuditOptions, Options, TrimOptions, declared, values_of
+from ..options import AuditOptions, Options, TrimOptions, values_of
+from ..report.syntax import COMMAND, Command, in_flags
 from .flags import options_of, reading_of, with_flags
-from .reading import Reading
 
 UNDER_THE_GATE, BAD_INPUT = 1, 2
+FROM_COMMAND = {COMMAND: Command()}
 ESCAPES = re.compile(r"( *\\([nrt]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}) *)+")
 
 app = typer.Typer(
@@ -65,39 +66,26 @@ def audit(
     options = options_of(flags)
     from ..report import html, terminal
     from ..report.results import write_text
+    from .audit import audited, pairs_of, with_commands
     from .data import paths_of, subject_of
     from .output import check_replaceable, scratch_folder
 
     if output is not None:
         check_replaceable(output, paths_of(data), "report")
+    pairs = pairs_of(tokenizer or [], model or [])
     with scratch_folder() as scratch:
-        reports = _audited(data or [], tokenizer or [], model or [], reading_of(flags, scratch), options)
+        reports = audited(data or [], pairs, reading_of(flags, scratch), options)
     first, *others = reports.values()
     text = json.dumps(reports if others else first, indent=1)
+    reports = with_commands(reports, data or [], pairs, flags)
     if output is not None and output.suffix.lower() == ".json":
         write_text(output, text)
     elif output is not None:
         write_text(output, html.page({subject_of(name, data): report for name, report in reports.items()}))
-    _show(text if as_json else terminal.comparison(reports) if others else terminal.renderable(first))
+    _show(text if as_json else terminal.comparison(reports) if others else terminal.renderable(*reports.values()))
     if (coverage := min(report["metrics"]["row_coverage"] for report in reports.values())) < min_coverage:
         _say(f"Row coverage is {coverage:.6f}, under --min-coverage {min_coverage}.")
         raise typer.Exit(UNDER_THE_GATE)
-
-
-def _audited(data: list[str], names: list[str], models: list[str], reading: Reading, options: Any) -> dict[str, dict]:
-    from ..audit_api import audit
-    from .data import load_data
-    from .models import load_model, load_tokenizer
-
-    dataset, options = load_data(data, reading), {name: options[name] for name in declared(AuditOptions)}
-    # One of each is a pair, as for `extend`. Otherwise each model comes with its own tokenizer.
-    is_pair = len(names) == len(models) == 1
-    pairs = {names[0]: models[0]} if is_pair else dict.fromkeys(names, "") | {name: name for name in models}
-    tokenizers = {name: load_tokenizer(name) for name in pairs}
-    return {
-        name: audit(dataset, tokenizers[name], model=load_model(model).model if model else None, **options).to_dict()
-        for name, model in pairs.items()
-    }
 
 
 @app.command()
@@ -153,7 +141,11 @@ def extend(
     if save_plan is not None:
         write_plan(outcome.plan, save_plan)
     shown = outcome.extension if output else outcome.plan
-    _show(json.dumps(outcome.extension.to_dict(), indent=1) if as_json else terminal.renderable(shown.to_dict()))
+    _show(
+        json.dumps(outcome.extension.to_dict(), indent=1)
+        if as_json
+        else terminal.renderable(shown.to_dict() | FROM_COMMAND)
+    )
     if outcome.advice:
         _say(outcome.advice)
     written = [str(path) for path in (save_plan, output) if path]
@@ -183,7 +175,7 @@ def trim(
     sources = Sources(data, tokenizer or model, model, None)
     with new_folder(output, overwrite, paths_of(data)) as folder, scratch_folder() as scratch:
         result = write_trimmed(sources, reading_of(flags, scratch), choices, folder, output).to_dict()
-    _show(json.dumps(result, indent=1) if as_json else terminal.renderable(result))
+    _show(json.dumps(result, indent=1) if as_json else terminal.renderable(result | FROM_COMMAND))
     _say(f"Wrote {output}")
 
 
@@ -225,7 +217,9 @@ def export(
 def _show(result: object) -> None:
     from rich.console import Console
 
-    print(result) if isinstance(result, str) else Console(width=None if sys.stdout.isatty() else 110).print(result)
+    print(result) if isinstance(result, str) else Console(width=None if sys.stdout.isatty() else 110).print(
+        result, crop=False
+    )
 
 
 def _say(message: object) -> None:
@@ -250,7 +244,7 @@ def _lack_of_memory(error: BaseException | None) -> BaseException | None:
 
 
 def main() -> None:
-    warnings.showwarning = lambda message, *_, **__: _say(f"Warning: {message}")
+    warnings.showwarning = lambda message, *_, **__: _say(f"Warning: {in_flags(str(message))}")
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     handler = signal.signal(signal.SIGTERM, _stop)
     try:
@@ -259,7 +253,7 @@ def main() -> None:
         if cause := _lack_of_memory(error):
             _say(f"Error: Ran out of memory ({cause!r:.200}). Free some, or pass --max-rows or --init mean.")
         elif isinstance(error, VocabExtenderError | OSError):
-            _say(f"Error: {getattr(error, 'for_command', '') or error}")
+            _say(f"Error: {getattr(error, 'for_command', '') or in_flags(str(error))}")
         else:
             raise
         sys.exit(BAD_INPUT)

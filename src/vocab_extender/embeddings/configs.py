@@ -14,8 +14,8 @@ from .layers import input_height, input_layer, is_embedding, plain_layers
 
 _NAMES_IDS = re.compile(r"_(id|ids|index|idx|token)$")
 _TOKEN_FIELD = re.compile(
-    r"(?!num_)(\w*token_(ids?|index|idx)(_\w+)?|(\w+_)?(bos|eos|pad|unk|mask|sep|cls|start|end)_(id|token)"
-    r"|(bos|eos|pad|unk|mask)_index|\w*suppress_tokens|\w+_words_ids|forced_decoder_ids|sequence_bias|\w+_to_id)"
+    r"(?!num_)(\w*token_(ids?|index|idx)(_\w+)?|\w+_(start|end)_id|(\w+_)?(bos|eos|pad|unk|mask|sep|cls|start|end)_token"
+    r"|(bos|eos|pad|unk|mask)_(id|index)|\w*suppress_tokens|\w+_words_ids|forced_decoder_ids|sequence_bias|\w+_to_id)"
 )
 """The settings that surely hold ids of tokens. Renumbering any other would break the model."""
 HIGHEST_ID = 2

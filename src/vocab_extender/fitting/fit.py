@@ -21,7 +21,7 @@ STEPS_FOR_EACH_ROUND, MOST_ROUNDS = 100, 8  # A longer fit could learn a small s
 WRITTEN_STATES = 512  # Of those, scored in each step.
 WRITTEN_MARGIN = 8.0  # How much lower, in nats, calibration makes the new tokens score there.
 # After part of a character, a token that begins another one would write U+FFFD.
-BROKEN_MARGIN = 7.0  # How much lower, in nats, those new tokens are to score there than the old ones.
+BROKEN_MARGIN = 9.0  # How much lower, in nats, those new tokens are to score there than the old ones.
 BROKEN_WEIGHT = 0.5
 BROKEN_STATES = 1024  # The latest such states, which are scored in each step.
 OUTPUT_RATE = 0.16  # About how far one step moves a score.

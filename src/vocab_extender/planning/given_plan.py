@@ -83,4 +83,5 @@ def audits_around(
     before, new = report_of(counts, view), plan.preview(view)
     if not plan.changes_tokenizer:
         return before, before
-    return before, report_of(scan(corpus, new, options, ranks, None if plan.changes_clean_text else counts), new)
+    after = scan(corpus, new, options, ranks, None if plan.changes_clean_text else counts, title="Checking the result")
+    return before, report_of(after, new)

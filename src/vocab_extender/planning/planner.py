@@ -95,7 +95,9 @@ def _with_tokens(
     add_characters(cutting, editor, {c: count for c, count in mendable(lost, excluded).items() if c not in in_bytes})
     if not all(map(view.normalize, marks)):
         add_marks(view, cutting, editor, marks, sample(), excluded)
-        lost = with_their_marks(lost, view, lambda: scan(corpus, cutting, options, ranks).total())
+        lost = with_their_marks(
+            lost, view, lambda: scan(corpus, cutting, options, ranks, title="Reading the marks").total()
+        )
     if options["keep_whitespace"]:
         add_whitespace(view, cutting, editor, sample(), options["min_word_count"], excluded)
     commonness = Commonness(corpus, cutting, options["min_word_count"], excluded)
@@ -120,7 +122,9 @@ def _with_tokens(
     while edit != editor.edit():
         edit = editor.edit()
         new = view.extended(edit)
-        after = scan(corpus, new, options, ranks, None if plan.changes_clean_text else counts)
+        after = scan(
+            corpus, new, options, ranks, None if plan.changes_clean_text else counts, title="Checking the result"
+        )
         add_characters(cutting, editor, mendable(after.total(), excluded), every_form=True)
     skipped += plan.skipped
     if edit:

@@ -9,7 +9,11 @@ from ..errors import warn
 from ..options import Options, TextData
 from .defaults import KEEP_NOTHING
 
-NO_LEARNING: Options = KEEP_NOTHING | {"compress": 0, "byte_fallback": False, "init": None}
+
+def without_learning(options: Options) -> Options:
+    """For a run that has no train text."""
+    options = options | KEEP_NOTHING | {"compress": 0, "byte_fallback": False}
+    return options | {"init": None} if options["init"] == "fitted" else options
 
 
 def train_text(dataset: TextData | None, options: Options) -> Corpus | None:
@@ -28,4 +32,4 @@ def what_to_learn_from(dataset: TextData | None, options: Options) -> tuple[Text
         f"There is no 'train' split, only {list(splits)}, so no tokens were learned. That is right for a run that "
         "only evaluates. If you train on one of these, pass that split."
     )
-    return None, options | NO_LEARNING
+    return None, without_learning(options)

@@ -7,7 +7,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from . import summary
+from . import summary, syntax, verdict
 from .summary import Data
 
 WIDTH, HEIGHT = 100, 100  # The chart's own units. The page stretches it.
@@ -55,6 +55,6 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(summary=summary, chart=_chart)
+    environment.globals.update(summary=summary, verdict=verdict, phrased=syntax.phrased, chart=_chart)
     environment.filters.update(number="{:,}".format, shown=lambda text: summary.visible(text[:60]))
     return environment

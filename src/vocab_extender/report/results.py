@@ -152,6 +152,7 @@ class Report(_Result):
     erasure_rate: float = 0.0
     erased_words: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     untrained_tokens: Mapping[str, int] = field(default_factory=dict)
+    estimates: Mapping[str, float] = field(default_factory=dict)
 
     def metrics(self) -> dict[str, float]:
         characters = max(self.num_characters, 1)

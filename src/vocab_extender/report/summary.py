@@ -111,6 +111,8 @@ def token_lines(result: Data, limit: int) -> list[tuple[str, str, int, str]]:
 
 def extension_headline(extension: Data) -> str:
     count = len(extension["new_tokens"])
+    if not count and not extension.get("num_new_parameters"):
+        return "no tokens to add"
     if is_plan(extension):
         return f"{count:,} token{'s' * (count != 1)} would be added"
     parameters = extension["num_new_parameters"]
@@ -139,7 +141,11 @@ def trimming_headline(trimming: Data) -> str:
 
 
 def trimming_figures(trimming: Data) -> dict[str, tuple[str, str]]:
-    names = {"Tokens": ("num_tokens", ","), "Parameters": ("num_parameters", ","), "Megabytes": ("megabytes", ",.1f")}
+    names = {
+        "Tokens in the vocabulary": ("num_tokens", ","),
+        "Parameters": ("num_parameters", ","),
+        "Megabytes": ("megabytes", ",.1f"),
+    }
     return {
         label: (format(trimming[f"{name}_before"], form), format(trimming[f"{name}_after"], form))
         for label, (name, form) in names.items()
@@ -171,12 +177,12 @@ def budget_advice(extension: Data) -> str:
     # Past the point where a tenth of the gain is left, tokens add parameters and little else.
     best, gain = next((point for point in enough if point[1] >= 0.9 * saved), enough[-1] if enough else (0, 0))
     advice = (
-        f"Suggested for this corpus: compress={best}, which saves {gain:.0%}."
+        f"Suggested for this corpus: compress={best}, which shortens it by {gain:.0%}."
         if best
         else "This corpus is too small for compress=."
     )
-    too_rare = f"{rare:,} of them are seen under {RARE} times, too rarely to be learned"
-    return f"{budget:,} tokens save {saved:.0%}, and {too_rare}. {advice}"
+    too_rare = f", and {rare:,} of them are seen under {RARE} times, too rarely to be learned" if rare else ""
+    return f"{budget:,} tokens shorten the text by {saved:.0%}{too_rare}. {advice}"
 
 
 def figures(report: Data) -> dict[str, str]:
@@ -188,7 +194,7 @@ def figures(report: Data) -> dict[str, str]:
         "Character coverage": percent(metrics["character_coverage"]),
         "Words made alike": percent(report.get("erasure_rate", 0)),
         "UNK tokens": f"{report['num_unk_tokens']:,}",
-        "Tokens": f"{about}{report['num_tokens']:,}",
+        "Length in tokens": f"{about}{report['num_tokens']:,}",
         "Tokens per character": f"{about}{metrics['tokens_per_character']:.3f}",
         "Tokens per word": f"{report['fragmentation']['tokens_per_word']:.2f}",
     }
@@ -233,7 +239,7 @@ def trends(before: Data, after: Data) -> dict[str, str]:
         "Character coverage": after["metrics"]["character_coverage"] - before["metrics"]["character_coverage"],
         "Words made alike": before["erasure_rate"] - after["erasure_rate"],
         "UNK tokens": before["num_unk_tokens"] - after["num_unk_tokens"],
-        "Tokens": before["num_tokens"] - after["num_tokens"],
+        "Length in tokens": before["num_tokens"] - after["num_tokens"],
     }
     return {label: "better" if gain > 0 else "worse" if gain else "same" for label, gain in gains.items()}
 

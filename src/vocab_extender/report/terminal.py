@@ -5,18 +5,22 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
+from rich.segment import Segment, Segments
+from rich.style import Style
 from rich.table import Table
 from rich.text import Text
 
 from . import summary
 from .summary import Data, visible
+from .syntax import phrased
+from .verdict import best_of, steps_for
 
 TOP, TOP_IN_PLAN = 8, 50
 
 
 def plain_text(result: Data) -> str:
     output = io.StringIO()
-    Console(file=output, width=100, color_system=None, force_jupyter=False).print(renderable(result))
+    Console(file=output, width=100, color_system=None, force_jupyter=False).print(renderable(result), crop=False)
     return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
 
 
@@ -37,7 +41,10 @@ def comparison(reports: Mapping[str, Data]) -> RenderableType:
     lines = [[label, *(column[label] for column in columns)] for label in columns[0]]
     first = next(iter(reports.values()))
     title = Text(f"{len(reports)} tokenizers on {first['num_rows']:,} rows", "bold")
-    return Group(title, _table(lines, ["", *map(visible, reports)]), *_note(first))
+    name, reason = best_of(reports)
+    best = _title(f"Best: {visible(name)}"), Padding(Text(reason), (0, 2))
+    table = _table(_telling(lines), ["", *map(visible, reports)])
+    return Group(title, table, *_note(first), *best, *_verdict(reports[name]))
 
 
 def _report(report: Data) -> Iterator[RenderableType]:
@@ -52,7 +59,7 @@ def _report(report: Data) -> Iterator[RenderableType]:
     parts: Data = next((report[key] for key in ("splits", "columns") if len(report[key]) > 1), {})
     columns = [summary.figures(part) for part in (report, *parts.values())]
     lines = [[label, *(column[label] for column in columns)] for label in columns[0]]
-    yield _table(lines, ["", "all", *map(visible, parts)] if parts else ())
+    yield _table(_telling(lines), ["", "all", *map(visible, parts)] if parts else ())
     yield from _note(report)
     if characters := summary.character_rows(report, TOP):
         yield _title(f"Lost characters ({len(report['lost_characters']):,} kinds)")
@@ -60,7 +67,7 @@ def _report(report: Data) -> Iterator[RenderableType]:
     if words := summary.lost_words(report, TOP):
         yield _title("Lost words")
         yield _counts(dict(words))
-    if not report["num_rows_with_loss"] and report["fragmentation"]["costliest_words"]:
+    if any(item["code"] == "fragmented" for item in report["findings"]) and report["fragmentation"]["costliest_words"]:
         yield _title("Words that cost the most tokens in the sample")
         yield _counts(report["fragmentation"]["costliest_words"])
     if groups := list(report["erased_words"].items())[:TOP]:
@@ -69,27 +76,42 @@ def _report(report: Data) -> Iterator[RenderableType]:
     if report["examples"]:
         yield _title("Examples")
         yield _table(([f"row {item['row']}", _example(item)] for item in report["examples"][:3]), left=(0, 1))
-    yield from _findings(report["findings"])
+    yield from _findings(report, report["findings"])
+    yield from _verdict(report)
+
+
+def _verdict(report: Data) -> Iterator[RenderableType]:
+    yield _title("What to do")
+    for number, step in enumerate(steps := steps_for(report), 1):
+        action = f"{number}. {step.action}. " if len(steps) > 1 else f"{step.action}. "
+        yield Padding(Text.assemble((action, "bold"), step.gain_and_cost), (0, 2))
+        if step.line:  # On one line, however long, so that it can be copied.
+            yield Segments([Segment(f"    {step.line}", Style(color="cyan")), Segment.line()])
+
+
+def _telling(lines: list[list[str]]) -> list[list[str]]:
+    """Without the lines that only say that nothing is wrong."""
+    return [line for line in lines if line[0] == "Rows with loss" or not set(line[1:]) <= {"", "0", "~0", "0%", "100%"}]
 
 
 def _extension(extension: Data) -> Iterator[RenderableType]:
     style = "bold red" if summary.harm_of(extension) else "bold green"
-    yield Text(f"vocab-extender: {summary.extension_headline(extension)}", style)
+    yield Text(f"vocab-extender: {phrased(extension, summary.extension_headline(extension))}", style)
     changes = summary.changes(extension)
     columns = [(summary.figures(before), summary.figures(after)) for before, after in changes.values()]
-    labels = ["Rows with loss", "Row coverage", "Character coverage", "UNK tokens", "Tokens"]
+    labels = ["Rows with loss", "Row coverage", "Character coverage", "UNK tokens", "Length in tokens"]
     labels += ["Rows with erasure"] if extension["before"]["num_rows_with_erasure"] else []
     labels += ["Words made alike"] if extension["before"]["erasure_rate"] else []
     lines = [[label, *(f"{before[label]} -> {after[label]}" for before, after in columns)] for label in labels]
-    lines.append(["Length", *(summary.saving(*pair) for pair in changes.values())])
-    if changes:
+    lines.append(["Change in length", *(summary.saving(*pair) for pair in changes.values())])
+    if changes and (extension["new_tokens"] or extension["before"]["metrics"]["row_coverage"] < 1):
         yield _table(lines, ["", *map(visible, changes)])
     yield from _note(extension["before"])
     if extension["before"]["num_rows"]:
         names = extension["before"]["columns"]
         yield Text(f"  Read from the column{'s' * (len(names) > 1)} {', '.join(map(visible, names))}.", "dim")
     for note in filter(None, (*summary.notes(extension), summary.budget_advice(extension))):
-        yield Padding(Text(note), (0, 2))
+        yield Padding(Text(phrased(extension, note)), (0, 2))
     if summary.is_plan(extension) and (tokens := summary.token_lines(extension, TOP_IN_PLAN)):
         cut = len(tokens) < len(extension["new_tokens"])
         yield _title(f"The {len(tokens)} commonest. The saved plan and plan.new_tokens have all." if cut else "Tokens")
@@ -100,10 +122,16 @@ def _extension(extension: Data) -> Iterator[RenderableType]:
         yield _title(f"Skipped ({len(skipped):,})")
         yield _table(([visible(item["text"][:24]), item["reason"]] for item in shown), left=(0, 1))
     if extension["new_tokens"] or skipped:
-        yield from _findings([item for item in extension["after"]["findings"] if item["code"] != "fragmented"])
-        yield from _findings([item for item in extension["before"]["findings"] if item["code"] == "script_not_covered"])
+        yield from _findings(
+            extension, [item for item in extension["after"]["findings"] if item["code"] != "fragmented"]
+        )
+        yield from _findings(
+            extension, [item for item in extension["before"]["findings"] if item["code"] == "script_not_covered"]
+        )
     else:
-        yield from _findings([item for item in extension["before"]["findings"] if item["code"] != summary.UNTRAINED])
+        yield from _findings(
+            extension, [item for item in extension["before"]["findings"] if item["code"] != summary.UNTRAINED]
+        )
 
 
 def _trimming(trimming: Data) -> Iterator[RenderableType]:
@@ -119,10 +147,13 @@ def _trimming(trimming: Data) -> Iterator[RenderableType]:
     yield _table(lines, ["Tokens kept", "Growth of unseen text"], left=())
 
 
-def _findings(findings: Sequence[Data]) -> Iterator[RenderableType]:
+def _findings(result: Data, findings: Sequence[Data]) -> Iterator[RenderableType]:
     if findings:
         yield _title("Findings")
-        yield _table(([Text(item["code"], "yellow"), visible(item["message"])] for item in findings), left=(0, 1))
+        yield _table(
+            ([Text(item["code"], "yellow"), visible(phrased(result, item["message"]))] for item in findings),
+            left=(0, 1),
+        )
 
 
 def _example(example: Data) -> Text:

@@ -18,7 +18,7 @@ class BpeFamily(Family):
         self.prefix = vocabulary.continuing_subword_prefix or ""
         self.suffix = vocabulary.end_of_word_suffix or ""
         self.byte_fallback = vocabulary.byte_fallback
-        self.ignores_merges = vocabulary.ignore_merges
+        self.ignores_merges = self.matches_whole_pieces = vocabulary.ignore_merges
         self.fuses_unk = vocabulary.fuse_unk
         lacks_unk = self.unk_token is not None and not self.has(self.unk_token)
         if vocabulary.dropout or lacks_unk:

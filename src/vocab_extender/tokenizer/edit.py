@@ -107,6 +107,8 @@ def tokenizer_edit(
         replace(edit, old=twin, new=preview, needs_generic_class=generic).commit(Undo())
         if loads_the_same(TokenizerView(twin.wrapper), config, same_cuts=not (only_vocabulary or old_ids)):
             return replace(edit, needs_generic_class=generic)
+    if old_ids and not loads_the_same(old, config, same_cuts=False):
+        return edit  # It is not the trim that AutoTokenizer gets wrong.
     raise LoadsOtherwise(
         f"Once saved, this {type(old.wrapper).__name__} would load with other ids, since AutoTokenizer rebuilds it "
         "for this kind of model. Leave out keep_marks, keep_whitespace, byte_fallback and any phrases in "

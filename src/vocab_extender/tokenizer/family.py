@@ -63,6 +63,8 @@ class Family(ABC):
     """A longer word is lost, whatever it holds. 0 is no limit."""
     greedy = False
     """Whether it takes the longest match first and never turns back, so one bad character loses the whole word."""
+    matches_whole_pieces = True
+    """Whether a piece is found even if its characters have no pieces of their own."""
     trainer_limits_alphabet = True
     byte_fallback = False
     fuses_unk = False

@@ -19,7 +19,7 @@ from ..plan import PlanData
 from ..planning.defaults import KEEP_NOTHING
 from ..planning.given_plan import audits_around, measured_on, part_not_applied
 from ..planning.planner import choose, empty_plan
-from ..planning.train_text import NO_LEARNING
+from ..planning.train_text import without_learning
 from ..ranks import Ranks
 from ..report.private import save_beside_weights
 from ..report.results import Extension, Report
@@ -151,7 +151,7 @@ def _options(trainer: Trainer, link: Link, note: Note | None) -> Options:
     options = link.request.options
     if note and options["max_rows"] is None:
         options = options | {"max_rows": note.max_rows}
-    return options if trainer.train_dataset is not None else options | NO_LEARNING
+    return options if trainer.train_dataset is not None else without_learning(options)
 
 
 def _open_sets(
@@ -204,6 +204,6 @@ def _publish(trainer: Trainer, link: Link, plan: PlanData, extension: Extension,
     ):
         text = str(shown)
     else:
-        text = f"vocab-extender: {headline(shown.before.to_dict())}."
+        text = f"vocab-extender: {headline(shown.before.to_dict())}, and there are no tokens to add."
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding))

@@ -40,7 +40,7 @@ def _alphabet(view: TokenizerView, editor: Editor) -> Iterable[int]:
             yield index
             continue
         first_piece = prefix + text[0] if token.startswith(prefix) else text[0]
-        if first_piece not in ids or not inner.issuperset(text[1:]):
+        if family.matches_whole_pieces and (first_piece not in ids or not inner.issuperset(text[1:])):
             yield index
 
 

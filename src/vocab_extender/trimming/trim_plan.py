@@ -96,7 +96,9 @@ def with_trim_finding(
         f"Trimming would keep {len(choice.old_ids):,} of {view.size:,} tokens, and remove {removed:.0%} of the model's "
         f"parameters. Unseen text like this would be about {choice.growth:.1%} longer."
     )
-    return replace(report, findings=(*report.findings, Finding(TRIMMABLE, message)))
+    estimates = {"trim_tokens": len(choice.old_ids), "trim_share": removed, "trim_growth": choice.growth}
+    findings = (*report.findings, Finding(TRIMMABLE, message))
+    return replace(report, findings=findings, estimates={**report.estimates, **estimates})
 
 
 def _renumbered(entry: Round, new_ids: Mapping[int, int]) -> Round:

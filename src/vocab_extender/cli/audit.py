@@ -1,0 +1,54 @@
+"""The steps of the `audit` command."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import try_to_load_from_cache
+
+from ..audit_api import audit
+from ..options import AuditOptions, declared
+from ..report.syntax import COMMAND, Command
+from .data import load_data
+from .flags import READING_FLAGS
+from .models import load_model, load_tokenizer
+from .output import WEIGHT_FILES
+from .reading import Reading
+
+
+def pairs_of(tokenizers: Sequence[str], models: Sequence[str]) -> dict[str, str]:
+    """Each tokenizer with its model, if any. One of each is a pair, as for `extend`. Else a model brings its own."""
+    if len(tokenizers) == len(models) == 1:
+        return {tokenizers[0]: models[0]}
+    return dict.fromkeys(tokenizers, "") | {name: name for name in models}
+
+
+def audited(data: list[str], pairs: Mapping[str, str], reading: Reading, options: Any) -> dict[str, dict]:
+    dataset, options = load_data(data, reading), {name: options[name] for name in declared(AuditOptions)}
+    tokenizers = {name: load_tokenizer(name) for name in pairs}
+    return {
+        name: audit(dataset, tokenizers[name], model=load_model(model).model if model else None, **options).to_dict()
+        for name, model in pairs.items()
+    }
+
+
+def with_commands(
+    reports: Mapping[str, dict], data: list[str], pairs: Mapping[str, str], flags: Mapping[str, Any]
+) -> dict[str, dict]:
+    """The reports with what their advice needs to spell out a whole command."""
+    words = [f"./{name}" if name.startswith("-") and name != "-" else name for name in data]
+    for name, default in {"max_rows": None, **{item.name: item.default for item in READING_FLAGS}}.items():
+        flag, value = "--" + name.removeprefix("file_").replace("_", "-"), flags[name]
+        if value != default:
+            words += [flag] if value is True else [f"--no-{flag[2:]}"] if value is False else [flag, str(value)]
+    return {name: report | {COMMAND: Command(words, _source(name, pairs[name]))} for name, report in reports.items()}
+
+
+def _source(tokenizer: str, model: str) -> list[str]:
+    if model and model != tokenizer:
+        return ["--model", model, "--tokenizer", tokenizer]
+    if (path := Path(tokenizer)).exists():
+        has_model = path.is_dir() and any(any(path.glob(pattern)) for pattern in WEIGHT_FILES)
+    else:
+        has_model = isinstance(try_to_load_from_cache(tokenizer, "config.json"), str)  # Loading the tokenizer got it.
+    return ["--model" if model or has_model else "--tokenizer", tokenizer]

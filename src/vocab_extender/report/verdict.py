@@ -1,0 +1,132 @@
+"""What to do about a report, most useful first, each step with a line to copy."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from ..characters import REPLACEMENT
+from .summary import Data, percent
+from .syntax import line_for
+
+MULTILINGUAL = "FacebookAI/xlm-roberta-base"
+WORTH_SHORTENING = 0.1  # Of the tokens.
+MAIN_COLUMN = 0.1  # Of the characters. A smaller column is likely to hold ids or labels.
+
+
+class Step(NamedTuple):
+    action: str
+    gain_and_cost: str
+    line: str = ""
+
+
+def steps_for(report: Data) -> list[Step]:
+    codes = {finding["code"] for finding in report["findings"]}
+    if "wrong_class" in codes:
+        return [Step("Load the tokenizer in another way", "The first finding says how. Then audit again.")]
+    steps = [*_other_model(report, codes), *_repair(report), *_train_rows(report), *_shorten(report), *_trim(report)]
+    if steps:
+        return steps
+    if report["metrics"]["row_coverage"] < 1:
+        return [Step("Nothing", "New tokens from the train text cannot repair what is lost. The findings say why.")]
+    return [Step("Nothing", "This tokenizer suits your text.")]
+
+
+def best_of(reports: Mapping[str, Data]) -> tuple[str, str]:
+    """The name of the tokenizer that keeps the most rows whole, or else takes the fewest tokens, and that reason."""
+    ranked = sorted(reports, key=lambda name: (-reports[name]["metrics"]["row_coverage"], reports[name]["num_tokens"]))
+    best, second = (reports[name] for name in ranked[:2])
+    shares = [percent(report["metrics"]["row_coverage"]) for report in (best, second)]
+    if best["metrics"]["row_coverage"] > second["metrics"]["row_coverage"]:
+        reason = f"It keeps {shares[0]} of the rows whole, and the next best {shares[1]}."
+        if best["num_tokens"] > 1.1 * second["num_tokens"]:
+            reason += f" But its text is {best['num_tokens'] / max(second['num_tokens'], 1):.1f} times as long."
+        return ranked[0], reason
+    return ranked[
+        0
+    ], f"None keeps more rows whole, and it takes {best['num_tokens']:,} tokens against {second['num_tokens']:,}."
+
+
+def _other_model(report: Data, codes: set[str]) -> Iterator[Step]:
+    if "script_not_covered" in codes:
+        lost = percent(1 - report["metrics"]["character_coverage"])
+        text = (
+            f"This one has no tokens for {lost} of the characters, so it would learn the script from your data alone. "
+            "A multilingual model knows it already, and is often larger. Compare one:"
+        )
+        yield Step("Use another model", text, line_for(report, "audit", {"tokenizer": MULTILINGUAL}))
+
+
+def _repair(report: Data) -> Iterator[Step]:
+    train, options = _train_part(report)
+    characters = train["lost_characters"].keys() - {REPLACEMENT}
+    if not characters and not train["num_rows_with_erasure"]:
+        return
+    codes = {finding["code"] for finding in train["findings"]}
+    columns = [name for name, part in train["columns"].items() if part["metrics"]["row_coverage"] < 1]
+    options |= _columns_option(train, [*columns, *_main_columns(train)])
+    added = (
+        [f"{len(characters):,} character{'s' * (len(characters) > 1)} and the common lost words"] if characters else []
+    )
+    if "needs_marks" in codes:
+        options["keep_marks"] = True
+        added.append("the accented spellings")
+    if "needs_whitespace" in codes and train["num_rows_with_erasure"]:
+        added.append("any white space that the model must write")
+    rows = train["num_rows_with_loss"] + train["num_rows_with_erasure"]
+    text = (
+        f"{'Up to ' * ('too_long' in codes)}{rows:,} row{'s' * (rows > 1)} ({percent(rows / train['num_rows'])}) will "
+        f"stop losing text. It adds tokens for {', and for '.join(added)}. The model must then be fine-tuned."
+    )
+    yield Step("Extend", text, line_for(report, "extend", options))
+
+
+def _train_rows(report: Data) -> Iterator[Step]:
+    if count := int(report.get("estimates", {}).get("untrained_to_mark", 0)):
+        train, options = _train_part(report)
+        text = (
+            f"The model can then learn {count:,} token{'s' * (count > 1)} that it never did, under LoRA too. Nothing "
+            "grows, but an adapter that holds such rows must be merged for serving."
+        )
+        options |= _columns_option(train, _main_columns(train))
+        yield Step("Make the untrained tokens train", text, line_for(report, "extend", options))
+
+
+def _shorten(report: Data) -> Iterator[Step]:
+    train, options = _train_part(report)
+    estimates = train.get("estimates", {})
+    if (saving := estimates.get("compress_saving", 0)) >= WORTH_SHORTENING:
+        budget = int(estimates["compress_budget"])
+        options |= _columns_option(train, _main_columns(train)) | {"compress": budget}
+        options |= {"keep_marks": True} if estimates.get("compress_needs_marks") else {}
+        text = (
+            f"The text gets about {saving:.0%} shorter, or more, so it trains and generates faster. It adds up to "
+            f"{budget:,} tokens. A language model's rows for them are fitted first, which takes minutes on a CPU."
+        )
+        yield Step("Shorten", text, line_for(report, "extend", options))
+
+
+def _trim(report: Data) -> Iterator[Step]:
+    if "trim_tokens" in (estimates := report.get("estimates", {})):
+        text = (
+            f"The model loses {estimates['trim_share']:.0%} of its parameters, and keeps {estimates['trim_tokens']:,} "
+            f"tokens. Unseen text like yours gets about {estimates['trim_growth']:.1%} longer, and other text more."
+        )
+        yield Step("Trim", text, line_for(report, "trim", {}))
+
+
+def _train_part(report: Data) -> tuple[Data, dict[str, Any]]:
+    """The part that `extend` learns from, and the option that names it if it would not be found."""
+    if not (splits := report["splits"]):
+        return report, {}
+    name = "train" if "train" in splits else next(iter(splits))
+    return splits[name], {} if name == "train" else {"split": name}
+
+
+def _main_columns(report: Data) -> list[str]:
+    least = MAIN_COLUMN * report["num_characters"]
+    return [name for name, part in report["columns"].items() if part["num_characters"] >= least]
+
+
+def _columns_option(report: Data, names: list[str]) -> dict[str, Any]:
+    """`extend` judges for itself which columns to read, and could leave out one that the audit found loss in."""
+    is_all = len(report["columns"]) == 1 and not any(finding["code"] == "unread" for finding in report["findings"])
+    return {} if is_all or not names else {"columns": [name for name in report["columns"] if name in names]}

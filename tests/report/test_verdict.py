@@ -1,0 +1,95 @@
+"""An audit ends with what to do, and its line runs as it stands."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from datasets import Dataset, DatasetDict
+from helpers import CLEAN, LOSSY, in_examples, make_model, make_tokenizer
+
+from vocab_extender import audit, extend
+from vocab_extender.cli.app import main
+from vocab_extender.report.syntax import in_flags, quoted
+
+TABLE = {"id": ["ø1", "ø2", "ø3", "ø4"], "my text": LOSSY}
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def printed(capsys, monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", ["vocab-extender", *arguments])
+    with pytest.raises(SystemExit, match="0"):
+        main()
+    return capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "dataset", [LOSSY, Dataset.from_dict(TABLE), DatasetDict(validation=Dataset.from_dict(TABLE))], ids=type
+)
+def test_the_line_for_python_repairs_all(dataset, tokenizer):
+    model = make_model(tokenizer)
+    line = str(audit(dataset, tokenizer)).splitlines()[-1].strip()
+    exec(line, {"extend": extend, "dataset": dataset, "tokenizer": tokenizer, "model": model})
+    after = audit(dataset, tokenizer)
+    assert after.num_rows_with_loss == 0 and "Extend." not in str(after)
+
+
+def test_clean_text_gets_no_advice_and_no_figures_that_say_nothing():
+    tokenizer = make_tokenizer("bpe")
+    text = str(audit(CLEAN[:3], tokenizer))
+    assert text.endswith("Nothing. This tokenizer suits your text.") and "UNK" not in text and "erasure" not in text
+    assert str(extend(CLEAN[:3], tokenizer)).startswith("vocab-extender: no tokens to add")
+
+
+def test_text_that_is_cut_finely_is_shortened_by_what_the_step_says():
+    tokenizer, dataset = make_tokenizer("fallback"), in_examples("किताब पढ़ो")
+    *text, line = str(audit(dataset, tokenizer)).splitlines()
+    promised = int(" ".join(text).split("gets about ")[1].split("%")[0])
+    extension = eval(line, {"extend": extend}, {"dataset": dataset, "tokenizer": tokenizer, "model": None})
+    assert 10 < promised <= 100 * extension.compression_curve[-1][1]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.name == "nt", reason="It runs bash")
+def test_the_printed_command_runs_in_a_shell_whatever_the_file_is_called(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    name, tokenizer = "my $(touch oops) 'data'\n" + "long " * 30 + ".dat", make_tokenizer("bpe")
+    Dataset.from_dict(TABLE).to_json(tmp_path / "data.jsonl")
+    Path("data.jsonl").rename(name)
+    Path("extended").mkdir()
+    for part in tokenizer, make_model(tokenizer):
+        part.save_pretrained("my model")
+    line = printed(capsys, monkeypatch, "audit", name, "--format", "jsonl", "--tokenizer", "my model").splitlines()[-1]
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    subprocess.run(["bash", "-c", line], check=True, env=os.environ | {"PATH": path})
+    after = printed(capsys, monkeypatch, "audit", name, "--format", "jsonl", "--model", "extended-2", "--json")
+    assert json.loads(after)["num_rows_with_loss"] == 0 and not Path("oops").exists()
+
+
+def test_a_comparison_names_the_best_and_why(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("data.txt").write_text("\n".join(LOSSY + CLEAN), "utf-8")
+    for family in "bpe", "fallback":
+        make_tokenizer(family).save_pretrained(family)
+    text = printed(
+        capsys, monkeypatch, "audit", "data.txt", "--tokenizer", "bpe", "--tokenizer", "fallback", "--output", "a.html"
+    )
+    for page in text, Path("a.html").read_text("utf-8").replace("<bdi>", ""):
+        assert "Best: fallback" in page and "It keeps 100% of the rows whole, and the next best 50.00%." in page
+
+
+def test_advice_from_the_command_is_in_flags_and_keeps_text_as_text():
+    message = "Pass keep_marks=False, compress=20, init='mean' or tokens=['<a b>', '$x']. See columns=."
+    assert (
+        in_flags(message)
+        == "Pass --no-keep-marks, --compress 20, --init mean or --token '<a b>' --token '$x'. See --columns."
+    )
+    assert quoted("a\x1b[0m") == r"$'a\x1b\x5b0m'"
+
+
+def test_an_erased_letter_is_shown_as_itself():
+    tokenizer = make_tokenizer("wordpiece")
+    tokenizer.backend_tokenizer.normalizer.strip_accents = True
+    assert "ư ×2" in str(audit(["tư tư"], tokenizer))
