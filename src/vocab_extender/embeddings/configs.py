@@ -83,7 +83,7 @@ def renumbered_fields(model: AnyModel, old_ids: Sequence[int]) -> list[tuple[obj
     fields = [(owner, name, _mapped(name, value, new_id)) for owner, name, value in _id_fields(model)]
     named = {index for _, _, index in _id_fields(model) if type(index) is int}
     for module in model.modules():  # Modules copy ids from their configs. Only a token matrix's padding is a token.
-        is_other_matrix = is_embedding(module) and len(module.weight) < size
+        is_other_matrix = is_embedding(module) and len(module.get_parameter("weight")) < size
         for name, value in vars(module).items() if not is_other_matrix else ():
             if (name == "padding_idx" or _TOKEN_FIELD.fullmatch(name)) and type(value) is int and value in named:
                 fields.append((module, name, _mapped("token_id", value, new_id)))

@@ -52,6 +52,6 @@ def bits_per_byte(
         count = max(MEASURED_TOKENS // len(encoded[-1]), 1)
         labels, encoded = torch.from_numpy(padded(encoded[-count:])), encoded[:-count]
         inputs = torch.cat([torch.full((len(labels), 1), first), labels[:, :-1].clamp(min=0)], dim=1)
-        scores = model.all_scores(model.states({"input_ids": inputs})[labels >= 0], rows and rows["output"])
+        scores = model.all_scores(model.states({"input_ids": inputs})[labels >= 0], rows["output"] if rows else None)
         nats += float(torch.nn.functional.cross_entropy(scores, labels[labels >= 0].to(scores.device), reduction="sum"))
     return nats / math.log(2) / max(sum(len(text.encode()) for text in texts), 1)

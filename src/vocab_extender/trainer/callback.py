@@ -75,7 +75,7 @@ class VocabExtender(TrainerCallback):
         self.extension: Extension | None = None
         self._request = Request(checked(options), dataset, eval_dataset, preprocess, plan, audit_only)
         self._rows_only_steps = 0 if audit_only else rows_only_steps
-        self._rows_rate = None if audit_only else rate
+        self._rows_rate = None if audit_only else rows_learning_rate
         self._open_steps: list[HeldStep | ScaledStep] = []
 
     def attach(self, trainer: Trainer) -> VocabExtender:
