@@ -93,3 +93,9 @@ def test_an_erased_letter_is_shown_as_itself():
     tokenizer = make_tokenizer("wordpiece")
     tokenizer.backend_tokenizer.normalizer.strip_accents = True
     assert "ư ×2" in str(audit(["tư tư"], tokenizer))
+
+
+def test_words_that_are_too_long_get_a_line_that_repairs_them():
+    tokenizer, dataset = make_tokenizer("wordpiece"), ["dog" * 50, *CLEAN]
+    line = str(audit(dataset, tokenizer)).splitlines()[-1].strip()
+    assert eval(line, {"extend": extend, "dataset": dataset, "tokenizer": tokenizer, "model": None}).after.causes == {}

@@ -108,7 +108,7 @@ class Explainer:
         if count := counts.causes["too_long"]:
             message = (
                 f"Words over WordPiece's limit of {family.max_word_length} characters: {count:,}. Each becomes "
-                f"{family.unk_token}, and no new token helps. Put spaces in them, or remove them."
+                f"{family.unk_token}, and no new token helps. Put spaces in them, or extend with byte_fallback=True."
             )
             yield "too_long", message
         if counts.lost and self._alphabet_was_cut(counts):

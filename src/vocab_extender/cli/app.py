@@ -77,11 +77,12 @@ def audit(
         reports = audited(data or [], pairs, reading_of(flags, scratch), options)
     first, *others = reports.values()
     text = json.dumps(reports if others else first, indent=1)
-    reports = with_commands(reports, data or [], pairs, flags)
     if output is not None and output.suffix.lower() == ".json":
         write_text(output, text)
     elif output is not None:
-        write_text(output, html.page({subject_of(name, data): report for name, report in reports.items()}))
+        shared = with_commands(reports, data or [], pairs, flags, is_shared=True)
+        write_text(output, html.page({subject_of(name, data): report for name, report in shared.items()}))
+    reports = with_commands(reports, data or [], pairs, flags)
     _show(text if as_json else terminal.comparison(reports) if others else terminal.renderable(*reports.values()))
     if (coverage := min(report["metrics"]["row_coverage"] for report in reports.values())) < min_coverage:
         _say(f"Row coverage is {coverage:.6f}, under --min-coverage {min_coverage}.")

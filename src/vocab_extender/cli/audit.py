@@ -33,15 +33,27 @@ def audited(data: list[str], pairs: Mapping[str, str], reading: Reading, options
 
 
 def with_commands(
-    reports: Mapping[str, dict], data: list[str], pairs: Mapping[str, str], flags: Mapping[str, Any]
+    reports: Mapping[str, dict],
+    data: list[str],
+    pairs: Mapping[str, str],
+    flags: Mapping[str, Any],
+    *,
+    is_shared: bool = False,
 ) -> dict[str, dict]:
-    """The reports with what their advice needs to spell out a whole command."""
+    """The reports with what their advice needs to spell out a whole command. A shared one holds no absolute path."""
+
+    def shown(words: list[str]) -> list[str]:
+        return [Path(word).name if is_shared and Path(word).is_absolute() else word for word in words]
+
     words = [f"./{name}" if name.startswith("-") and name != "-" else name for name in data]
     for name, default in {"max_rows": None, **{item.name: item.default for item in READING_FLAGS}}.items():
         flag, value = "--" + name.removeprefix("file_").replace("_", "-"), flags[name]
         if value != default:
             words += [flag] if value is True else [f"--no-{flag[2:]}"] if value is False else [flag, str(value)]
-    return {name: report | {COMMAND: Command(words, _source(name, pairs[name]))} for name, report in reports.items()}
+    return {
+        name: report | {COMMAND: Command(shown(words), shown(_source(name, pairs[name])))}
+        for name, report in reports.items()
+    }
 
 
 def _source(tokenizer: str, model: str) -> list[str]:

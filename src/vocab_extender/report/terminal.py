@@ -83,7 +83,7 @@ def _report(report: Data) -> Iterator[RenderableType]:
 def _verdict(report: Data) -> Iterator[RenderableType]:
     yield _title("What to do")
     for number, step in enumerate(steps := steps_for(report), 1):
-        action = f"{number}. {step.action}. " if len(steps) > 1 else f"{step.action}. "
+        action = f"{number}. {step.action}. " if len(steps) > 1 and step.line else f"{step.action}. "
         yield Padding(Text.assemble((action, "bold"), step.gain_and_cost), (0, 2))
         if step.line:  # On one line, however long, so that it can be copied.
             yield Segments([Segment(f"    {step.line}", Style(color="cyan")), Segment.line()])

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from ..characters import REPLACEMENT
 from .summary import Data, percent
-from .syntax import line_for
+from .syntax import COMMAND, line_for
 
 MULTILINGUAL = "FacebookAI/xlm-roberta-base"
 WORTH_SHORTENING = 0.1  # Of the tokens.
-MAIN_COLUMN = 0.1  # Of the characters. A smaller column is likely to hold ids or labels.
+WORTH_BYTES = 0.01  # Words that are too long, for each row. Fewer are not worth spelling the vocabulary in bytes.
 
 
 class Step(NamedTuple):
@@ -23,6 +23,8 @@ def steps_for(report: Data) -> list[Step]:
     if "wrong_class" in codes:
         return [Step("Load the tokenizer in another way", "The first finding says how. Then audit again.")]
     steps = [*_other_model(report, codes), *_repair(report), *_train_rows(report), *_shorten(report), *_trim(report)]
+    if COMMAND in report and sum("--output" in step.line for step in steps) > 1:
+        steps.append(Step("To do several", "Give each command's output to the next as its --model."))
     if steps:
         return steps
     if report["metrics"]["row_coverage"] < 1:
@@ -58,14 +60,18 @@ def _other_model(report: Data, codes: set[str]) -> Iterator[Step]:
 def _repair(report: Data) -> Iterator[Step]:
     train, options = _train_part(report)
     characters = train["lost_characters"].keys() - {REPLACEMENT}
-    if not characters and not train["num_rows_with_erasure"]:
+    needs_bytes = train["causes"].get("too_long", 0) >= WORTH_BYTES * train["num_rows"] > 0
+    if not (characters or needs_bytes or train["num_rows_with_erasure"]):
         return
     codes = {finding["code"] for finding in train["findings"]}
     columns = [name for name, part in train["columns"].items() if part["metrics"]["row_coverage"] < 1]
-    options |= _columns_option(train, [*columns, *_main_columns(train)])
+    options |= _columns_option(train, columns)
     added = (
         [f"{len(characters):,} character{'s' * (len(characters) > 1)} and the common lost words"] if characters else []
     )
+    if needs_bytes:
+        options["byte_fallback"] = True
+        added.append("bytes, in which words that are too long are spelt")
     if "needs_marks" in codes:
         options["keep_marks"] = True
         added.append("the accented spellings")
@@ -73,7 +79,7 @@ def _repair(report: Data) -> Iterator[Step]:
         added.append("any white space that the model must write")
     rows = train["num_rows_with_loss"] + train["num_rows_with_erasure"]
     text = (
-        f"{'Up to ' * ('too_long' in codes)}{rows:,} row{'s' * (rows > 1)} ({percent(rows / train['num_rows'])}) will "
+        f"{'Up to ' * ('too_long' in codes and not needs_bytes)}{rows:,} row{'s' * (rows > 1)} ({percent(rows / train['num_rows'])}) will "
         f"stop losing text. It adds tokens for {', and for '.join(added)}. The model must then be fine-tuned."
     )
     yield Step("Extend", text, line_for(report, "extend", options))
@@ -81,12 +87,11 @@ def _repair(report: Data) -> Iterator[Step]:
 
 def _train_rows(report: Data) -> Iterator[Step]:
     if count := int(report.get("estimates", {}).get("untrained_to_mark", 0)):
-        train, options = _train_part(report)
+        _, options = _train_part(report)
         text = (
             f"The model can then learn {count:,} token{'s' * (count > 1)} that it never did, under LoRA too. Nothing "
             "grows, but an adapter that holds such rows must be merged for serving."
         )
-        options |= _columns_option(train, _main_columns(train))
         yield Step("Make the untrained tokens train", text, line_for(report, "extend", options))
 
 
@@ -95,11 +100,11 @@ def _shorten(report: Data) -> Iterator[Step]:
     estimates = train.get("estimates", {})
     if (saving := estimates.get("compress_saving", 0)) >= WORTH_SHORTENING:
         budget = int(estimates["compress_budget"])
-        options |= _columns_option(train, _main_columns(train)) | {"compress": budget}
+        options |= {"compress": budget}
         options |= {"keep_marks": True} if estimates.get("compress_needs_marks") else {}
         text = (
-            f"The text gets about {saving:.0%} shorter, or more, so it trains and generates faster. It adds up to "
-            f"{budget:,} tokens. A language model's rows for them are fitted first, which takes minutes on a CPU."
+            f"The text gets about {saving:.0%} shorter, or more, so the model runs faster. It adds up to "
+            f"{budget:,} tokens. A causal model is fitted to them, in minutes on a CPU. Others need fine-tuning."
         )
         yield Step("Shorten", text, line_for(report, "extend", options))
 
@@ -119,11 +124,6 @@ def _train_part(report: Data) -> tuple[Data, dict[str, Any]]:
         return report, {}
     name = "train" if "train" in splits else next(iter(splits))
     return splits[name], {} if name == "train" else {"split": name}
-
-
-def _main_columns(report: Data) -> list[str]:
-    least = MAIN_COLUMN * report["num_characters"]
-    return [name for name, part in report["columns"].items() if part["num_characters"] >= least]
 
 
 def _columns_option(report: Data, names: list[str]) -> dict[str, Any]:
