@@ -84,7 +84,7 @@ def test_advice_from_the_command_is_in_flags_and_keeps_text_as_text():
     message = "Pass keep_marks=False, compress=20, init='mean' or tokens=['<a b>', '$x']. See columns=."
     assert (
         in_flags(message)
-        == "Pass --no-keep-marks, --compress 20, --init mean or --token '<a b>' --token '$x'. See --columns."
+        == "Pass --no-keep-marks, --compress 20, --init mean or --token '<a b>' --token '$x'. See --column."
     )
     assert quoted("a\x1b[0m") == r"$'a\x1b\x5b0m'"
 

@@ -300,3 +300,15 @@ def test_the_fused_loss_gives_the_gradients_of_the_plain_one_and_leaves_the_head
     torch.testing.assert_close(gradients, torch.autograd.grad(loss, trained), atol=1e-4, rtol=1e-4)
     assert torch.equal(head, frozen)
     assert not [e for e in profile.events() if e.name == "aten::zero_" and e.input_shapes[0] == list(head.shape)]
+
+
+def test_an_adapter_that_is_put_on_t5_after_extend_is_stopped_and_the_advice_works():
+    tokenizer = make_tokenizer("bpe")
+    sizes = {"d_model": 16, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 1}
+    model = transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=len(tokenizer), **sizes))
+    extend(LOSSY, tokenizer, model)
+    model, ids = get_peft_model(model, lora(target_modules=["q"], task_type="SEQ_2_SEQ_LM")), torch.tensor([[5, 6]])
+    with pytest.raises(VocabExtenderError, match="put on after extend"):
+        model(input_ids=ids, labels=ids)
+    extend(None, tokenizer, model)
+    model(input_ids=ids, labels=ids).loss.backward()

@@ -84,6 +84,8 @@ def audit(
         write_text(output, html.page({subject_of(name, data): report for name, report in shared.items()}))
     reports = with_commands(reports, data or [], pairs, flags)
     _show(text if as_json else terminal.comparison(reports) if others else terminal.renderable(*reports.values()))
+    if output is not None:
+        _say(f"Wrote {output}")
     if (coverage := min(report["metrics"]["row_coverage"] for report in reports.values())) < min_coverage:
         _say(f"Row coverage is {coverage:.6f}, under --min-coverage {min_coverage}.")
         raise typer.Exit(UNDER_THE_GATE)

@@ -77,7 +77,7 @@ def lora_advice(checkpoint: "Checkpoint") -> str:
         short = path.rpartition(".")[2]
         if modules[path] is not head or not checkpoint.missing:
             names.append(path if any(other.endswith(short) for other in others) else short)
-    return f"With LoRA, train these modules too, or the new rows stay frozen: {', '.join(dict.fromkeys(names))}"
+    return f"With LoRA and without our callback, name these in modules_to_save, or the rows stay frozen: {', '.join(dict.fromkeys(names))}"
 
 
 def copy_companions(name: str, folder: Path, *, of_model: bool) -> None:
@@ -86,7 +86,8 @@ def copy_companions(name: str, folder: Path, *, of_model: bool) -> None:
         return
 
     def copy(patterns: list[str]) -> None:
-        source = Path(name if Path(name).is_dir() else str(snapshot_download(name, allow_patterns=patterns)))
+        wanted = [*patterns, "*config.json"]  # The Hub's client complains if nothing matches.
+        source = Path(name if Path(name).is_dir() else str(snapshot_download(name, allow_patterns=wanted)))
         for path in (path for pattern in patterns for path in source.glob(pattern) if path.is_file()):
             if not (target := folder / path.relative_to(source)).exists():
                 target.parent.mkdir(parents=True, exist_ok=True)

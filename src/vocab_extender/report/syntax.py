@@ -67,6 +67,8 @@ def _flags(name: str, value: object) -> list[str]:
     flag = "--" + name.replace("_", "-")
     if isinstance(value, list):
         return [word for item in value for word in (flag.removesuffix("s"), item)]
+    if value is None and name in ("columns", "tokens", "special_tokens"):
+        return [flag.removesuffix("s")]
     if value is None or isinstance(value, bool):
         return [f"--no-{flag[2:]}" if value is False else flag]
     return [flag, str(value)]

@@ -142,8 +142,9 @@ def _trimming(trimming: Data) -> Iterator[RenderableType]:
     yield Padding(Text(summary.trimming_note(trimming)), (0, 2))
     curve = trimming["growth_curve"]
     points = [next(point for point in curve if point[1] <= most) for most in (1e9, 0.05, 0.02, 0.01, 0.005, 0.001)]
-    yield _title("Other sizes")
-    lines = ([f"{size:,}", f"{growth:.2%}"] for size, growth in dict(points).items())
+    sizes = dict(points) | {trimming["num_tokens_after"]: trimming["growth"]}
+    yield _title("This size and others")
+    lines = ([f"{size:,}", f"{growth:.2%}"] for size, growth in sorted(sizes.items()))
     yield _table(lines, ["Tokens kept", "Growth of unseen text"], left=())
 
 

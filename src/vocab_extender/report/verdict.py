@@ -78,9 +78,10 @@ def _repair(report: Data) -> Iterator[Step]:
     if "needs_whitespace" in codes and train["num_rows_with_erasure"]:
         added.append("any white space that the model must write")
     rows = train["num_rows_with_loss"] + train["num_rows_with_erasure"]
+    most = "Up to " if "too_long" in codes and not needs_bytes else ""
     text = (
-        f"{'Up to ' * ('too_long' in codes and not needs_bytes)}{rows:,} row{'s' * (rows > 1)} ({percent(rows / train['num_rows'])}) will "
-        f"stop losing text. It adds tokens for {', and for '.join(added)}. The model must then be fine-tuned."
+        f"{most}{rows:,} row{'s' * (rows > 1)} ({percent(rows / train['num_rows'])}) will stop losing text. It adds "
+        f"tokens for {', and for '.join(added)}. The model must then be fine-tuned."
     )
     yield Step("Extend", text, line_for(report, "extend", options))
 
@@ -98,7 +99,11 @@ def _train_rows(report: Data) -> Iterator[Step]:
 def _shorten(report: Data) -> Iterator[Step]:
     train, options = _train_part(report)
     estimates = train.get("estimates", {})
-    if (saving := estimates.get("compress_saving", 0)) >= WORTH_SHORTENING:
+    # A column of labels is easy to shorten, and `extend` leaves it out.
+    largest = max(train["columns"].values(), key=lambda part: part["num_characters"], default=train)
+    if (
+        saving := min(part.get("estimates", {}).get("compress_saving", 0) for part in (train, largest))
+    ) >= WORTH_SHORTENING:
         budget = int(estimates["compress_budget"])
         options |= {"compress": budget}
         options |= {"keep_marks": True} if estimates.get("compress_needs_marks") else {}

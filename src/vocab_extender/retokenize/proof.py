@@ -33,7 +33,7 @@ class Unrepeatable(VocabExtenderError):
             "as it is now. If the ids came from an older cache, map again with a new new_fingerprint=."
             if tried_preprocess
             else "Pass the function that you gave to dataset.map as VocabExtender(preprocess=...). "
-            f"Or else: {EXTEND_FIRST}"
+            f"Or extend first. {EXTEND_FIRST}"
         )
         super().__init__(f"{name} was tokenized in a way that could not be repeated: {problem}. {fix}")
 

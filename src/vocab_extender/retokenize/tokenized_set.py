@@ -112,7 +112,7 @@ class TokenizedSet:
         why = "holds UNK ids" if self.holds_unk else "must be encoded again for the new tokens"
         return VocabExtenderError(
             f"{self.name} {why}, and has no text to rebuild them from. Keep its text columns, or pass the raw "
-            f"dataset as VocabExtender({self.keyword}=...). Or else: {EXTEND_FIRST}"
+            f"dataset as VocabExtender({self.keyword}=...). Or extend first. {EXTEND_FIRST}"
         )
 
     def choose_columns(self, split: Split) -> list[str]:
@@ -274,7 +274,7 @@ class TokenizedSet:
         ):
             raise VocabExtenderError(
                 f"{self.name} is a {type(self.dataset).__name__} whose ids were made beforehand, and cannot be "
-                f"rebuilt. Use a datasets.Dataset. Or else: {EXTEND_FIRST}"
+                f"rebuilt. Use a datasets.Dataset. Or extend first. {EXTEND_FIRST}"
             )
         if self.holds_unk or self.is_train or plan.changes_clean_text:
             warn(

@@ -29,9 +29,9 @@ class Checkpoint:
 
     def __init__(self, source: str, kind: Any = None, dtype: str = "auto", **labels: int) -> None:
         """Load with the class `kind`, or else with the one that the config names."""
-        config = transformers.AutoConfig.from_pretrained(source)
         if find_file(source, "adapter_config.json"):
             raise VocabExtenderError(f"{source} holds an adapter. Merge it first, with `export --format merged`.")
+        config = transformers.AutoConfig.from_pretrained(source)
         self.source, self.shards = source, read_shards(source, getattr(config, "transformers_weights", None))
         self.says_tied = self._saved_config().get("tie_word_embeddings", getattr(config, "tie_word_embeddings", False))
         self.stored = {key: tensor for shard in self.shards for key, tensor in shard.items()}
