@@ -77,7 +77,8 @@ def lora_advice(checkpoint: "Checkpoint") -> str:
         short = path.rpartition(".")[2]
         if modules[path] is not head or not checkpoint.missing:
             names.append(path if any(other.endswith(short) for other in others) else short)
-    return f"With LoRA and without our callback, name these in modules_to_save, or the rows stay frozen: {', '.join(dict.fromkeys(names))}"
+    listed = ", ".join(dict.fromkeys(names))
+    return f"With LoRA, add the callback or put these in modules_to_save, or the new rows stay frozen: {listed}"
 
 
 def copy_companions(name: str, folder: Path, *, of_model: bool) -> None:
