@@ -3,6 +3,7 @@
 import copy
 import json
 import sys
+from collections import Counter
 
 import pytest
 import torch
@@ -25,6 +26,7 @@ from helpers import (
     make_trainer,
     python,
     round_trip,
+    shared,
     snapshot,
 )
 from hypothesis import given
@@ -34,7 +36,10 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from vocab_extender import VocabExtender, VocabExtenderError, audit, extend, trim
+from vocab_extender.auditing.scan import scan_splits
 from vocab_extender.cli.app import main
+from vocab_extender.options import checked
+from vocab_extender.tokenizer.view import TokenizerView
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is too little text")
 WORDS = sorted(set(" ".join(CLEAN + LOSSY).split()))
@@ -258,3 +263,15 @@ def test_the_audit_says_when_trimming_would_remove_much():
     (finding,) = (f for f in audit(texts, tokenizer, model=model).findings if f.code == "trimmable")
     assert f"keep {trim(texts, tokenizer, model).num_tokens_after:,} of 30,522" in finding.message
     assert "trimmable" not in str(audit(texts, tokenizer, model=model))
+
+
+@pytest.mark.downloads
+@pytest.mark.parametrize("name", [BERT, GPT2, SMOL, T5])
+@given(
+    st.lists(st.lists(st.sampled_from([*"ab's.,- \n\té我1", "the", "[MASK]", "<|endoftext|>", "</s>"])).map("".join))
+)
+def test_the_counts_of_ids_are_those_of_tokenizing_each_text(name, texts):
+    texts = [*texts, "a"]
+    ((_, counts),) = scan_splits(texts, TokenizerView(shared(name)), checked({}), count_ids=True).values()
+    expected = Counter(index for text in texts for index in ids(shared(name), text))
+    assert {index: count for index, count in enumerate(counts.uses) if count} == expected

@@ -41,7 +41,8 @@ def count_tokens(view: TokenizerView, texts: "Sequence[str] | pa.LargeStringArra
     weights = np.concatenate(
         [counts[sure], np.full(len(picked), (sizes * counts)[rare].sum() / max(sizes[picked].sum(), 1))]
     )
-    return round(_weighted(view, pieces.take(np.concatenate([sure, picked])), weights, can_join=words is not None))
+    groups, weights = in_groups(pieces.take(np.concatenate([sure, picked])), weights, can_join=words is not None)
+    return round(float(np.fromiter(map(len, view.encode(view.encoder, groups, ids_only=True)), np.int64) @ weights))
 
 
 def word_cutter(view: TokenizerView) -> Callable[[pa.LargeStringArray], pa.LargeStringArray] | None:
@@ -64,7 +65,8 @@ def _words(texts: pa.LargeStringArray, *, keeps_runs: bool) -> pa.LargeStringArr
     return pa.Array.from_buffers(pa.large_string(), len(bounds) - 1, [None, pa.py_buffer(bounds), bytes_of(texts)])
 
 
-def _weighted(view: TokenizerView, pieces: pa.LargeStringArray, weights: np.ndarray, *, can_join: bool) -> float:
+def in_groups(pieces: pa.LargeStringArray, weights: np.ndarray, *, can_join: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Words of equal weight joined into longer texts with the same tokens, and those texts' weights."""
     inner = pc.and_(pc.starts_with(pieces, " "), pc.equal(pc.utf8_rtrim_whitespace(pieces), pieces))
     joins = inner.to_numpy(zero_copy_only=False) & can_join
     order = np.lexsort([weights, joins])
@@ -74,8 +76,7 @@ def _weighted(view: TokenizerView, pieces: pa.LargeStringArray, weights: np.ndar
     groups = pa.Array.from_buffers(
         pa.large_string(), len(bounds) - 1, [None, pa.py_buffer(bounds), pieces.buffers()[2]]
     )
-    lengths = map(len, view.encode(view.encoder, groups.to_numpy(zero_copy_only=False), ids_only=True))
-    return float((np.fromiter(lengths, np.int64) * weights[opens]).sum())
+    return groups.to_numpy(zero_copy_only=False), weights[opens]
 
 
 def _cuts_before_words(view: TokenizerView) -> bool:
