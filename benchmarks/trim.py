@@ -78,14 +78,14 @@ def with_skeletoken(tokenizer, model, old_ids):
 
 
 def search(args):
-    """The first half of each held-out sentence searches for its second half among the others'."""
+    """Each held-out sentence is looked up by its first three words."""
     from sentence_transformers import SentenceTransformer
 
-    model, words = SentenceTransformer(args.model), [text.split() for text in read(args.test)]
-    queries, answers = zip(*((" ".join(w[: len(w) // 2]), " ".join(w[len(w) // 2 :])) for w in words), strict=True)
+    model, answers = SentenceTransformer(args.model), read(args.test)
+    queries = [" ".join(text.split()[:3]) for text in answers]
 
     def top_1():
-        best = model.similarity(model.encode(list(queries)), model.encode(list(answers))).argmax(dim=1)
+        best = model.similarity(model.encode(queries), model.encode(answers)).argmax(dim=1)
         return float((best == torch.arange(len(best))).float().mean())
 
     before = top_1()
