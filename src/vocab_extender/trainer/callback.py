@@ -26,7 +26,7 @@ from .steps import audit_trainer, extend_trainer
 from .trainer_sets import watch_later_sets
 
 TOKENS_EACH = 50
-"""Rows that start from the mean need more training tokens than this for each. docs/compress.md has the measurement."""
+"""Rows that start from the mean need more training tokens than this for each. On Cantonese, 52 were not enough."""
 
 
 class VocabExtender(TrainerCallback):
