@@ -29,6 +29,7 @@ lint: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt torch
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/deepspeed deepspeed
 	touch $@
 
 .venv-oldest/installed: pyproject.toml constraints.txt constraints-oldest.txt

@@ -175,7 +175,7 @@ WITHOUT_US = "import sys; sys.modules['vocab_extender'] = None\n"
 """A first line after which the package cannot be imported."""
 
 
-def launch(*arguments, ranks=2, config=()):
+def launch(*arguments, ranks=2, config=(), path=()):
     """`accelerate launch` on CPU ranks of this machine."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -184,7 +184,7 @@ def launch(*arguments, ranks=2, config=()):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONHASHSEED"}
     environment |= {
         "GLOO_SOCKET_IFNAME": "lo",
-        "PYTHONPATH": str(Path(__file__).parent),
+        "PYTHONPATH": os.pathsep.join(map(str, [Path(__file__).parent, *path])),
         "CUDA_VISIBLE_DEVICES": "",
     }
     return python("-m", "accelerate.commands.launch", *(config or ["--multi_gpu"]), *where, *arguments, env=environment)

@@ -46,7 +46,7 @@ from vocab_extender import Plan, extend
 for folder in pathlib.Path().iterdir():
     parts = AutoTokenizer.from_pretrained(folder / "base"), AutoModelForCausalLM.from_pretrained(folder / "base")
     if sys.argv[1] == "applied":
-        assert Plan.load(folder / "plan.json").apply(*parts).new_tokens
+        assert Plan.load(folder / "plan.json").apply(*parts, dataset={TEXTS!r}).new_tokens
     else:
         extend({TEXTS!r}, *parts, **{OPTIONS!r})
     for part in parts:

@@ -274,7 +274,7 @@ def tiny(tokenizer, kind="Llama", width=32):
 def test_llama_cpp_gives_our_ids(run, name):
     tokenizer = published(name.split()[0])
     model = tiny(tokenizer, "Qwen2" if name == "qwen2" else "Llama")
-    extend(TEXTS * 3, tokenizer, model, compress=60, special_tokens="<my_tag>", pad_to_multiple_of=64)
+    extend(TEXTS * 3, tokenizer, model, compress=60, special_tokens="<my_tag>", pad_to_multiple_of=64, init="mean")
     for part in model, tokenizer:
         part.save_pretrained("model")
     if "without" in name:

@@ -92,7 +92,7 @@ def test_advice_from_the_command_is_in_flags_and_keeps_text_as_text():
 def test_an_erased_letter_is_shown_as_itself():
     tokenizer = make_tokenizer("wordpiece")
     tokenizer.backend_tokenizer.normalizer.strip_accents = True
-    assert "ư ×2" in str(audit(["tư tư"], tokenizer))
+    assert "ư (U+01B0" in audit(["tư tư"], tokenizer).findings[0].message
 
 
 def test_words_that_are_too_long_get_a_line_that_repairs_them():

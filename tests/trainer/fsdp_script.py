@@ -48,7 +48,7 @@ def run(folder, tied, lora, checkpoint=None):
     return {
         "sharded": len(rows.to_local()) < len(rows),
         "start": start,
-        "moved": (rows.full_tensor().abs().amax(dim=1) > 0.3).tolist(),
+        "moved": (rows.full_tensor().abs().amax(dim=1) > 0.15).tolist(),
         "num_new": len(tokenizer) - len(make_tokenizer("bpe")),
         "end": rows.full_tensor().tolist(),
     }

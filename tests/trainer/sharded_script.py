@@ -2,6 +2,7 @@
 
 import os
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -67,7 +68,9 @@ if __name__ == "__main__":
     folder, way = Path(sys.argv[1]), sys.argv[2]
     AcceleratorState.__init__ = with_fsdp_on_cpus
     TrainableTokensLayer._collect_token_weights = rows_of_shards
-    os.environ["DS_ACCELERATOR"] = "cpu"
+    if "DeepSpeed" in way:
+        os.environ["DS_ACCELERATOR"] = "cpu"
+        import_module("deepspeed.comm.torch").build_shm_op = lambda: None  # It would need a compiler.
     for lora in False, True:
         run(folder, way, lora)
     torch.distributed.destroy_process_group()

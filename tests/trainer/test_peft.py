@@ -224,7 +224,7 @@ def test_sft_with_packing_works_from_the_raw_dataset_and_says_so_without_it(tmp_
 def test_lora_through_sft_on_smollm2_reloads_to_the_same_logits(tmp_path):
     tokenizer, model = load(SMOL), AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
     chat = [{"role": "user", "content": "去邊度"}, {"role": "assistant", "content": "我哋去演唱會"}]
-    callback = VocabExtender(tokens="演唱會", compress=3)
+    callback = VocabExtender(tokens="演唱會", compress=3, init="mean")
     trl = pytest.importorskip("trl")
     args = make_args(tmp_path, trl.SFTConfig, bf16=False, max_steps=2, per_device_train_batch_size=1)
     trainer = trl.SFTTrainer(

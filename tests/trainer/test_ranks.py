@@ -1,7 +1,7 @@
 """Two real processes with different hash seeds, under `accelerate launch`."""
 
 import json
-from importlib.util import find_spec
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 
 from vocab_extender import extend
 
+DEEPSPEED = Path(sys.prefix, "deepspeed")
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
 
 
@@ -72,14 +73,14 @@ def test_fsdp2_trains_the_new_rows_and_resumes_from_a_sharded_checkpoint(tmp_pat
 
 @pytest.mark.parametrize("way", ["DDP", "FSDP2", "DeepSpeed ZeRO-3"])
 def test_a_model_that_was_extended_first_gives_the_same_logits_after_loading_and_export(way, tmp_path):
-    if "DeepSpeed" in way and not find_spec("deepspeed"):
-        pytest.skip("DeepSpeed is not installed")
+    if "DeepSpeed" in way and not DEEPSPEED.is_dir():
+        pytest.skip("`make test` installs DeepSpeed")
     tokenizer = make_tokenizer("bpe")
     model = make_model(tokenizer, tied=True)
     first = extend(LOSSY, tokenizer, model).new_tokens[0].id
     for part in tokenizer, model:
         part.save_pretrained(tmp_path / "base")
-    launch(Path(__file__).with_name("sharded_script.py"), tmp_path, way)
+    launch(Path(__file__).with_name("sharded_script.py"), tmp_path, way, path=[DEEPSPEED] if "DeepSpeed" in way else [])
     for name, result in ("lora=False", "lora=False"), ("lora=True", "merged"):
         assert_reloads_and_exports(tmp_path / name, type(model), torch.load(tmp_path / f"{name}.pt"))
         trained = type(model).from_pretrained(tmp_path / result).lm_head.weight

@@ -219,7 +219,12 @@ def _marks_in(text: str) -> bool:
     return any(unicodedata.category(character)[0] == "M" for character in text)
 
 
+def _shown(character: str) -> str:
+    is_seen = visible(character).lstrip("◌") == character
+    return f"{visible(character)} ({describe(character)})" if is_seen else describe(character)
+
+
 def _listed(counts: Mapping[str, int]) -> str:
-    """Each character itself, or its name if it cannot be seen."""
-    items = [f"{c if visible(c).lstrip('◌') == c else describe(c)} ×{count:,}" for c, count in by_count(counts).items()]
+    """Each character by its name, and as itself if it can be seen."""
+    items = [f"{_shown(c)} ×{count:,}" for c, count in by_count(counts).items()]
     return ", ".join(items[:4]) + (f" and {len(items) - 4} more" if len(items) > 4 else "")

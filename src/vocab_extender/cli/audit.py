@@ -9,25 +9,27 @@ from huggingface_hub import try_to_load_from_cache
 from ..audit_api import audit
 from ..options import AuditOptions, declared
 from ..report.syntax import COMMAND, Command
+from . import models
 from .data import load_data
 from .flags import READING_FLAGS
-from .models import load_model, load_tokenizer
 from .output import WEIGHT_FILES
 from .reading import Reading
 
 
-def pairs_of(tokenizers: Sequence[str], models: Sequence[str]) -> dict[str, str]:
+def pairs_of(tokenizers: Sequence[str], model_names: Sequence[str]) -> dict[str, str]:
     """Each tokenizer with its model, if any. One of each is a pair, as for `extend`. Else a model brings its own."""
-    if len(tokenizers) == len(models) == 1:
-        return {tokenizers[0]: models[0]}
-    return dict.fromkeys(tokenizers, "") | {name: name for name in models}
+    if len(tokenizers) == len(model_names) == 1:
+        return {tokenizers[0]: model_names[0]}
+    return dict.fromkeys(tokenizers, "") | {name: name for name in model_names}
 
 
 def audited(data: list[str], pairs: Mapping[str, str], reading: Reading, options: Any) -> dict[str, dict]:
     dataset, options = load_data(data, reading), {name: options[name] for name in declared(AuditOptions)}
-    tokenizers = {name: load_tokenizer(name) for name in pairs}
+    tokenizers = {name: models.load_tokenizer(name) for name in pairs}
     return {
-        name: audit(dataset, tokenizers[name], model=load_model(model).model if model else None, **options).to_dict()
+        name: audit(
+            dataset, tokenizers[name], model=models.load_model(model).model if model else None, **options
+        ).to_dict()
         for name, model in pairs.items()
     }
 

@@ -77,7 +77,7 @@ def _gaps(matrix: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
     Comparing all pairs would take hours. So rows are sorted by the signs of random projections, which near copies
     share, and each is compared with its neighbour in several such orders.
     """
-    generator, centre = torch.Generator().manual_seed(0), functional.normalize(mean_row(matrix), dim=0)
+    generator, centre = torch.Generator().manual_seed(0), functional.normalize(mean_row(matrix[: len(ids)]), dim=0)
     axes = torch.cat([torch.randn(len(centre), SKETCH_WIDTH, generator=generator).to(centre), centre[:, None]], dim=1)
     projected = torch.cat([block @ axes / block.norm(dim=1, keepdim=True) for block in blocks_of(matrix)])
     projected = projected.nan_to_num().cpu()[ids]
