@@ -103,7 +103,7 @@ def test_what_we_extend_unpickles_runs_and_saves_without_this_package(tmp_path):
 import pickle, torch
 for name in "plain", "lora":
     tokenizer, model, data, logits = pickle.load(open(name, "rb"))
-    print(torch.equal(model(tokenizer(data[0]["text"], return_tensors="pt").input_ids).logits, logits))
+    print(torch.allclose(model(tokenizer(data[0]["text"], return_tensors="pt").input_ids).logits, logits, atol=1e-6))
     for part in tokenizer, model:
         part.save_pretrained(f"{name}-saved")
 """

@@ -1,5 +1,6 @@
 """Every private name of PEFT: how it trains single rows. The tests in trainer/test_peft.py fail when upstream moves."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -159,6 +160,13 @@ def _forward(
     if (scale := inner._get_embed_scale()) is not None:
         trained = trained * scale.to(trained)
     return torch.where((in_order[places] == x)[..., None], trained, result)
+
+
+def drops_bias() -> bool:
+    """PEFT 0.18 runs a head with trainable rows without its bias."""
+    from peft.tuners.trainable_tokens import TrainableTokensLayer
+
+    return "bias" not in inspect.getsource(TrainableTokensLayer.forward_adapters)
 
 
 def switch_rows_off(model: Any, undo: Undo) -> None:

@@ -67,7 +67,8 @@ def test_fsdp2_trains_the_new_rows_and_resumes_from_a_sharded_checkpoint(tmp_pat
     assert first == second and len(first) == 4
     for name, (whole, resumed) in first.items():
         assert whole == resumed and whole["sharded"] and whole["start"] not in whole["end"]
-        assert whole["moved"] == [False] * (len(whole["end"]) - whole["num_new"]) + [True] * whole["num_new"]
+        num_old = 0 if "lora=True" in name else len(whole["end"]) - whole["num_new"]
+        assert whole["moved"] == [False] * num_old + [True] * (len(whole["end"]) - num_old)
         assert len(list((tmp_path / name / "checkpoint-2/pytorch_model_fsdp_0").glob("*.distcp"))) == 2
 
 

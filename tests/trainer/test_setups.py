@@ -14,7 +14,7 @@ from helpers import CLEAN, LOSSY, make_args, make_model, make_tokenizer, make_tr
 from peft import IA3Config, LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from vocab_extender import VocabExtender, VocabExtenderError, extend
+from vocab_extender import VocabExtender, VocabExtenderError, _peft, extend
 from vocab_extender.cli.export import export_merged
 
 TEMPLATE = "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
@@ -60,6 +60,8 @@ def added_adapter(folder):
 
 
 def biased_head(folder, kind):
+    if _peft.drops_bias():
+        pytest.skip("This PEFT cannot load a head with a bias")
     tokenizer = make_tokenizer("bpe")
     model = kind(kind.config_class(vocab_size=len(tokenizer), **SIZES))
     model.get_output_embeddings().bias.data.normal_()

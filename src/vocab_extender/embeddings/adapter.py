@@ -16,6 +16,7 @@ from ..record import KEY, Trim, read_trim
 from ..undo import Undo
 from .adapter_files import finish_each_save
 from .layers import input_height, input_layer, is_embedding, is_tied, plain_layers
+from .rows import tensors_by_role
 from .tensors import TokenTensor, layout_for
 
 
@@ -106,6 +107,11 @@ class AdapterEdit:
             self.tensors = growing or layout_for(model, 0).tensors
         self.further = _further_embeddings(model, self.tensors)
         inputs, *heads = _layers(model)
+        if "bias" in tensors_by_role(model) and _peft.drops_bias():
+            warn(
+                "This version of PEFT leaves out the output layer's bias once it loads the adapter. Upgrade peft "
+                "before you load it, or merge it with `vocab-extender export`."
+            )
         self.saves_input_whole = is_tied(model) and _is_saved_whole(heads[0]) and not _peft.is_wrapped(inputs)
         self.saves_input_whole &= bool(ids) and not _is_saved_whole(inputs)
         if self.saves_input_whole:

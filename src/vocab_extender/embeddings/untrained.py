@@ -62,7 +62,7 @@ def empty_rows(matrix: torch.Tensor) -> set[int]:
 
 
 def _near_copies(matrix: torch.Tensor, ids: torch.Tensor) -> set[int]:
-    gaps = _gaps(matrix, ids)
+    gaps = _gaps(matrix, ids).clamp(min=1e-6)  # Smaller ones are rounding.
     by_chance = (CHANCE / len(matrix) ** 2) ** (2 / max(matrix.shape[1] - 1, 1)) / 2
     is_near = gaps <= min(WIDEST_GAP, by_chance)
     if not is_near.any():
