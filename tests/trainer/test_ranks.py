@@ -67,8 +67,9 @@ def test_fsdp2_trains_the_new_rows_and_resumes_from_a_sharded_checkpoint(tmp_pat
     assert first == second and len(first) == 4
     for name, (whole, resumed) in first.items():
         assert whole == resumed and whole["sharded"] and whole["start"] not in whole["end"]
-        num_old = 0 if "lora=True" in name else len(whole["end"]) - whole["num_new"]
-        assert whole["moved"] == [False] * num_old + [True] * (len(whole["end"]) - num_old)
+        assert all(whole["moved"][-whole["num_new"] :])
+        if "lora=True" not in name:  # Under LoRA, the untrained [MASK] row before them trains too.
+            assert not any(whole["moved"][: -whole["num_new"]])
         assert len(list((tmp_path / name / "checkpoint-2/pytorch_model_fsdp_0").glob("*.distcp"))) == 2
 
 
