@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from helpers import CLEAN, LOSSY, SMOL, ids, load, make_model, make_tokenizer
+from helpers import BERT, CLEAN, LOSSY, SMOL, ids, load, make_model, make_tokenizer
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -299,6 +299,19 @@ def test_llama_cpp_gives_the_ids_of_a_model_that_was_trimmed_and_extended(run, n
     assert code == 0, errors
     text = "\n".join([*TEXTS, *CLEAN, "Unseen words, 12345 of them."])
     assert llama_ids("model.gguf", text) == ids(tokenizer, text)
+
+
+@with_llama_cpp
+@pytest.mark.downloads
+def test_a_bert_that_cuts_long_phrases_can_be_served(run):
+    tokenizer = load(BERT)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = transformers.BertModel(transformers.BertConfig(**sizes))
+    assert extend(["กขค" * 50], tokenizer, model).after.causes == {}
+    for part in model, tokenizer:
+        part.save_pretrained("model")
+    code, _, errors = run(f"export model {CONVERT} --output model.gguf")
+    assert code == 0 and "gives the same ids" in errors, errors
 
 
 @with_llama_cpp

@@ -96,7 +96,7 @@ class CharacterFlags:
         # One character of each added token is enough to notice it.
         self._sentinels = {min(text, key=str.isalnum) for text in spellings if text}
 
-        kinds = [step["type"] for step in view.steps["pre_tokenizer"]]
+        kinds = [step["type"] for step in view.word_steps]
         self._drops_space = bool(kinds) and kinds[0] in _DROPS_SPACE
         self._isolates = (
             kinds == ["BertPreTokenizer"]
@@ -107,7 +107,7 @@ class CharacterFlags:
         phrases = [token.content for token in view.added] if self._isolates else spellings
         self._cuts = (
             (self._drops_space or kinds[:1] == ["Metaspace"])
-            and all(map(_splits_locally, view.steps["pre_tokenizer"]))
+            and all(map(_splits_locally, view.word_steps))
             and not any(step["type"] == "Prepend" or step.get("content") == "▁" for step in edits)
             and " " not in self._edited.union(*phrases)
         )

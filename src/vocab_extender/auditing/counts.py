@@ -23,6 +23,8 @@ class ColumnCounts:
     unk_tokens: int = 0
     spelt_unks: int = 0
     misdecoded: int = 0
+    long_phrases: int = 0
+    """The words over WordPiece's limit that are in a script without spaces, and so are whole phrases."""
     seen: Counter[str] = field(default_factory=Counter)
     lost: Counter[str] = field(default_factory=Counter)
     causes: Counter[str] = field(default_factory=Counter)

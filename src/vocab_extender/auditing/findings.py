@@ -82,7 +82,9 @@ class Explainer:
     def estimates(
         self, counts: ColumnCounts, fragmentation: Fragmentation, excerpts: list[str], num_examples: int
     ) -> dict[str, float]:
-        """What `compress` would gain, if the text is cut finely."""
+        """The phrases that extending would cut, or what `compress` would gain if the text is cut finely."""
+        if self._would_cut(counts):
+            return {"long_phrases": counts.long_phrases}
         if not is_fragmented(counts, fragmentation):
             return {}
         min_count = checked({})["min_word_count"] * min(MEASURED_EXAMPLES, num_examples) // num_examples
@@ -90,6 +92,9 @@ class Explainer:
         cuts_at_marks = self.view.byte_level and marks > counts.characters / 20 and len(self.view.words("a\u0941")) > 1
         saving = float(expected_saving(self.view, excerpts, max(min_count, 2)))
         return {"compress_budget": BUDGET, "compress_saving": saving, "compress_needs_marks": int(cuts_at_marks)}
+
+    def _would_cut(self, counts: ColumnCounts) -> bool:
+        return bool(counts.long_phrases) and not self.view.rounds and not self.view.has_python
 
     def _losses(self, counts: ColumnCounts, num_examples: int) -> Iterator[tuple[str, str]]:
         family, unseen = self.view.family, unseen_loss(counts.lost, num_examples)
@@ -106,9 +111,12 @@ class Explainer:
             )
             yield "dropped", f"{message} {unseen}".rstrip()
         if count := counts.causes["too_long"]:
+            cure = "No new token helps. If they matter, put spaces in them, or extend with byte_fallback=True."
+            if self._would_cut(counts):
+                cure = "In a script without spaces that is a whole phrase. Extending cuts them into parts."
             message = (
                 f"Words over WordPiece's limit of {family.max_word_length} characters: {count:,}. Each becomes "
-                f"{family.unk_token}, and no new token helps. Put spaces in them, or extend with byte_fallback=True."
+                f"{family.unk_token}. {cure}"
             )
             yield "too_long", message
         if counts.lost and self._alphabet_was_cut(counts):

@@ -44,6 +44,8 @@ class PlainPath:
             loss = losses[word]
             counts.unk_tokens += loss.unk_tokens * times
             counts.causes[loss.cause] += (len(loss.characters) or 1) * times
+            if loss.cause == "too_long" and UNSPACED.search(self.view.readable(word)):
+                counts.long_phrases += times
             for character in loss.characters:
                 counts.lost[character] += times
         counts.words.update((key, times) for word, times in uses.items() for key in losses[word].words)

@@ -70,7 +70,7 @@ def _cuts_at_signs(view: TokenizerView) -> bool:
         return False
     if view.splits_like_gpt2:
         return not view.steps["pre_tokenizer"][0]["add_prefix_space"]
-    steps = [step["type"] for step in view.steps["normalizer"] + view.steps["pre_tokenizer"]]
+    steps = [step["type"] for step in view.steps["normalizer"] + view.word_steps]
     return steps == ["BertNormalizer", "BertPreTokenizer"] and not any(token.normalized for token in view.added)
 
 

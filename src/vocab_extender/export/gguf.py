@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ..errors import VocabExtenderError
 from ..record import tokens_of
+from ..tokenizer.components import from_json, steps_of
 from ..tokenizer.edit import state_before
 from ..tokenizer.saving import save_tokenizer
 from ..tokenizer.sentencepiece_file import from_merges
@@ -36,7 +37,9 @@ TOKENIZER_FILES = (
 
 
 def check_expressible(view: TokenizerView) -> None:
-    if any(entry.pipeline for entry in view.rounds):
+    # llama.cpp's WordPiece has no limit on a word's length, so it can do without the step that cuts long ones.
+    steps = view.steps | {"pre_tokenizer": view.word_steps}
+    if any(steps_of(from_json(name, old)) != steps[name] for r in view.rounds for name, old in r.pipeline.items()):
         cause = (
             "kept marks or white space, byte_fallback or a phrase changed its steps. Extend with keep_marks=False, "
             "keep_whitespace=False and none of the others"
@@ -88,7 +91,7 @@ def _known(view: TokenizerView) -> str:
     """What the converter can no longer tell from a trimmed tokenizer: the first size, and how text is cut."""
     if view.trim is None:
         return "{}"
-    steps = json.dumps(view.steps["pre_tokenizer"]).replace("\\\\", "\\")
+    steps = json.dumps(view.word_steps).replace("\\\\", "\\")
     name = next((name for sign, name in PRE_TOKENIZERS.items() if sign in steps), None)
     return json.dumps({"size": view.trim.original_size, "pre_tokenizer": name})
 

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 
 from ..errors import VocabExtenderError
 from ..tokenizer.byte_level import SYMBOLS, UTF8_BYTES, bytes_to_symbols
-from ..tokenizer.components import Pipeline, Step, replacing, splitting
+from ..tokenizer.components import Pipeline, Step, replacing
 from ..tokenizer.family import Editor, byte_token
 from ..tokenizer.view import TokenizerView
-from ..tokenizer.wordpiece import stretches_of
+from ..tokenizer.wordpiece import cut_at
 from .repair import add_characters
 
 RAREST_SHARE = 0.01
@@ -56,12 +56,11 @@ def _in_bytes(view: TokenizerView, editor: Editor, pipeline: Pipeline) -> Pipeli
             old = form.replace(name, chr(byte))
             if byte > 0x7F or old not in editor.old or old in view.added_ids:
                 editor.add(form, 0)
-    short_enough = splitting(stretches_of(view.family.max_word_length))
     # The space that WordPiece puts before a word must be in bytes too, unless the word is an added token that is not.
     decoding = [replacing(r"\A (?=[!-Ń]*\z)", "Ġ"), _BYTE_LEVEL]
     decoder = pipeline["decoder"] or [{"type": "WordPiece", "prefix": view.family.prefix, "cleanup": False}]
     fusing = decoder.index({"type": "Fuse"}) if {"type": "Fuse"} in decoder else len(decoder)
     return pipeline | {
-        "pre_tokenizer": [*pipeline["pre_tokenizer"], short_enough, _BYTE_LEVEL],
+        "pre_tokenizer": [*pipeline["pre_tokenizer"], cut_at(view.family.max_word_length), _BYTE_LEVEL],
         "decoder": [*decoder[:fusing], *decoding, *decoder[fusing:]],
     }

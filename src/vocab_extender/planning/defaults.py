@@ -1,17 +1,20 @@
-"""What `keep_marks=None` and `keep_whitespace=None` come to for this text, and the sentences that say so."""
+"""The changes to a tokenizer's steps that the text calls for without any option, and the sentences that say so."""
 
 from __future__ import annotations
 
+from ..auditing.counts import ColumnCounts
 from ..auditing.erasure import NEEDS_LAYOUT, NEEDS_MARKS, erases_layout, writes_text
 from ..characters import marks_of
 from ..options import AnyModel, Options
 from ..record import Round
 from ..report.results import Report
 from ..tokenizer.edit import LoadsOtherwise, tokenizer_edit
-from ..tokenizer.family import VocabularyEdit
+from ..tokenizer.family import Editor, VocabularyEdit
 from ..tokenizer.view import TokenizerView
+from ..tokenizer.wordpiece import cut_at
 from .pipeline import changed_parts, pipeline_for
 
+PHRASES_ARE_CUT = "A phrase that is too long for WordPiece is cut into parts, and no longer becomes one UNK."
 KEEP_NOTHING: Options = {"keep_marks": False, "keep_whitespace": False}
 
 
@@ -45,7 +48,7 @@ def settled(
 
 
 def _obstacle(view: TokenizerView, model: AnyModel | None, options: Options, marks: list[str], seen: str) -> str:
-    """Why a default must leave this tokenizer's steps alone, if it must."""
+    """Why a default must leave this tokenizer's normalizer alone, if it must."""
     if view.rounds:
         return "since the tokenizer was extended before, and a model may be trained on its ids"
     if view.has_python:
@@ -53,12 +56,32 @@ def _obstacle(view: TokenizerView, model: AnyModel | None, options: Options, mar
     edit = VocabularyEdit(pipeline=changed_parts(view, pipeline_for(view, options, marks, seen, [])))
     if "normalizer" not in dict(edit.pipeline):
         return "since this kind of tokenizer cannot give them back exactly"
+    if not _survives_saving(view, edit, model):
+        return "since transformers would undo the change when it loads this model's tokenizer"
+    return ""
+
+
+def cut_long_phrases(view: TokenizerView, editor: Editor, counts: ColumnCounts, model: AnyModel | None) -> None:
+    """Cut the words over WordPiece's limit into parts, if `counts` has such words in a script without spaces.
+
+    Elsewhere they are keys and blobs. One UNK serves those better than pieces that push real text past `max_length`.
+    """
+    if not counts.long_phrases or view.rounds or view.has_python:
+        return
+    steps = view.cutting_like(editor.edit()).steps
+    steps = steps | {"pre_tokenizer": [*steps["pre_tokenizer"], cut_at(view.family.max_word_length)]}
+    edit = VocabularyEdit(pipeline=changed_parts(view, steps))
+    if _survives_saving(view, edit, model):
+        editor.pipeline = edit.pipeline
+
+
+def _survives_saving(view: TokenizerView, edit: VocabularyEdit, model: AnyModel | None) -> bool:
     rounds, config = (Round((), {}, dict(edit.pipeline)),), None if model is None else model.config
     try:
         tokenizer_edit(view, view.cutting_like(edit), rounds, (), config)
     except LoadsOtherwise:
-        return "since transformers would undo the change when it loads this model's tokenizer"
-    return ""
+        return False
+    return True
 
 
 def wants_exact_decoding(view: TokenizerView) -> bool:

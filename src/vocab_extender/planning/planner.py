@@ -25,7 +25,7 @@ from ..tokenizer.view import TokenizerView
 from .byte_fallback import add_bytes, rarest
 from .common import Commonness
 from .compress import add_compressing
-from .defaults import settled, wants_exact_decoding
+from .defaults import PHRASES_ARE_CUT, cut_long_phrases, settled, wants_exact_decoding
 from .learning_sample import Sample, learning_sample
 from .marks import add_marks, marks_in, with_their_marks
 from .pipeline import changed_parts, pipeline_for
@@ -66,8 +66,8 @@ def choose(
     as_a_word = "It is excluded as a word. Its characters can still get tokens."
     skipped = [Skipped(text, as_a_word if len(text) > 1 else "It is excluded.") for text in options["exclude"]]
     after, new = counts, view
-    if mendable(lost, excluded) or changes_clean_text(options) or options["byte_fallback"]:
-        plan, after, new = _with_tokens(plan, counts, corpus, view, options, ranks)
+    if mendable(lost, excluded) or lost.long_phrases or changes_clean_text(options) or options["byte_fallback"]:
+        plan, after, new = _with_tokens(plan, counts, corpus, view, options, model, ranks)
     skipped += [*plan.skipped, *beyond_repair(new, after.total(), excluded, options)]
     drops_spaces = any(finding.code == "decoding" for finding in plan.before.findings)
     if options["keep_whitespace"] or (not view.rounds and (plan.edit or drops_spaces)):
@@ -76,7 +76,13 @@ def choose(
 
 
 def _with_tokens(
-    plan: PlanData, counts: Counts, corpus: Corpus | None, view: TokenizerView, options: Options, ranks: Ranks
+    plan: PlanData,
+    counts: Counts,
+    corpus: Corpus | None,
+    view: TokenizerView,
+    options: Options,
+    model: AnyModel | None,
+    ranks: Ranks,
 ) -> tuple[PlanData, Counts, TokenizerView]:
     """Also the corpus's counts with those tokens, and the preview that has them."""
     lost, excluded, skipped = counts.total(), Exclusions(plan.excluded), []
@@ -103,6 +109,8 @@ def _with_tokens(
     commonness = Commonness(corpus, cutting, options["min_word_count"], excluded)
     if not view.is_mirror:
         skipped += add_words(cutting, editor, lost, options, commonness)
+    if not options["byte_fallback"]:  # That cuts every long word.
+        cut_long_phrases(view, editor, counts.total(), model)
     repair = set(editor.new)
 
     skipped += add_requested(cutting, editor, named, excluded_now)
@@ -117,7 +125,8 @@ def _with_tokens(
     if options["byte_fallback"] and not view.lossless:
         editor.pipeline = changed_parts(view, add_bytes(cutting, editor, pipeline))
 
-    # A new piece can move WordPiece's greedy match onto a character that has no piece there.
+    # A new piece can move WordPiece's greedy match onto a character that has no piece there, and kept marks can
+    # take a phrase over its limit.
     edit, new, after = VocabularyEdit(), view, counts
     while edit != editor.edit():
         edit = editor.edit()
@@ -126,7 +135,10 @@ def _with_tokens(
             corpus, new, options, ranks, None if plan.changes_clean_text else counts, title="Checking the result"
         )
         add_characters(cutting, editor, mendable(after.total(), excluded), every_form=True)
+        cut_long_phrases(view, editor, after.total(), model)
     skipped += plan.skipped
+    if new.cuts_long_words and not view.cuts_long_words:
+        plan = replace(plan, decisions=(*plan.decisions, PHRASES_ARE_CUT))
     if edit:
         _check(view, new, [] if plan.changes_clean_text else counts.sample.first(CHECKED_EXAMPLES))
         skipped += still_split(new, [text for text in named if all(text != item.text for item in skipped)])

@@ -112,7 +112,8 @@ def token_lines(result: Data, limit: int) -> list[tuple[str, str, int, str]]:
 def extension_headline(extension: Data) -> str:
     count = len(extension["new_tokens"])
     if not count and not extension.get("num_new_parameters"):
-        return "no tokens to add"
+        is_repaired = extension["after"]["num_rows_with_loss"] < extension["before"]["num_rows_with_loss"]
+        return "a repair that needs no new tokens" if is_repaired else "no tokens to add"
     if is_plan(extension):
         return f"{count:,} token{'s' * (count != 1)} would be added"
     parameters = extension["num_new_parameters"]

@@ -60,8 +60,9 @@ def _other_model(report: Data, codes: set[str]) -> Iterator[Step]:
 def _repair(report: Data) -> Iterator[Step]:
     train, options = _train_part(report)
     characters = train["lost_characters"].keys() - {REPLACEMENT}
-    needs_bytes = train["causes"].get("too_long", 0) >= WORTH_BYTES * train["num_rows"] > 0
-    if not (characters or needs_bytes or train["num_rows_with_erasure"]):
+    cuts = "long_phrases" in train.get("estimates", {})
+    needs_bytes = not cuts and train["causes"].get("too_long", 0) >= WORTH_BYTES * train["num_rows"] > 0
+    if not (characters or cuts or needs_bytes or train["num_rows_with_erasure"]):
         return
     codes = {finding["code"] for finding in train["findings"]}
     columns = [name for name, part in train["columns"].items() if part["metrics"]["row_coverage"] < 1]
@@ -78,11 +79,12 @@ def _repair(report: Data) -> Iterator[Step]:
     if "needs_whitespace" in codes and train["num_rows_with_erasure"]:
         added.append("any white space that the model must write")
     rows = train["num_rows_with_loss"] + train["num_rows_with_erasure"]
-    most = "Up to " if "too_long" in codes and not needs_bytes else ""
-    text = (
-        f"{most}{rows:,} row{'s' * (rows > 1)} ({percent(rows / train['num_rows'])}) will stop losing text. It adds "
-        f"tokens for {', and for '.join(added)}. The model must then be fine-tuned."
-    )
+    most = "Up to " if "too_long" in codes and not (cuts or needs_bytes) else ""
+    text = f"{most}{rows:,} row{'s' * (rows > 1)} ({percent(rows / train['num_rows'])}) will stop losing text."
+    if cuts:
+        text += " Phrases that are too long are cut into parts."
+    if added:
+        text += f" It adds tokens for {', and for '.join(added)}. The model must then be fine-tuned."
     yield Step("Extend", text, line_for(report, "extend", options))
 
 

@@ -220,8 +220,7 @@ class TokenizedSet:
         """Where the earlier extensions begin that left no trace in the stored ids, which may predate them."""
         if self.stored is None or (self.lazy and len(self.stored.dataset) == HEAD_EXAMPLES and not self.holds_unk):
             return None
-        firsts = (entry.tokens[0].id for entry in self.setting.view.rounds if entry.tokens)
-        return next((first for first in firsts if first > self.stored.highest), None)
+        return next((first for first in self.setting.view.first_ids if first > self.stored.highest), None)
 
     def _find(self, lossy: np.ndarray) -> Retokenizer:
         return self._find_before_extension(lossy) or self._find_as_it_is(lossy)

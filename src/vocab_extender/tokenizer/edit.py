@@ -134,7 +134,7 @@ def keeping_settings(backend: Tokenizer) -> Iterator[None]:
 def state_before(view: TokenizerView, first_id: int) -> str:
     """The tokenizer.json from before the extension that began at `first_id`."""
     spec = json.loads(_saved(view.backend))
-    for entry in reversed([entry for entry in view.rounds if entry.tokens and entry.tokens[0].id >= first_id]):
+    for entry in reversed(view.rounds_from(first_id)):
         spec |= {name: json.loads(component) for name, component in entry.pipeline.items()}
     vocabulary = spec["model"]
     spec["added_tokens"] = [token for token in spec["added_tokens"] if token["id"] < first_id]

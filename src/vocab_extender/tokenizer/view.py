@@ -20,7 +20,7 @@ from .family import BYTE_TOKEN, Family, VocabularyEdit, byte_token, byte_tokens
 from .mirror import ListFamily, added_ids_of, mirror_of
 from .python_tokenizers import extended_copy
 from .unigram import UnigramFamily
-from .wordpiece import MOST_BYTES, WordPieceFamily, stretches_of
+from .wordpiece import MOST_BYTES, WordPieceFamily, cut_at
 
 FAMILIES: dict[type, Callable[..., Family]] = {
     models.WordPiece: WordPieceFamily,
@@ -79,6 +79,9 @@ class TokenizerView:
         spaces += ["▁"] if self.is_mirror and self.family.has("▁") else []
         self.space_marker: str = spaces[0] if spaces and len(spaces[0]) == 1 else ""
         """The character that stands for a space, such as `▁`."""
+        self.word_steps = [step for step in self.steps["pre_tokenizer"] if step != cut_at(self.family.max_word_length)]
+        """The pre-tokenizer's steps, but for one that touches only words over WordPiece's limit."""
+        self.cuts_long_words = self.word_steps != self.steps["pre_tokenizer"]
 
     @cached_property
     def encoder(self) -> Tokenizer:
@@ -97,8 +100,7 @@ class TokenizerView:
     def lossless(self) -> bool:
         """Whether every byte has a token, so that no text can be lost."""
         family = self.family
-        patterns = [step.get("pattern") for step in self.steps["pre_tokenizer"]]
-        if family.max_word_length and {"Regex": stretches_of(family.max_word_length // MOST_BYTES)} not in patterns:
+        if family.max_word_length and cut_at(family.max_word_length // MOST_BYTES) not in self.steps["pre_tokenizer"]:
             return False
         if family.byte_fallback:
             return all(family.has(byte_token(byte)) for byte in UTF8_BYTES)
@@ -123,6 +125,17 @@ class TokenizerView:
         rounds = () if self.wrapper is None else read_rounds(self.wrapper.init_kwargs)
         # `train_new_from_iterator` hands the record on to a vocabulary that it does not describe.
         return rounds if all(self.id_of(token) == token.id for token in tokens_of(rounds)) else ()
+
+    @property
+    def first_ids(self) -> list[int]:
+        """Where each of the `rounds` begins. One that only changed the steps begins where the next one does."""
+        firsts = [self.size]
+        for entry in reversed(self.rounds):
+            firsts.insert(0, entry.tokens[0].id if entry.tokens else firsts[0])
+        return firsts[:-1]
+
+    def rounds_from(self, first_id: int) -> list[Round]:
+        return [entry for entry, first in zip(self.rounds, self.first_ids, strict=True) if first >= first_id]
 
     def id_of(self, token: NewToken) -> int | None:
         """`byte_fallback` may have spelt the vocabulary anew since the token was added."""

@@ -8,6 +8,7 @@ from functools import cached_property
 from tokenizers.models import WordPiece
 
 from .byte_level import bytes_to_symbols
+from .components import Step, splitting
 from .family import BYTE_TOKEN, Editor, Family, Loss, VocabularyEdit
 
 MOST_BYTES = 4  # Of one character.
@@ -87,9 +88,9 @@ class WordPieceEditor(Editor):
         return sorted(self.old)
 
 
-def stretches_of(length: int) -> str:
-    """The pattern that cuts a word into parts that are not too long."""
-    return f"[\\s\\S]{{1,{length}}}"
+def cut_at(length: int) -> Step:
+    """The pre-tokenizer's step that cuts a word into parts that are not too long."""
+    return splitting(f"[\\s\\S]{{1,{length}}}")
 
 
 def _in_bytes(token: str) -> str:
