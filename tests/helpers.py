@@ -158,7 +158,8 @@ def round_trip(tokenizer, text):
 
 def snapshot(tokenizer, model=None):
     weights = {} if model is None else {name: value.tolist() for name, value in model.state_dict().items()}
-    config = None if model is None else model.config.to_dict()
+    configs = [getattr(model, name, None) for name in ("config", "generation_config")]
+    config = [item and item.to_dict() for item in configs]
     return tokenizer.backend_tokenizer.to_str(), repr(tokenizer.init_kwargs), weights, config
 
 

@@ -90,6 +90,15 @@ def test_an_excluded_text_is_found_in_another_case():
 
 
 @pytest.mark.downloads
+@pytest.mark.parametrize("character", ["é", "\u200b"])
+def test_a_plan_does_not_name_an_excluded_character_that_is_erased(tmp_path, character):
+    tokenizer, code = make_tokenizer("wordpiece"), f"U+{ord(character):04X}"
+    tokenizer.backend_tokenizer.normalizer.strip_accents = True
+    plan = propose([f"a{character}a ø"], tokenizer, exclude=character)
+    plan.save(tmp_path / "plan.json")
+    assert code in str(plan.before) and code not in (tmp_path / "plan.json").read_text()
+
+
 def test_a_key_that_is_too_long_for_a_token_is_in_no_file(tmp_path, capsys):
     key = "".join(random.Random(0).choices(string.ascii_lowercase, k=157))
     extension, saved = published(tmp_path, rows(in_examples(key)), load(BERT))

@@ -143,6 +143,7 @@ def hashing(model):
 )
 def test_a_model_that_cannot_be_trimmed_is_refused_and_nothing_changes(change, says):
     tokenizer, model = pair()
+    model.generation_config.bos_token_id = tokenizer.mask_token_id
     model = change(model)
     before = snapshot(tokenizer, model)
     with pytest.raises(VocabExtenderError, match=says):
@@ -180,6 +181,37 @@ def test_the_callback_refuses_what_is_from_before_the_trim(tmp_path):
     trainer().train(str(tmp_path / "new/checkpoint-2"))
     saved = AutoModelForCausalLM.from_pretrained(tmp_path / "new/checkpoint-2")
     trainer(get_peft_model(saved, LoraConfig(task_type="CAUSAL_LM"))).train()
+
+
+@pytest.mark.downloads
+@pytest.mark.filterwarnings("ignore:train_dataset holds no text")
+@pytest.mark.parametrize("is_extended", [False, True])
+def test_old_ids_are_refused_though_they_all_exist_and_spell_whole_words(tmp_path, is_extended):
+    tokenizer, texts = load(BERT), ["please cancel my order", "my order is late today"] * 2
+    model = make_model(tokenizer)
+    if is_extended:
+        extend([*texts, "🦊"], tokenizer, model)
+    stale = tokenized(tokenizer, texts)
+    trim(texts, tokenizer, model, size=29_000)
+    assert max(map(max, stale["input_ids"])) < len(tokenizer)
+    for data in stale, stale.remove_columns("text"):
+        with pytest.raises(VocabExtenderError, match="before the trim"):
+            make_trainer(tmp_path, tokenizer, model, data, VocabExtender())
+    make_trainer(tmp_path, tokenizer, model, tokenized(tokenizer, CLEAN[:3]).remove_columns("text"), VocabExtender())
+    make_trainer(tmp_path, tokenizer, model, tokenized(tokenizer, texts), callback := VocabExtender())
+    assert callback.extension.new_tokens == ()  # Those of `extend` had other ids.
+    tokenizer.save_pretrained(tmp_path / "saved")
+    assert "moves" not in (tmp_path / "saved/tokenizer_config.json").read_text()
+
+
+def test_the_tokenizers_truncation_and_padding_stay():
+    tokenizer, model = pair()
+    tokenizer.backend_tokenizer.enable_truncation(7)
+    tokenizer.backend_tokenizer.enable_padding(pad_id=1, length=9)
+    for call in lambda: audit(TEXT, tokenizer, model=model), lambda: trim(TEXT, tokenizer, model):
+        call()
+        backend = tokenizer.backend_tokenizer
+        assert (backend.truncation["max_length"], backend.padding["length"]) == (7, 9)
 
 
 def test_the_result_prints_and_saves(tmp_path):

@@ -10,7 +10,7 @@ from datasets import Dataset, DatasetDict
 from helpers import BERT, CLEAN, SMOL, T5, ids, load, make_model, make_tokenizer, make_trainer, snapshot
 from peft import IA3Config, LoraConfig, get_peft_model
 
-from vocab_extender import VocabExtender, VocabExtenderError, audit, extend
+from vocab_extender import VocabExtender, VocabExtenderError, audit, extend, propose
 from vocab_extender.cli.app import main
 
 MARKERS = ["<|start|>", "<|end|>", "<|unused|>"]
@@ -106,6 +106,12 @@ def test_one_that_is_named_trains_though_the_text_lacks_it(tmp_path):
     model = get_peft_model(model, LoraConfig())
     assert not extend(CLEAN, tokenizer, model, special_tokens="<|unused|>").skipped
     assert model.active_peft_config.trainable_token_indices["lm_head"] == ids(tokenizer, "<|unused|>")
+
+
+def test_a_plan_that_only_names_one_starts_it_as_extend_does():
+    tokenizer, model = pair("zeros")
+    extension = propose(None, tokenizer, special_tokens="<|unused|>").apply(tokenizer, model)
+    assert extension.restarted == ("<|unused|>",) and model.lm_head.weight[-1].any()
 
 
 def test_a_run_that_did_not_train_them_resumes_as_it_was(tmp_path):

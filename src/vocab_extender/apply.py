@@ -1,4 +1,4 @@
-"""From a plan to the user's objects. `stage` does all that can fail, on the side, and `Staged.commit` assigns it."""
+"""From a plan to the user's objects. `stage` prepares the change on the side, and `Staged.commit` assigns it."""
 
 from __future__ import annotations
 

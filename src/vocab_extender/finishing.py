@@ -38,13 +38,19 @@ class Note:
     max_rows: int | None
     other_splits_lose_text: bool
     has_mean_rows: bool
+    trim: str = ""
+    """The digest of the trim that its ids belong to."""
 
 
 def read_note(view: TokenizerView) -> Note | None:
     """The note of the tokenizer's last extension, if there is one."""
     text = vars(view.wrapper).get(NOTE)
     note = text and from_plain(Note, json.loads(text))
-    return note if note and note.num_rounds == len(view.rounds) else None
+    return note if note and (note.num_rounds, note.trim) == (len(view.rounds), _trim_of(view)) else None
+
+
+def _trim_of(view: TokenizerView) -> str:
+    return view.trim.digest if view.trim else ""
 
 
 def finish(staged: Staged, dataset: "TextData | None", model: object, options: Options, undo: Undo) -> None:
@@ -55,12 +61,19 @@ def finish(staged: Staged, dataset: "TextData | None", model: object, options: O
     wrapper, splits = tokenizer.old.wrapper, splits_of(dataset) or {"train": dataset}
     if tokenizer.rounds:
         renew_cache_keys(dataset, extension.fingerprint, undo)
-    if wrapper is not None and extension.before.num_rows and (extension.new_tokens or NOTE not in vars(wrapper)):
+    if wrapper is not None and extension.before.num_rows and (staged.plan.edit or not read_note(tokenizer.old)):
         others = [split for name, split in splits.items() if name != "train" and tokenizer.rounds]
         lose_text = any(_may_lose_text(split, tokenizer.new) for split in others)
         undo.remember(wrapper)
         # As JSON, so that the tokenizer can be unpickled without this package.
-        note = Note(extension, len(tokenizer.rounds), options["max_rows"], lose_text, staged.has_mean_rows)
+        note = Note(
+            extension,
+            len(tokenizer.rounds),
+            options["max_rows"],
+            lose_text,
+            staged.has_mean_rows,
+            _trim_of(tokenizer.old),
+        )
         vars(wrapper)[NOTE] = json.dumps(plain(note), default=int)
     if extension.new_tokens or extension.before.num_rows or extension.start or extension.before.untrained_tokens:
         log_once(str(extension))

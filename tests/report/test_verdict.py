@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from datasets import Dataset, DatasetDict
-from helpers import CLEAN, LOSSY, in_examples, make_model, make_tokenizer
+from helpers import CLEAN, LOSSY, T5, in_examples, load, make_model, make_tokenizer, round_trip
 
 from vocab_extender import audit, extend
 from vocab_extender.cli.app import main
@@ -99,3 +99,12 @@ def test_words_that_are_too_long_get_a_line_that_repairs_them():
     tokenizer, dataset = make_tokenizer("wordpiece"), ["dog" * 50, *CLEAN]
     line = str(audit(dataset, tokenizer)).splitlines()[-1].strip()
     assert eval(line, {"extend": extend, "dataset": dataset, "tokenizer": tokenizer, "model": None}).after.causes == {}
+
+
+@pytest.mark.downloads
+def test_the_line_keeps_white_space_where_the_default_would_not():
+    tokenizer, dataset = load(T5), [f"def f(x):\n    return {number}\n" for number in range(20)]
+    extend(["a{b}"], tokenizer)
+    line = next(line for line in str(audit(dataset, tokenizer)).splitlines() if "extend(" in line).strip()
+    exec(line, {"extend": extend, "dataset": dataset, "tokenizer": tokenizer, "model": None})
+    assert round_trip(tokenizer, dataset[0]) == dataset[0] and "Extend." not in str(audit(dataset, tokenizer))

@@ -126,7 +126,10 @@ class _Reporter:
         estimates = self.explainer.estimates(counts, fragmentation, excerpts, num_examples)
         found = self.explainer.explain(counts, fragmentation, unread, estimates, num_examples)
         found += tuple(Finding(*item) for item in other_alterations(view, text, sum(part.num_texts for part in parts)))
-        found += tuple(_needs(erasure, max(self.layout.get(key, 0) for key in keys)))
+        layout = max(self.layout.get(key, 0) for key in keys)
+        found += tuple(_needs(erasure, layout))
+        if layout >= LEAST_LAYOUT_SHARE and writes_text(view):
+            estimates["layout_to_keep"] = layout
         sampled = sum(min(totals.sample.size or totals.num_examples, totals.num_examples) for totals in splits_counts)
         return Report(
             num_rows=num_examples,

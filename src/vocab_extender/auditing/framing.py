@@ -40,7 +40,7 @@ def _framing_uses(view: TokenizerView, corpus: Corpus, num_examples: int) -> np.
     if rendered:
         more = added_up(_uses(view, rendered), -_uses(view, contents)).clip(min=0)
         return np.ceil(more * num_examples / len(examples)).astype(np.int64)
-    around = view.wrapper.encode("") if view.wrapper is not None and not view.has_python else []
+    around = view.framed("") if view.wrapper is not None and not view.has_python else []
     return np.bincount(np.array(around, np.int64)) * num_examples
 
 

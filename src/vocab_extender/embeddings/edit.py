@@ -67,7 +67,7 @@ class ModelEdit:
                     data[[rows.ids[place] for place in places]] = rows.values[role][places].to(data)
 
     def grow(self, undo: Undo) -> None:
-        undo.remember(*self.model.modules(), *configs_of(self.model))
+        undo.remember(*self.model.modules(), *configs_of(self.model), *(owner for owner, _, _ in self.layout.sizes))
         for tensor, data in self.grown:
             replace_data(tensor, data, undo)
         for owner, name, value in self.layout.sizes:

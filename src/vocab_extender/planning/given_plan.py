@@ -38,15 +38,16 @@ def part_not_applied(plan: PlanData, view: TokenizerView, options: Options) -> P
         )
     if not is_applied:
         return plan
-    nothing = VocabularyEdit()
+    # The rows of the named tokens may still be untrained in this model.
+    named = token_options({"tokens": plan.options["tokens"], "special_tokens": plan.options["special_tokens"]})
     return replace(
         plan,
         new_tokens=(),
         compression_curve=(),
         decisions=(),
         before=plan.after,
-        edit=nothing,
-        options=token_options({}),
+        edit=VocabularyEdit(),
+        options=named,
     )
 
 

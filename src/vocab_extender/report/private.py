@@ -1,5 +1,6 @@
 """What is left out of logs, and of files that travel with a model, since it quotes the user's data."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +10,7 @@ from .results import Extension, Finding, Report, write_result
 from .summary import UNTRAINED, untrained_message
 
 _MARKERS = "Markers in the text are cut into pieces. `audit` names them, and tokens= keeps them whole."
+_ALTERED = "The tokenizer erases or changes some characters. `audit` names them."
 
 
 def save_beside_weights(shareable: Extension, folder: Path, *, audit_only: bool = False) -> None:
@@ -30,9 +32,15 @@ def without_private_text(report: Report, may_show: Callable[[str], bool], exclud
         lost_words_truncated=report.lost_words_truncated or len(words) < len(report.lost_words),
         examples=(),
         erased_words={},
-        findings=tuple(Finding(f.code, messages.get(f.code, f.message)) for f in report.findings),
+        findings=tuple(Finding(f.code, messages.get(f.code) or _message(f, excluded)) for f in report.findings),
         untrained_tokens=untrained,
         fragmentation=replace(report.fragmentation, costliest_words={}),
         repair_curve=report.repair_curve if characters else (),
         columns={name: without_private_text(part, may_show, excluded) for name, part in report.columns.items()},
     )
+
+
+def _message(finding: Finding, excluded: Exclusions) -> str:
+    """A finding that lists characters gives the code point of each."""
+    listed = (chr(int(digits, 16)) for digits in re.findall(r"U\+([0-9A-F]{4,6})\b", finding.message))
+    return _ALTERED if finding.code == "normalized" and any(c in excluded for c in listed) else finding.message

@@ -76,8 +76,9 @@ def _repair(report: Data) -> Iterator[Step]:
     if "needs_marks" in codes:
         options["keep_marks"] = True
         added.append("the accented spellings")
-    if "needs_whitespace" in codes and train["num_rows_with_erasure"]:
-        added.append("any white space that the model must write")
+    if "layout_to_keep" in train.get("estimates", {}):
+        options["keep_whitespace"] = True
+        added.append("white space")
     rows = train["num_rows_with_loss"] + train["num_rows_with_erasure"]
     most = "Up to " if "too_long" in codes and not (cuts or needs_bytes) else ""
     text = f"{most}{rows:,} row{'s' * (rows > 1)} ({percent(rows / train['num_rows'])}) will stop losing text."

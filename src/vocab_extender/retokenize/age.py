@@ -5,6 +5,7 @@ from itertools import chain, pairwise
 
 from ..record import tokens_of
 from ..tokenizer.view import TokenizerView
+from ..trimming.moves import has_old_places
 from .stored_ids import StoredIds
 
 DECODED_EXAMPLES = 10_000
@@ -31,8 +32,8 @@ def spells_new_tokens(stored: StoredIds, view: TokenizerView, first_new: int) ->
 
 
 def predates_trim(stored: StoredIds, view: TokenizerView) -> bool:
-    """Ids from before a trim run past the vocabulary, or decode to a jumble that is encoded in another way."""
-    if stored.highest >= view.size:
+    """Such ids run past the vocabulary, are in their old places, or decode to a jumble that encodes in another way."""
+    if stored.highest >= view.size or has_old_places(view, stored.uses()):
         return True
     rows = stored.dataset.select_columns(stored.id_columns[:1])[:COMPARED_EXAMPLES][stored.id_columns[0]]
     markers = set(view.added_ids.values())

@@ -14,7 +14,7 @@ from ..corpus.columns import columns_to_audit, columns_to_learn_from
 from ..corpus.split import Split, splits_of
 from ..errors import VocabExtenderError
 from ..options import AnyDataset, AnyModel, Options, Preprocess, check_count
-from ..tokenizer.edit import keeping_settings
+from ..tokenizer.components import keeping_settings
 from ..tokenizer.view import TokenizerView
 from .datasets import derived_fingerprint, formatted_like
 

@@ -17,7 +17,7 @@ from transformers import PreTrainedTokenizerBase
 from ..corpus.split import Split
 from ..errors import VocabExtenderError, warn
 from ..options import Preprocess
-from ..tokenizer.edit import keeping_settings
+from ..tokenizer.components import keeping_settings
 from .datasets import EXTEND_FIRST
 from .guesses import Examples, TokenizerCall, input_guesses, label_guesses
 from .retokenizer import PROOF_EXAMPLES, FunctionRetokenizer, as_lists

@@ -17,8 +17,10 @@ from ..errors import VocabExtenderError, warn
 from ..options import Options, Preprocess, TextData
 from ..plan import PlanData
 from ..report.results import Report
-from ..tokenizer.edit import keeping_settings, rewound
+from ..tokenizer.components import keeping_settings
+from ..tokenizer.edit import rewound
 from ..tokenizer.view import TokenizerView
+from ..trimming.moves import has_old_places
 from .age import COMPARED_EXAMPLES, LEAST_AGREEMENT, gets_new_ids, may_hide_loss, predates_trim, spells_new_tokens
 from .datasets import EXTEND_FIRST, formatted_like, is_stream, table_of
 from .proof import fed_columns, find_retokenizer
@@ -81,9 +83,11 @@ class TokenizedSet:
         with suppress(VocabExtenderError):
             self._find_as_it_is(NONE)
             return False
+        if has_old_places(view, uses := stored.uses()):
+            return True
         encodings = view.encode(view.encoder, islice(self._texts(), COMPARED_EXAMPLES), ids_only=True)
         ids = [index for encoding in encodings for index in encoding.ids[1:9]]  # The first may follow a prefix.
-        return bool(ids) and np.isin(ids, np.flatnonzero(stored.uses())).mean() < LEAST_AGREEMENT
+        return bool(ids) and np.isin(ids, np.flatnonzero(uses)).mean() < LEAST_AGREEMENT
 
     @property
     def holds_unk(self) -> bool:

@@ -1,7 +1,8 @@
 """Finding a tokenizer's parts, whatever wraps them."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from tokenizers import Tokenizer, decoders, normalizers, pre_tokenizers
@@ -53,6 +54,17 @@ def unwrap(tokenizer: AnyTokenizer) -> tuple[Any, Tokenizer | None]:
         )
     backend = getattr(wrapper, "backend_tokenizer", None)
     return wrapper, backend if isinstance(backend, Tokenizer) else None
+
+
+@contextmanager
+def keeping_settings(backend: Tokenizer) -> Iterator[None]:
+    """Calling a `transformers` tokenizer leaves its truncation and padding on. This puts them back."""
+    truncation, padding = backend.truncation, backend.padding
+    try:
+        yield
+    finally:
+        backend.enable_truncation(**truncation) if truncation else backend.no_truncation()
+        backend.enable_padding(**padding) if padding else backend.no_padding()
 
 
 def as_json(name: str, steps: list[Step]) -> str:

@@ -120,17 +120,6 @@ class LoadsOtherwise(VocabExtenderError):
     """transformers cannot store this change to the tokenizer."""
 
 
-@contextmanager
-def keeping_settings(backend: Tokenizer) -> Iterator[None]:
-    """Calling a `transformers` tokenizer leaves its truncation and padding on. This puts them back."""
-    truncation, padding = backend.truncation, backend.padding
-    try:
-        yield
-    finally:
-        backend.enable_truncation(**truncation) if truncation else backend.no_truncation()
-        backend.enable_padding(**padding) if padding else backend.no_padding()
-
-
 def state_before(view: TokenizerView, first_id: int) -> str:
     """The tokenizer.json from before the extension that began at `first_id`."""
     spec = json.loads(_saved(view.backend))

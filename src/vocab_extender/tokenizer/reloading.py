@@ -82,7 +82,7 @@ def loads_the_same(view: TokenizerView, config: Any, *, same_cuts: bool) -> bool
     def behaviour(tokenizer: TokenizerView) -> list[object]:
         return [
             [encoding.ids for encoding in tokenizer.encode(tokenizer.encoder, texts, ids_only=True)],
-            tokenizer.trim and (tokenizer.size, tokenizer.added_ids, tokenizer.wrapper("a", "b")["input_ids"]),
+            tokenizer.trim and (tokenizer.size, tokenizer.added_ids, tokenizer.framed("a", "b")),
             [tokenizer.backend.token_to_id(token.text) for token in tokens_of(view.rounds)],
             tokenizer.steps["pre_tokenizer"] if same_cuts else None,
             [tokenizer.steps[name] for entry in view.rounds for name in entry.pipeline],

@@ -15,7 +15,7 @@ from ..record import KEY, Round, Trim, read_excluded, read_rounds, read_trim, to
 from ..report.results import NewToken
 from .bpe import BpeFamily
 from .byte_level import UTF8_BYTES, bytes_to_symbols, symbols_to_bytes
-from .components import PARTS, from_json, has_python, steps_of, unwrap
+from .components import PARTS, from_json, has_python, keeping_settings, steps_of, unwrap
 from .family import BYTE_TOKEN, Family, VocabularyEdit, byte_token, byte_tokens
 from .mirror import ListFamily, added_ids_of, mirror_of
 from .python_tokenizers import extended_copy
@@ -214,6 +214,11 @@ class TokenizerView:
         """Each text as the vocabulary and the added tokens get it, with real spaces."""
         tokens = (zip(encoding.tokens, encoding.ids, strict=True) for encoding in self.encode(self.splitter, texts))
         return ["".join(token if is_added else self.readable(token) for token, is_added in pairs) for pairs in tokens]
+
+    def framed(self, *texts: str) -> list[int]:
+        """The ids of a text or a pair, with the special tokens that the `transformers` tokenizer puts around it."""
+        with keeping_settings(self.backend):
+            return self.wrapper.encode(*texts)
 
     def normalize(self, text: str) -> str:
         return text if self.normalizer is None else self.normalizer.normalize_str(text)

@@ -25,7 +25,7 @@ def always_needed(view: TokenizerView, editor: Editor, keep: Iterable[str]) -> s
     named = [ids[token] for token in (family.unk_token, *keep, *editor.anchors()) if token in ids]
     texts = [*chain.from_iterable((text, f"a {text}") for text in keep if text not in ids or text.isalpha()), PROBE]
     encoded = (encoding.ids for encoding in view.encode(view.encoder, texts + _template_texts(view), ids_only=True))
-    around = view.wrapper("a", "a", add_special_tokens=True)["input_ids"]
+    around = view.framed("a", "a")
     return {*first, *view.added_ids.values(), *ours, *named, *around, *chain(*encoded), *_alphabet(view, editor)}
 
 

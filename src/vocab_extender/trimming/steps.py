@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from ..apply import stage
 from ..auditing.build_report import subject_of
+from ..auditing.counts import added_up
 from ..auditing.scan import scan_splits
 from ..embeddings.configs import config_ids
 from ..embeddings.matching import plan_rows
@@ -16,6 +17,7 @@ from ..report.results import Trimming
 from ..tokenizer.view import TokenizerView
 from ..undo import Undo
 from .choice import LEAST_HELD_OUT_TOKENS
+from .moves import note_moves
 from .same_outputs import check_same, probe_ids, states_of
 from .trim_plan import check_can_trim, choice_for, plan_trim
 
@@ -43,6 +45,8 @@ def trim_in_place(
     states, (parameters, megabytes) = states_of(model, [old_ids[index] for index in probe]), _size_of(model)
     staged.commit(undo)
     check_same(model, states, probe)
+    if plan.replacement:
+        note_moves(view, old_ids, added_up(*(counts.uses for _, counts in scans)), undo)
     return Trimming(
         old_ids=old_ids,
         num_tokens_before=view.size,
