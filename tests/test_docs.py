@@ -87,7 +87,7 @@ def test_our_commands_find_and_mend_the_loss(page, tmp_path, monkeypatch, capsys
         monkeypatch.setattr(sys, "argv", words)
         with pytest.raises(SystemExit) as exit:
             main()
-        assert exit.value.code == 0 and re.search(r"Rows with loss +1\b", capsys.readouterr().out)
+        assert exit.value.code == 0 and re.search(r"Rows with unknown text +1\b", capsys.readouterr().out)
         if "--output" in words:
             output = Path(words[words.index("--output") + 1])
             assert output.is_file() or round_trip(AutoTokenizer.from_pretrained(output), "a{b}") == "a{b}"

@@ -116,7 +116,7 @@ def test_a_causal_model_gets_mean_rows_for_compress_only_on_request():
     with pytest.raises(VocabExtenderError, match=r"no text to fit.*init='mean'"):
         plan.apply(tokenizer, model)
     assert snapshot(tokenizer, model) == before
-    assert "means of their pieces" in plan.apply(tokenizer, model, init="mean").start
+    assert "starts as the mean" in plan.apply(tokenizer, model, init="mean").start
 
 
 def test_the_ranks_that_wait_for_a_fit_are_spoken_to_at_each_step():

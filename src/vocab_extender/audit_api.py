@@ -9,6 +9,7 @@ from .auditing.build_report import report_of, report_of_splits, subject_of
 from .auditing.counts import Counts, added_up
 from .auditing.framing import uses_of
 from .auditing.scan import scan_splits
+from .corpus.columns import label_columns
 from .corpus.corpus import Corpus
 from .corpus.split import splits_of
 from .options import AnyModel, AnyTokenizer, AuditOptions, TextData, checked, takes
@@ -19,7 +20,7 @@ from .tokenizer.view import TokenizerView
 
 @takes(AuditOptions)
 def audit(
-    dataset: TextData, tokenizer: AnyTokenizer, *, model: AnyModel | None = None, **options: Unpack[AuditOptions]
+    dataset: TextData, tokenizer: AnyTokenizer, model: AnyModel | None = None, **options: Unpack[AuditOptions]
 ) -> Report:
     """Find the text that `tokenizer` destroys in `dataset`, and change nothing.
 
@@ -40,6 +41,8 @@ def audit(
 
         view, model = view_and_model(tokenizer, model)
     scans = scan_splits(dataset, view, settings, count_ids=model is not None)
+    for corpus, totals in scans.values() if settings["columns"] is None else ():
+        totals.labels = label_columns(corpus.split, list(totals.columns))
     counts = {name: counts for name, (_, counts) in scans.items()}
     report = report_of_splits(counts, view) if splits else report_of(counts[""], view)
     if model is not None:

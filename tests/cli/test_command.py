@@ -91,7 +91,7 @@ def test_the_gate_sets_the_exit_code_and_reports_are_written(run):
 def test_tokenizers_are_compared_side_by_side(run):
     make_tokenizer("fallback").save_pretrained("other")
     output = run("audit data.txt --tokenizer tok --tokenizer other --output r.html")[1]
-    line = next(line for line in output.splitlines() if "Rows with loss" in line)
+    line = next(line for line in output.splitlines() if "Rows with unknown text" in line)
     assert line.split()[-2:] == [str(expected()["num_rows_with_loss"]), "0"]
     assert "2 tokenizers compared" in Path("r.html").read_text(encoding="utf-8")
 

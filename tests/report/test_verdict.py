@@ -2,15 +2,16 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from datasets import Dataset, DatasetDict
-from helpers import CLEAN, LOSSY, T5, in_examples, load, make_model, make_tokenizer, round_trip
+from helpers import CLEAN, LOSSY, T5, XLMR, in_examples, load, make_model, make_tokenizer, round_trip
 
-from vocab_extender import audit, extend
+from vocab_extender import VocabExtenderError, audit, extend
 from vocab_extender.cli.app import main
 from vocab_extender.report.syntax import in_flags, quoted
 
@@ -108,3 +109,32 @@ def test_the_line_keeps_white_space_where_the_default_would_not():
     line = next(line for line in str(audit(dataset, tokenizer)).splitlines() if "extend(" in line).strip()
     exec(line, {"extend": extend, "dataset": dataset, "tokenizer": tokenizer, "model": None})
     assert round_trip(tokenizer, dataset[0]) == dataset[0] and "Extend." not in str(audit(dataset, tokenizer))
+
+
+@pytest.mark.downloads
+def test_the_line_for_another_model_runs_and_names_the_best(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    tokenizer = make_tokenizer("bpe")
+    for part in tokenizer, make_model(tokenizer):
+        part.save_pretrained("model")
+    Path("a.txt").write_text("καλημέρα κόσμε", encoding="utf-8")
+    lines = printed(capsys, monkeypatch, "audit", "a.txt", "--model", "model").splitlines()
+    line = next(line for line in lines if "vocab-extender audit" in line)
+    assert f"Best: {XLMR}" in printed(capsys, monkeypatch, *shlex.split(line)[1:])
+
+
+def test_ids_and_labels_are_not_worth_shortening():
+    texts = in_examples("the quick brown fox jumps over the lazy dog", 40)
+    table = {"text": texts, "label": ["किताबकिताब" * 9, "पढ़ोपढ़ो" * 9] * 20}
+    report = audit(Dataset.from_dict(table), make_tokenizer("fallback"))
+    assert "fragmented" in [finding.code for finding in report.columns["label"].findings]
+    assert "fragmented" not in str(report) and "Shorten" not in str(report)
+
+
+def test_the_line_for_shortening_names_the_columns_where_extend_would_ask():
+    words = [f"किताब{letter}" for letter in "abcdefghijklmnopqrst"]
+    dataset, tokenizer = Dataset.from_dict({"one": words, "other": words[::-1]}), make_tokenizer("fallback")
+    with pytest.raises(VocabExtenderError, match="Several columns"):
+        extend(dataset, tokenizer, compress=5)
+    line = str(audit(dataset, tokenizer, None)).splitlines()[-1]
+    assert eval(line, {"extend": extend}, {"dataset": dataset, "tokenizer": tokenizer, "model": None}).new_tokens

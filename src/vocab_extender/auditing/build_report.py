@@ -113,21 +113,26 @@ class _Reporter:
             )
             for split, totals in zip(splits, splits_counts, strict=True)
         ]
+        labels = {name for totals in splits_counts for name in totals.labels}
+        text_parts = [self.parts[key] for key in keys if key[1] not in labels] or parts
         costs = WordCosts()
-        for part in parts:
+        for part in text_parts:
             costs.merge(part.costs)
         fragmentation = costs.summary()
         unread = {name for totals in splits_counts for name in totals.unread if column in (None, name)}
         lost, view = by_count(counts.lost), self.plain.view
         text = "\n".join(part.text for part in parts)
         erasure = erasure_of(view, text, counts.seen)
-        excerpts = [excerpt for part in parts for excerpt in part.excerpts]
+        excerpts = [excerpt for part in text_parts for excerpt in part.excerpts]
         num_examples = sum(totals.num_examples for totals in splits_counts)
         estimates = self.explainer.estimates(counts, fragmentation, excerpts, num_examples)
-        found = self.explainer.explain(counts, fragmentation, unread, estimates, num_examples)
+        found = self.explainer.explain(counts, fragmentation, estimates, num_examples)
+        found += tuple(_unread(unread, {name for totals in splits_counts for name in totals.left_out}))
+        if column in labels:
+            estimates["is_label"] = 1
         found += tuple(Finding(*item) for item in other_alterations(view, text, sum(part.num_texts for part in parts)))
-        layout = max(self.layout.get(key, 0) for key in keys)
-        found += tuple(_needs(erasure, layout))
+        layout, laid_out = max((self.layout.get(key, 0), key[1]) for key in keys)
+        found += tuple(_needs(erasure, layout, laid_out))
         if layout >= LEAST_LAYOUT_SHARE and writes_text(view):
             estimates["layout_to_keep"] = layout
         sampled = sum(min(totals.sample.size or totals.num_examples, totals.num_examples) for totals in splits_counts)
@@ -171,12 +176,25 @@ class _Reporter:
         return round(float(share) * (totals.num_examples - counts.num_lossy))
 
 
-def _needs(erasure: Erasure, layout: float) -> Iterator[Finding]:
+def _unread(unread: set[str], left_out: set[str]) -> Iterator[Finding]:
+    if unread - left_out:
+        message = (
+            f"These columns were not read, or not whole: {sorted(unread)}. If the model is fed one, name it in "
+            "columns=. Bytes, objects and the role or type of a message are never read: make them plain text."
+        )
+        yield Finding("unread", message)
+    elif unread:
+        yield Finding("unread", f"These columns were left out: {sorted(unread)}. To read one, name it in columns=.")
+
+
+def _needs(erasure: Erasure, layout: float, column: str) -> Iterator[Finding]:
     if erasure.needed:
         alike = f", and {percent(erasure.rate)} of the words become the same as another" if erasure.rate else ""
         yield Finding(NEEDS_MARKS, f"{erasure.marked_share:.0%} of the words hold a mark that is erased{alike}.")
     if layout >= LEAST_LAYOUT_SHARE:
-        yield Finding(NEEDS_LAYOUT, f"{layout:.0%} of a column's lines look like code, config or a table.")
+        yield Finding(
+            NEEDS_LAYOUT, f"{layout:.0%} of the lines in the column {column!r} look like code, config or a table."
+        )
 
 
 def _part(totals: Counts, column: str, view: TokenizerView) -> _Part:

@@ -54,6 +54,10 @@ class Counts:
     num_lossy: int = 0
     columns: dict[str, ColumnCounts] = field(default_factory=dict)
     unread: set[str] = field(default_factory=set)
+    left_out: set[str] = field(default_factory=set)
+    """Those of the `unread` columns that hold plain text, and were just not chosen."""
+    labels: set[str] = field(default_factory=set)
+    """The columns that were read and look like ids or labels. How finely those are cut does not matter."""
     lossy: np.ndarray | None = None
     """For a `Dataset`, a mask of the examples with loss."""
     uses: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))

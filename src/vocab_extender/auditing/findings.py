@@ -48,7 +48,6 @@ class Explainer:
         self,
         counts: ColumnCounts,
         fragmentation: Fragmentation,
-        unread: set[str],
         estimates: Mapping[str, float],
         num_examples: int,
     ) -> tuple[Finding, ...]:
@@ -65,18 +64,14 @@ class Explainer:
                 f"{fragmentation.byte_split_rate:.0%} of characters split into bytes."
             )
             if (saving := estimates["compress_saving"]) >= 0.01:
-                message += f" Extending with compress={BUDGET} should save about {saving:.0%} of the tokens, or more."
+                message += (
+                    f" Extending with compress={BUDGET} should save about {saving:.0%} of the tokens, and often more."
+                )
             else:
                 message += " With more text than this, compress= could shorten it."
             if estimates["compress_needs_marks"]:
                 message += " Add keep_marks=True to save more, since this tokenizer ends a word at each vowel sign."
             found.append(("fragmented", message))
-        if unread:
-            message = (
-                f"These columns were not read, or not whole: {sorted(unread)}. If the model is fed one, name it in "
-                "columns=. Bytes, objects and the role or type of a message are never read: make them plain text."
-            )
-            found.append(("unread", message))
         return tuple(Finding(code, message) for code, message in found)
 
     def estimates(
@@ -162,9 +157,10 @@ class Explainer:
             total = sum(n for c, n in counts.seen.items() if c.isalpha() and script_of(c) == script)
             if count > total / 2:
                 message = (
-                    f"This tokenizer does not cover the {script} script: {min(count / max(total, 1), 1):.0%} of its "
-                    "letters are lost. Extending stops the loss, but the model has hardly seen this script. A "
-                    "multilingual model, such as FacebookAI/xlm-roberta-base, will likely serve you better."
+                    f"The pretrained tokenizer does not cover the {script} script: it loses "
+                    f"{min(count / max(total, 1), 1):.0%} of its letters. Extending stops the loss, but the model has "
+                    "hardly seen this script. A multilingual model, such as FacebookAI/xlm-roberta-base, will likely "
+                    "serve you better."
                 )
                 yield "script_not_covered", message
 

@@ -67,6 +67,7 @@ def scan(
     if not result.columns and split.schema is None:
         raise split.no_text()
     result.unread |= corpus.unread
+    result.left_out = corpus.unread.intersection(split.text_columns).difference(result.columns)
     result.columns = {name: result.columns.get(name, ColumnCounts()) for name in columns or result.columns}
     for name, counts in result.columns.items():
         counts.cap_words()

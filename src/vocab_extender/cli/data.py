@@ -191,8 +191,9 @@ def _blaming(name: str, encoding: str) -> Iterator[None]:
         yield
     except UnicodeError as error:
         raise VocabExtenderError(
-            f"Cannot read {name}: it is not {encoding} text. Name its encoding with --encoding, such as "
-            "cp1252, utf-16, gb18030 or big5."
+            f"Cannot read {name}: it is not {encoding} text. Name its encoding with --encoding, or save it as UTF-8. "
+            "That depends on its language: cp1252 is for Western Europe, cp1251 for Cyrillic, cp1253 for Greek, "
+            "gb18030 for Chinese, and so on. A wrong one garbles the text."
         ) from error
     except Exception as error:  # Each reader has errors of its own, and `datasets` wraps them.
         cause = error.__cause__ or error

@@ -60,14 +60,27 @@ def columns_to_learn_from(split: Split, named: Sequence[str] | None, but: Sequen
 
     examples = [*_judged_examples(split, candidates), *late.values()]
     columns = {name: [strings_in(example.get(name)) for example in examples] for name in candidates}
-    values = {name: [text for cell in column for text in cell if text] for name, column in columns.items()}
-    most_distinct = max(len(set(strings)) for strings in values.values())
-    texts = [name for name in candidates if not _is_id_or_label(name, values[name], most_distinct)]
+    texts = _text_columns(columns)
     has_phrases = any(_words([" ".join(cell) for cell in columns[name] if cell]) > 1.2 for name in texts)
     if not texts or not (has_phrases or all(map(_TEXT_NAME.fullmatch, texts))):
         raise _which_columns(candidates, texts or candidates)
     flat = {name: columns[name] for name in texts if any(isinstance(example.get(name), str) for example in examples)}
     return [name for name in texts if name in flat or not _only_quotes(columns[name], flat.values())]
+
+
+def label_columns(split: Split, names: list[str]) -> set[str]:
+    """Those that look like ids or labels, unless all do."""
+    if len(names) < 2:
+        return set()
+    examples = _judged_examples(split, names)
+    texts = _text_columns({name: [strings_in(example.get(name)) for example in examples] for name in names})
+    return set(names).difference(texts or names)
+
+
+def _text_columns(columns: Mapping[str, Column]) -> list[str]:
+    values = {name: [text for cell in column for text in cell if text] for name, column in columns.items()}
+    most_distinct = max(len(set(strings)) for strings in values.values())
+    return [name for name in columns if not _is_id_or_label(name, values[name], most_distinct)]
 
 
 def _late_columns(split: Split) -> dict[str, Mapping[str, Any]]:

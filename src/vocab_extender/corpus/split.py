@@ -117,7 +117,7 @@ class Split:
 def _check_kind(dataset: object) -> None:
     kind = type(dataset).__name__
     if isinstance(dataset, str | bytes | PathLike):
-        fix = "Pass [text] for one text, or datasets.load_dataset('text', data_files=path) for a file."
+        fix = "Pass [text] for one text, or load a file first, as with datasets.load_dataset('csv', data_files=path)."
     elif isinstance(dataset, Mapping):
         fix = "Pass Dataset.from_dict(columns) for columns, or DatasetDict(splits) for splits."
     elif kind == "DataFrame" and not is_dask(dataset):

@@ -19,7 +19,7 @@ from .run import LEAST_FULL_TOKENS, MOST_TOKENS, fit_rows
 from .tasks import Task, is_causal
 
 CPU_WORK = 5e13  # The default's tokens times parameters, at most. It is work and not time, so that every run agrees.
-MEAN = "The new rows are the means of their pieces."
+MEAN = "Each new token's embedding starts as the mean of some old tokens' embeddings."
 OR_MEAN = "Or pass init='mean', which leaves the model much worse until it is trained for long."
 
 

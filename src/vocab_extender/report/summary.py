@@ -131,7 +131,7 @@ def harm_of(extension: Data) -> str:
 
 
 def _bits_per_byte(extension: Data) -> dict[str, tuple[float, float]]:
-    names = {"your text": "bits_per_byte", "text that it knew": "known_bits_per_byte"}
+    names = {"your text": "bits_per_byte", "text that it wrote itself": "known_bits_per_byte"}
     pairs = {key: (extension.get(f"{name}_before"), extension.get(f"{name}_after")) for key, name in names.items()}
     return {subject: (before, after) for subject, (before, after) in pairs.items() if before and after}
 
@@ -155,8 +155,9 @@ def trimming_figures(trimming: Data) -> dict[str, tuple[str, str]]:
 
 def trimming_note(trimming: Data) -> str:
     return (
-        f"Your text keeps its pieces, and unseen text like it will be about {trimming['growth']:.2%} longer. The ids "
-        "have changed, so tokenize again, and save the tokenizer and the model together."
+        f"Your text keeps its pieces, and unseen text like it will be about {trimming['growth']:.2%} longer. Where "
+        "that needs a token that is gone, the model's results change. The ids have changed, so tokenize again, and "
+        "save the tokenizer and the model together."
     )
 
 
@@ -189,8 +190,8 @@ def budget_advice(extension: Data) -> str:
 def figures(report: Data) -> dict[str, str]:
     metrics, about = report["metrics"], "~" if report["num_sampled_rows"] else ""
     return {
-        "Rows with loss": f"{report['num_rows_with_loss']:,}",
-        "Rows with erasure": f"{about}{report['num_rows_with_erasure']:,}",
+        "Rows with unknown text": f"{report['num_rows_with_loss']:,}",
+        "Rows with only erasure": f"{about}{report['num_rows_with_erasure']:,}",
         "Row coverage": percent(metrics["row_coverage"]),
         "Character coverage": percent(metrics["character_coverage"]),
         "Words made alike": percent(report.get("erasure_rate", 0)),

@@ -28,7 +28,9 @@ class Command:
 def line_for(result: Mapping[str, Any], call: str, options: Mapping[str, Any]) -> str:
     if (command := result.get(COMMAND)) is None:
         return _python(call, dict(options))
-    words = ["vocab-extender", call, *command.data, *command.source]
+    # A model with one tokenizer would be taken for a pair, and a comparison needs no weights.
+    source = ["--tokenizer", command.source[-1]] if call == "audit" else command.source
+    words = ["vocab-extender", call, *command.data, *source]
     words += [word for name, value in options.items() for word in _flags(name, value)]
     if call != "audit":
         stem = "trimmed" if call == "trim" else "shortened" if "compress" in options else "extended"

@@ -42,9 +42,9 @@ def comparison(reports: Mapping[str, Data]) -> RenderableType:
     first = next(iter(reports.values()))
     title = Text(f"{len(reports)} tokenizers on {first['num_rows']:,} rows", "bold")
     name, reason = best_of(reports)
-    best = _title(f"Best: {visible(name)}"), Padding(Text(reason), (0, 2))
+    best = _title(f"Best: {visible(name)}"), Padding(Text(f"{reason} Use that model."), (0, 2))
     table = _table(_telling(lines), ["", *map(visible, reports)])
-    return Group(title, table, *_note(first), *best, *_verdict(reports[name]))
+    return Group(title, table, *_note(first), *best, *_verdict(reports[name], "What to do with it"))
 
 
 def _report(report: Data) -> Iterator[RenderableType]:
@@ -66,10 +66,10 @@ def _report(report: Data) -> Iterator[RenderableType]:
         yield _table(([visible(c), f"{count:,}", name] for c, count, name in characters), left=(0, 2))
     if words := summary.lost_words(report, TOP):
         yield _title("Lost words")
-        yield _counts(dict(words))
+        yield _counts(dict(words), " ×{:,}")
     if any(item["code"] == "fragmented" for item in report["findings"]) and report["fragmentation"]["costliest_words"]:
         yield _title("Words that cost the most tokens in the sample")
-        yield _counts(report["fragmentation"]["costliest_words"])
+        yield _counts(report["fragmentation"]["costliest_words"], " ({:,} tokens)")
     if groups := list(report["erased_words"].items())[:TOP]:
         yield _title("Words that become the same")
         yield _table(([visible(key[:30]), visible(" ".join(words)[:80])] for key, words in groups), left=(0, 1))
@@ -80,8 +80,8 @@ def _report(report: Data) -> Iterator[RenderableType]:
     yield from _verdict(report)
 
 
-def _verdict(report: Data) -> Iterator[RenderableType]:
-    yield _title("What to do")
+def _verdict(report: Data, title: str = "What to do") -> Iterator[RenderableType]:
+    yield _title(title)
     for number, step in enumerate(steps := steps_for(report), 1):
         action = f"{number}. {step.action}. " if len(steps) > 1 and step.line else f"{step.action}. "
         yield Padding(Text.assemble((action, "bold"), step.gain_and_cost), (0, 2))
@@ -91,7 +91,11 @@ def _verdict(report: Data) -> Iterator[RenderableType]:
 
 def _telling(lines: list[list[str]]) -> list[list[str]]:
     """Without the lines that only say that nothing is wrong."""
-    return [line for line in lines if line[0] == "Rows with loss" or not set(line[1:]) <= {"", "0", "~0", "0%", "100%"}]
+    return [
+        line
+        for line in lines
+        if line[0] == "Rows with unknown text" or not set(line[1:]) <= {"", "0", "~0", "0%", "100%"}
+    ]
 
 
 def _extension(extension: Data) -> Iterator[RenderableType]:
@@ -99,8 +103,8 @@ def _extension(extension: Data) -> Iterator[RenderableType]:
     yield Text(f"vocab-extender: {phrased(extension, summary.extension_headline(extension))}", style)
     changes = summary.changes(extension)
     columns = [(summary.figures(before), summary.figures(after)) for before, after in changes.values()]
-    labels = ["Rows with loss", "Row coverage", "Character coverage", "UNK tokens", "Length in tokens"]
-    labels += ["Rows with erasure"] if extension["before"]["num_rows_with_erasure"] else []
+    labels = ["Rows with unknown text", "Row coverage", "Character coverage", "UNK tokens", "Length in tokens"]
+    labels += ["Rows with only erasure"] if extension["before"]["num_rows_with_erasure"] else []
     labels += ["Words made alike"] if extension["before"]["erasure_rate"] else []
     lines = [[label, *(f"{before[label]} -> {after[label]}" for before, after in columns)] for label in labels]
     lines.append(["Change in length", *(summary.saving(*pair) for pair in changes.values())])
@@ -121,17 +125,11 @@ def _extension(extension: Data) -> Iterator[RenderableType]:
         shown = skipped[: TOP_IN_PLAN if summary.is_plan(extension) else 3]
         yield _title(f"Skipped ({len(skipped):,})")
         yield _table(([visible(item["text"][:24]), item["reason"]] for item in shown), left=(0, 1))
-    if extension["new_tokens"] or skipped:
-        yield from _findings(
-            extension, [item for item in extension["after"]["findings"] if item["code"] != "fragmented"]
-        )
-        yield from _findings(
-            extension, [item for item in extension["before"]["findings"] if item["code"] == "script_not_covered"]
-        )
-    else:
-        yield from _findings(
-            extension, [item for item in extension["before"]["findings"] if item["code"] != summary.UNTRAINED]
-        )
+    findings = [item for item in extension["before"]["findings"] if item["code"] != summary.UNTRAINED]
+    if extension["new_tokens"] or skipped or extension["before"]["causes"] != extension["after"]["causes"]:
+        remaining = [item for item in extension["after"]["findings"] if item["code"] != "fragmented"]
+        findings = remaining + [item for item in findings if item["code"] == "script_not_covered"]
+    yield from _findings(extension, findings)
 
 
 def _trimming(trimming: Data) -> Iterator[RenderableType]:
@@ -162,9 +160,9 @@ def _example(example: Data) -> Text:
     return Text.assemble(*((f"⟦{text}⟧", "bold red") if lost else text for text, lost in stretches))
 
 
-def _counts(counts: Mapping[str, int]) -> RenderableType:
+def _counts(counts: Mapping[str, int], form: str) -> RenderableType:
     items = [(visible(word[:30]), count) for word, count in summary.top(counts, TOP)]
-    return Padding(Text("   ").join(Text.assemble(word, (f" ×{count:,}", "dim")) for word, count in items), (0, 2))
+    return Padding(Text("   ").join(Text.assemble(word, (form.format(count), "dim")) for word, count in items), (0, 2))
 
 
 def _note(report: Data) -> Iterator[RenderableType]:

@@ -24,7 +24,7 @@ def steps_for(report: Data) -> list[Step]:
         return [Step("Load the tokenizer in another way", "The first finding says how. Then audit again.")]
     steps = [*_other_model(report, codes), *_repair(report), *_train_rows(report), *_shorten(report), *_trim(report)]
     if COMMAND in report and sum("--output" in step.line for step in steps) > 1:
-        steps.append(Step("To do several", "Give each command's output to the next as its --model."))
+        steps.append(Step("To combine them", "Give each command the --output of the one before as its --model."))
     if steps:
         return steps
     if report["metrics"]["row_coverage"] < 1:
@@ -52,7 +52,7 @@ def _other_model(report: Data, codes: set[str]) -> Iterator[Step]:
         lost = percent(1 - report["metrics"]["character_coverage"])
         text = (
             f"This one has no tokens for {lost} of the characters, so it would learn the script from your data alone. "
-            "A multilingual model knows it already, and is often larger. Compare one:"
+            "A multilingual model may know it already, and is often larger. Compare one:"
         )
         yield Step("Use another model", text, line_for(report, "audit", {"tokenizer": MULTILINGUAL}))
 
@@ -91,7 +91,8 @@ def _repair(report: Data) -> Iterator[Step]:
 
 def _train_rows(report: Data) -> Iterator[Step]:
     if count := int(report.get("estimates", {}).get("untrained_to_mark", 0)):
-        _, options = _train_part(report)
+        train, options = _train_part(report)
+        options |= _columns_option(train, list(train["columns"]))
         text = (
             f"The model can then learn {count:,} token{'s' * (count > 1)} that it never did, under LoRA too. Nothing "
             "grows, but an adapter that holds such rows must be merged for serving."
@@ -102,17 +103,16 @@ def _train_rows(report: Data) -> Iterator[Step]:
 def _shorten(report: Data) -> Iterator[Step]:
     train, options = _train_part(report)
     estimates = train.get("estimates", {})
-    # A column of labels is easy to shorten, and `extend` leaves it out.
-    largest = max(train["columns"].values(), key=lambda part: part["num_characters"], default=train)
-    if (
-        saving := min(part.get("estimates", {}).get("compress_saving", 0) for part in (train, largest))
-    ) >= WORTH_SHORTENING:
+    if (saving := estimates.get("compress_saving", 0)) >= WORTH_SHORTENING:
+        texts = [name for name, part in train["columns"].items() if "is_label" not in part.get("estimates", {})]
+        options |= _columns_option(train, texts)
         budget = int(estimates["compress_budget"])
         options |= {"compress": budget}
         options |= {"keep_marks": True} if estimates.get("compress_needs_marks") else {}
         text = (
-            f"The text gets about {saving:.0%} shorter, or more, so the model runs faster. It adds up to "
-            f"{budget:,} tokens. A causal model is fitted to them, in minutes on a CPU. Others need fine-tuning."
+            f"The text gets about {saving:.0%} shorter, and often more, so the model runs faster. It adds up to "
+            f"{budget:,} tokens. A model like GPT or Llama is fitted to them, in minutes on a CPU. One like BERT or T5 "
+            "must then be fine-tuned."
         )
         yield Step("Shorten", text, line_for(report, "extend", options))
 
@@ -121,7 +121,8 @@ def _trim(report: Data) -> Iterator[Step]:
     if "trim_tokens" in (estimates := report.get("estimates", {})):
         text = (
             f"The model loses {estimates['trim_share']:.0%} of its parameters, and keeps {estimates['trim_tokens']:,} "
-            f"tokens. Unseen text like yours gets about {estimates['trim_growth']:.1%} longer, and other text more."
+            f"tokens. Your text gives the same results. New text like it gets about "
+            f"{percent(estimates['trim_growth'])} longer, and where it needs a token that is gone, its results change."
         )
         yield Step("Trim", text, line_for(report, "trim", {}))
 
