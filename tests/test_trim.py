@@ -214,6 +214,37 @@ def test_the_tokenizers_truncation_and_padding_stay():
         assert (backend.truncation["max_length"], backend.padding["length"]) == (7, 9)
 
 
+def test_a_model_is_not_trimmed_with_its_tokenizer_from_before_an_extension():
+    tokenizer, model = pair()
+    extend(LOSSY, tokenizer, model)
+    with pytest.raises(VocabExtenderError, match="Load the tokenizer that was saved with the model"):
+        trim(TEXT, make_tokenizer("bpe"), model)
+
+
+@pytest.mark.downloads
+def test_the_first_word_after_a_prompt_of_the_config_keeps_its_pieces():
+    tokenizer, texts = load(GPT2), ["Unbelievable news", "Yesterday it rained"] * 2
+    model, before = make_model(tokenizer), [tokenizer.tokenize(f"summarize: {text}") for text in texts]
+    model.config.task_specific_params = {"summarization": {"prefix": "summarize: "}}
+    trim(texts, tokenizer, model)
+    assert [tokenizer.tokenize(f"summarize: {text}") for text in texts] == before
+
+
+@pytest.mark.downloads
+def test_the_older_files_agree_after_a_trimmed_piece_is_added_again(tmp_path):
+    tokenizer = load(T5)
+    model = make_model(tokenizer)
+    (tmp_path / "added_tokens.json").write_text('{"<extra_id_0>": 32099}')
+    trim(TEXT, tokenizer, model)
+    extend(None, tokenizer, model, tokens="house")
+    tokenizer.save_pretrained(tmp_path)
+    processor = pytest.importorskip("sentencepiece").SentencePieceProcessor(str(tmp_path / "spiece.model"))
+    assert processor.encode("the house") == ids(tokenizer, "the house")
+    assert json.loads((tmp_path / "added_tokens.json").read_bytes()) == {
+        "<extra_id_0>": ids(tokenizer, "<extra_id_0>")[0]
+    }
+
+
 def test_the_result_prints_and_saves(tmp_path):
     tokenizer, model = pair(tied=True)
     before = len(tokenizer), model.num_parameters()

@@ -151,9 +151,11 @@ def trim(dataset: TextData, tokenizer: AnyTokenizer, model: AnyModel, **options:
     view, inner = view_and_model(tokenizer, model)
     if inner is None:
         raise VocabExtenderError("A tokenizer can be trimmed only together with its model. Pass one.")
-    choices = values_of(TrimOptions, options)
+    choices, prompts = values_of(TrimOptions, options), list((getattr(model, "prompts", None) or {}).values())
     with all_or_nothing() as undo:
-        trimming = trim_in_place(dataset, view, inner, choices["size"], choices["keep"], checked(options), undo)
+        trimming = trim_in_place(
+            dataset, view, inner, choices["size"], choices["keep"], prompts, checked(options), undo
+        )
         renew_cache_keys(dataset, trimming.fingerprint, undo)
         log_once(str(trimming))
     return trimming

@@ -356,3 +356,15 @@ def test_llama_cpp_writes_what_transformers_writes_and_other_ids_are_an_error(ru
     assert code == 2 and "gives other ids" in errors and not Path("other.gguf").exists()
     monkeypatch.setenv("PATH", "")
     assert "were not checked" in run(f"export adapter {CONVERT} --output other.gguf")[2]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("output", ["base", "final"])
+def test_an_export_replaces_no_adapter_and_not_its_base(run, output):
+    tokenizer = make_tokenizer("bpe")
+    adapter(tokenizer, make_model(tokenizer), LOSSY)
+    shutil.copytree("adapter", "final")
+    before = {path: path.read_bytes() for path in Path(output).iterdir()}
+    code, _, errors = run(f"export adapter --format merged --output {output} --overwrite")
+    assert code == 2 and "would be lost" in errors
+    assert {path: path.read_bytes() for path in Path(output).iterdir()} == before

@@ -231,3 +231,11 @@ def test_being_stopped_while_saving_gives_one_line_and_no_litter(run, monkeypatc
     before, command = files(), [sys.executable, "-c", script, "extend", "data.txt", "--model", "tok", "--output", "out"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr.count("\n"), files()) == (code, 1, before) and says in done.stderr
+
+
+def test_a_converted_model_that_no_longer_fits_is_kept_and_named(run):
+    make_model(make_tokenizer("bpe")).save_pretrained("tok")
+    Path("tok/onnx").mkdir()
+    Path("tok/onnx/model.onnx").write_text("mine")
+    code, _, errors = run("trim data.txt --model tok --output tok --overwrite")
+    assert code == 0 and "model.onnx in tok stayed" in errors and Path("tok/onnx/model.onnx").read_text() == "mine"

@@ -9,7 +9,7 @@ from helpers import BERT, CLEAN, MBERT, ids, load, make_model, make_tokenizer, m
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
-from vocab_extender import Plan, VocabExtender, audit, extend, propose
+from vocab_extender import Plan, VocabExtender, VocabExtenderWarning, audit, extend, propose
 from vocab_extender.planning import planner
 
 PHRASE = "กขค" * 50
@@ -115,3 +115,12 @@ def test_published_tokenizers_keep_the_cut_when_they_are_loaded(tmp_path, name, 
     tokenizer.save_pretrained(tmp_path)
     assert round_trip(AutoTokenizer.from_pretrained(tmp_path), phrase).replace(" ", "") == phrase
     assert json.loads(Path(tmp_path, "tokenizer.json").read_bytes())["model"]["max_input_chars_per_word"] == 100
+
+
+def test_a_later_set_from_before_the_cut_is_renewed_or_doubted(tmp_path):
+    tokenizer = knowing_thai()
+    model, stale = make_model(tokenizer), tokenized(tokenizer)
+    trainer, later = make_trainer(tmp_path, tokenizer, model, stale, VocabExtender()), stale.select([0])
+    assert trainer.predict(later).predictions.shape[1] == 150
+    with pytest.warns(VocabExtenderWarning, match="do not show whether"):
+        trainer.predict(later.remove_columns("text"))

@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from datasets import Dataset
+import torch
+from datasets import Dataset, DatasetDict
 from helpers import CLEAN, LOSSY, VARIANTS, make_model, make_tokenizer, make_trainer, snapshot
 
 from vocab_extender import VocabExtender, VocabExtenderError, extend
@@ -70,3 +71,54 @@ def test_a_trainer_with_no_sets_renews_what_it_predicts_on(tokenizer, tmp_path):
     extend(RAW, tokenizer, model)
     trainer = make_trainer(tmp_path, tokenizer, model, None, VocabExtender())
     np.testing.assert_array_equal(trainer.predict(stale).predictions, trainer.predict(encode(tokenizer)).predictions)
+
+
+def stripping():
+    tokenizer = make_tokenizer("wordpiece")
+    tokenizer.backend_tokenizer.normalizer.strip_accents = True
+    return tokenizer
+
+
+class Encoded(torch.utils.data.Dataset):
+    def __init__(self, tokenizer, texts):
+        self.ids = tokenizer(texts).input_ids
+
+    def __len__(self):
+        return len(self.ids)
+
+    def __getitem__(self, index):
+        return {"input_ids": self.ids[index]}
+
+
+MARKED = ["dog dóg dòg"] * 1000
+
+
+def test_a_long_torch_dataset_from_before_marks_were_kept_is_refused(tmp_path):
+    tokenizer = stripping()
+    model, stale = make_model(tokenizer), Encoded(tokenizer, MARKED)
+    with pytest.raises(VocabExtenderError, match="made beforehand"):
+        make_trainer(tmp_path, tokenizer, model, stale, VocabExtender(MARKED))
+    extend(MARKED, tokenizer, model)
+    with pytest.raises(VocabExtenderError, match="tokenized before the extension"):
+        make_trainer(tmp_path, tokenizer, model, stale, VocabExtender())
+    make_trainer(tmp_path, tokenizer, model, Encoded(tokenizer, MARKED), VocabExtender()).train()
+
+
+def test_an_unseen_character_does_not_excuse_a_set_that_is_as_old_as_the_train_set(tmp_path):
+    tokenizer = make_tokenizer("bpe")
+    raw = DatasetDict(train=RAW, test=Dataset.from_dict({"text": ["a fox 🦊", "a ø"]}))
+    model, train = make_model(tokenizer), encode(tokenizer)
+    stale = encode(tokenizer, raw["test"], remove_columns="text")
+    extend(raw, tokenizer, model)
+    with pytest.raises(VocabExtenderError, match="eval_dataset holds none of the new ids"):
+        make_trainer(tmp_path, tokenizer, model, train, VocabExtender(), eval_dataset=stale)
+
+
+@pytest.mark.filterwarnings("error::vocab_extender.VocabExtenderWarning")
+def test_prompts_in_prose_are_scored_by_a_model_that_keeps_white_space(tmp_path):
+    tokenizer, code = make_tokenizer("unigram"), Dataset.from_dict({"text": ["the\n  dog\n  fox"] * 2})
+    model = make_model(tokenizer)
+    extend(code, tokenizer, model, keep_whitespace=True)
+    trainer = make_trainer(tmp_path, tokenizer, model, encode(tokenizer, code), VocabExtender())
+    prompts = encode(tokenizer, Dataset.from_dict({"text": ["the lazy dog"]}), "pack my ")
+    assert len(trainer.predict(prompts).predictions) == 1

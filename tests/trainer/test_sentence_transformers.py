@@ -140,3 +140,35 @@ def test_a_trimmed_encoder_gives_the_same_vectors_after_loading(static, tmp_path
     model.save_pretrained(str(tmp_path / "out"))
     assert trimming.num_parameters_after < trimming.num_parameters_before
     np.testing.assert_allclose(load(KINDS[0], tmp_path / "out").encode(["the fox"]), before, atol=1e-6)
+
+
+def command(monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", ["vocab-extender", *map(str, arguments)])
+    with pytest.raises(SystemExit, match="0"):
+        main()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_trim_keeps_the_tokens_of_the_prompts(tmp_path, monkeypatch):
+    model, texts = load(KINDS[0], tmp_path / "base"), ["the lazy dog", "a dog"]
+    model.prompts = {"query": "pack my box: "}
+    model.save_pretrained(str(tmp_path / "base"))
+    (tmp_path / "a.txt").write_text("\n".join(texts))
+    expected = model.encode(texts, prompt_name="query")
+    trim(texts, model.tokenizer, model)
+    command(monkeypatch, "trim", tmp_path / "a.txt", "--model", tmp_path / "base", "--output", tmp_path / "out")
+    for trimmed in model, load(KINDS[0], tmp_path / "out"):
+        np.testing.assert_allclose(trimmed.encode(texts, prompt_name="query"), expected, atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_export_has_the_layers_that_were_trained_beside_the_adapter(tmp_path, monkeypatch):
+    model = load(KINDS[0], tmp_path / "plain")
+    model.append(st.sentence_transformer.modules.Dense(8, 4))
+    model.save_pretrained(str(tmp_path / "base"))
+    model = load(KINDS[0], tmp_path / "base")
+    model.add_adapter(LoraConfig(target_modules=["query"], init_lora_weights=False))
+    model[-1].linear.weight.data += 1
+    model.save_pretrained(str(tmp_path / "adapter"))
+    command(monkeypatch, "export", tmp_path / "adapter", "--format", "merged", "--output", tmp_path / "out")
+    np.testing.assert_allclose(load(KINDS[0], tmp_path / "out").encode(CLEAN), model.encode(CLEAN), atol=1e-5)

@@ -3,6 +3,7 @@
 import ast
 import inspect
 import re
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from helpers import CLEAN, LOSSY, make_args, make_model, make_tokenizer, make_tr
 from peft import IA3Config, LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from vocab_extender import VocabExtender, VocabExtenderError, _peft, extend
+from vocab_extender import VocabExtender, VocabExtenderError, VocabExtenderWarning, _peft, extend
 from vocab_extender.cli.export import export_merged
 
 TEMPLATE = "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
@@ -314,3 +315,27 @@ def test_an_adapter_that_is_put_on_t5_after_extend_is_stopped_and_the_advice_wor
         model(input_ids=ids, labels=ids)
     extend(None, tokenizer, model)
     model(input_ids=ids, labels=ids).loss.backward()
+
+
+def test_an_adapter_that_trains_only_some_rows_after_extend_is_stopped_or_warned_of():
+    def first_step(**settings):
+        tokenizer, ids = make_tokenizer("bpe"), torch.tensor([[5, 6]])
+        extend(LOSSY, tokenizer, model := make_model(tokenizer))
+        get_peft_model(model, lora(**settings)).train()(input_ids=ids, labels=ids)
+
+    with pytest.raises(VocabExtenderError, match="put on after extend"):
+        first_step(trainable_token_indices=[1])
+    with pytest.warns(VocabExtenderWarning, match="freezes the output layer's rows"):
+        first_step(modules_to_save=["embed_tokens"])
+    with warnings.catch_warnings(action="error", category=VocabExtenderWarning):
+        first_step(modules_to_save=["embed_tokens", "lm_head"])
+
+
+def test_rows_that_a_script_freezes_with_all_but_lora_stop_the_run(tmp_path):
+    tokenizer = make_tokenizer("bpe")
+    extend(LOSSY, tokenizer, model := get_peft_model(make_model(tokenizer), lora()))
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_("lora_" in name)
+    data = Dataset.from_dict({"text": LOSSY}).map(lambda row: tokenizer(row["text"]))
+    with pytest.raises(VocabExtenderError, match="trainable_tokens in their names"):
+        make_trainer(tmp_path, tokenizer, model, data, VocabExtender()).train()

@@ -19,6 +19,10 @@ def export_merged(
         raise VocabExtenderError(f"{folder} holds no adapter, so there is nothing to merge. Serve it as it is.")
     if output.resolve() == folder.resolve():
         raise VocabExtenderError(f"{output} is the adapter itself, which would be lost. Choose another --output.")
+    if base_of(output) is not None or output.resolve() == Path(base or str(base_of(folder))).resolve():
+        raise VocabExtenderError(
+            f"{output} holds an adapter or its base, which would be lost. Choose another --output."
+        )
     with new_folder(output, overwrite, [folder]) as staged:
         _save_merged(folder, base, load_tokenizer(str(folder)), dtype, staged, multiple)
 
@@ -66,5 +70,6 @@ def _save_merged(
     with writing("the merged model"):
         merged.save(target, dtype=dtype, trained=True)
         save_tokenizer(tokenizer, target)
-        copy_companions(str(folder), target, of_model=False)
-        copy_companions(base, target, of_model=True)
+        has_modules = (folder / "modules.json").is_file()  # sentence-transformers trains those beside the adapter.
+        copy_companions(str(folder), target, of_model=has_modules)
+        copy_companions(base, target, of_model=not has_modules)

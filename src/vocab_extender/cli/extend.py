@@ -22,7 +22,7 @@ from ..tokenizer.view import TokenizerView
 from ..trimming.steps import trim_in_place
 from ..undo import all_or_nothing
 from .data import load_data, subject_of
-from .models import copy_companions, load_model, load_tokenizer, lora_advice, without_made_up_fit
+from .models import copy_companions, load_model, load_tokenizer, lora_advice, prompts_of, without_made_up_fit
 from .output import writing
 from .reading import Reading
 
@@ -71,8 +71,9 @@ def write_trimmed(sources: Sources, reading: Reading, choices: dict[str, Any], f
     checkpoint = load_model(str(sources.model))
     view, _ = view_and_model(load_tokenizer(sources.tokenizer), checkpoint.model)
     dataset, options = load_data(sources.data or [], reading), checked(choices)
+    size, keep, prompts = choices["size"], choices["keep"], prompts_of(str(sources.model))
     with all_or_nothing() as undo:
-        trimming = trim_in_place(dataset, view, checkpoint.model, choices["size"], choices["keep"], options, undo)
+        trimming = trim_in_place(dataset, view, checkpoint.model, size, keep, prompts, options, undo)
     trimming = replace(trimming, subject=subject_of(sources.tokenizer, sources.data))
     if trimming.num_tokens_after < trimming.num_tokens_before:
         checkpoint.renumber(trimming.old_ids)

@@ -1,5 +1,6 @@
 """Loading the tokenizer and the model that the command names, and the files that belong with them."""
 
+import json
 import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,9 +15,10 @@ from .output import module_folders
 if TYPE_CHECKING:
     from ..saving.checkpoint import Checkpoint
 
+ST_CONFIG = "config_sentence_transformers.json"
 # What `save_pretrained` of a tokenizer and a model leaves behind. None of it depends on the vocabulary.
 TOKENIZER_COMPANIONS = ["*processor_config.json", "chat_template.*", "additional_chat_templates/*"]
-MODEL_COMPANIONS = ["modules.json", "sentence_*_config.json", "config_sentence_transformers.json"]
+MODEL_COMPANIONS = ["modules.json", "sentence_*_config.json", ST_CONFIG]
 
 
 def load_tokenizer(name: str) -> transformers.PreTrainedTokenizerBase:
@@ -81,21 +83,31 @@ def lora_advice(checkpoint: "Checkpoint") -> str:
     return f"With LoRA, add the callback or put these in modules_to_save, or the new rows stay frozen: {listed}"
 
 
+def prompts_of(name: str) -> list[str]:
+    """What a sentence-transformers model puts before a text."""
+    path = _folder_of(name, [ST_CONFIG]) / ST_CONFIG
+    return list((json.loads(path.read_bytes()).get("prompts") or {}).values()) if path.is_file() else []
+
+
+def _folder_of(name: str, patterns: list[str]) -> Path:
+    wanted = [*patterns, "*config.json"]  # The Hub's client complains if nothing matches.
+    return Path(name if Path(name).is_dir() else str(snapshot_download(name, allow_patterns=wanted)))
+
+
 def copy_companions(name: str, folder: Path, *, of_model: bool) -> None:
     """Copy the source's processor, chat-template and sentence-transformers files that `folder` lacks."""
     if Path(name).is_file():
         return
 
     def copy(patterns: list[str]) -> None:
-        wanted = [*patterns, "*config.json"]  # The Hub's client complains if nothing matches.
-        source = Path(name if Path(name).is_dir() else str(snapshot_download(name, allow_patterns=wanted)))
+        source = _folder_of(name, patterns)
         for path in (path for pattern in patterns for path in source.glob(pattern) if path.is_file()):
             if not (target := folder / path.relative_to(source)).exists():
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, target)
 
     copy(TOKENIZER_COMPANIONS + MODEL_COMPANIONS * of_model)
-    if inner := module_folders(folder):
+    if of_model and (inner := module_folders(folder)):
         copy([f"{path}/*" for path in inner])
 
 

@@ -30,6 +30,7 @@ MODEL_FILES = [
     *["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"],
     *["modules.json", "sentence_*_config.json", "config_sentence_transformers.json"],
 ]
+CONVERTED_FILES = ["*.onnx", "onnx/*.onnx", "openvino/*.xml", "*.gguf", "*.ot", "*.tflite", "coreml/*"]
 TOKENIZER_FILES = [
     *["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"],
     *["vocab.json", "vocab.txt", "merges.txt", "bpe.codes", "tekken.json", "source.spm", "target.spm"],
@@ -168,6 +169,12 @@ def new_folder(target: Path, overwrite: bool, inputs: Sequence[Path]) -> Iterato
         if "config.json" in now.keys() - tops:
             warn(
                 f"The model in {target} was left as it is, and lacks rows for any new tokens. Pass --model to grow it."
+            )
+        if files and (
+            converted := sorted(str(p.relative_to(place)) for name in CONVERTED_FILES for p in place.glob(name))
+        ):
+            warn(
+                f"{', '.join(converted)} in {target} stayed, and no longer fit the tokenizer. Convert the model again."
             )
         with all_or_nothing() as undo:
             for file in stale + files:

@@ -91,7 +91,7 @@ class ModelEdit:
         if self.adapter:
             self.adapter.commit(undo)
         elif (self.plan.start or self.plan.untrained_markers) and self.trains:
-            watch_for_adapter(self.model)
+            watch_for_adapter(self.model, plan.start | plan.untrained_markers)
 
 
 def check_can_grow(model: AnyModel, size: int, end_id: int | None, num_dropped: int = 0) -> Layout:

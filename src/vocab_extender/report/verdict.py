@@ -24,7 +24,12 @@ def steps_for(report: Data) -> list[Step]:
         return [Step("Load the tokenizer in another way", "The first finding says how. Then audit again.")]
     steps = [*_other_model(report, codes), *_repair(report), *_train_rows(report), *_shorten(report), *_trim(report)]
     if COMMAND in report and sum("--output" in step.line for step in steps) > 1:
-        steps.append(Step("To combine them", "Give each command the --output of the one before as its --model."))
+        steps.append(
+            Step(
+                "To combine them",
+                "Give each command the --output of the one before as its --model, and no --tokenizer.",
+            )
+        )
     if steps:
         return steps
     if report["metrics"]["row_coverage"] < 1:

@@ -47,6 +47,20 @@ def predates_trim(stored: StoredIds, view: TokenizerView) -> bool:
 
 def may_hide_loss(stored: StoredIds, view: TokenizerView, first_new: int) -> bool:
     """Whether text that now has tokens could have been lost in these ids. Without an UNK token, nothing shows."""
-    repaired = any(token.id >= first_new and token.basis != "spelling" for token in tokens_of(view.rounds))
-    erased = any("normalizer" in r.pipeline for r in view.rounds if r.tokens and r.tokens[0].id >= first_new)
-    return erased or (repaired and (view.family.unk_token is None or bool(stored.has_unk.any())))
+    repaired = any(token.basis != "spelling" for token in tokens_of(view.rounds_from(first_new)))
+    return repaired and (view.family.unk_token is None or bool(stored.has_unk.any()))
+
+
+def was_erased(view: TokenizerView, first_new: int) -> bool:
+    """Whether marks or white space have been kept since. Ids from before show no trace of those."""
+    return any("normalizer" in entry.pipeline and entry.tokens for entry in view.rounds_from(first_new))
+
+
+def has_marked_tokens(view: TokenizerView, first_new: int) -> bool:
+    return any(token.basis == "copy" for token in tokens_of(view.rounds_from(first_new)))
+
+
+def may_hide_phrases(stored: StoredIds, view: TokenizerView, first_new: int) -> bool:
+    """Whether an UNK in these ids could be a long phrase that is now cut. Cutting may need no new id at all."""
+    was_cut = view.cuts_long_words and any("pre_tokenizer" in entry.pipeline for entry in view.rounds_from(first_new))
+    return was_cut and bool(stored.has_unk.any())

@@ -21,7 +21,17 @@ from ..tokenizer.components import keeping_settings
 from ..tokenizer.edit import rewound
 from ..tokenizer.view import TokenizerView
 from ..trimming.moves import has_old_places
-from .age import COMPARED_EXAMPLES, LEAST_AGREEMENT, gets_new_ids, may_hide_loss, predates_trim, spells_new_tokens
+from .age import (
+    COMPARED_EXAMPLES,
+    LEAST_AGREEMENT,
+    gets_new_ids,
+    has_marked_tokens,
+    may_hide_loss,
+    may_hide_phrases,
+    predates_trim,
+    spells_new_tokens,
+    was_erased,
+)
 from .datasets import EXTEND_FIRST, formatted_like, is_stream, table_of
 from .proof import fed_columns, find_retokenizer
 from .retokenizer import FunctionRetokenizer, Retokenizer
@@ -29,6 +39,10 @@ from .stored_ids import StoredIds
 
 HEAD_EXAMPLES = 1000
 NONE = np.zeros(0, int)
+TOKENIZE_AGAIN = (
+    "Tokenize it after the extension, with load_from_cache_file=False, or keep its text columns and pass the function "
+    "that you gave to dataset.map as VocabExtender(preprocess=...)."
+)
 
 
 @dataclass(frozen=True)
@@ -66,6 +80,7 @@ class TokenizedSet:
         self._table, self._split = table, Split(text, setting.options["max_rows"])
         self._retokenizer: Retokenizer | None = None
         self._changed = np.zeros(0, bool)
+        self.predates_extension = False
         has_text = raw is not None or self._split.text_columns
         columns = self.choose_columns(self._split) if has_text else []
         self.corpus = Corpus(self._split, columns) if columns else None
@@ -85,7 +100,7 @@ class TokenizedSet:
             return False
         if has_old_places(view, uses := stored.uses()):
             return True
-        encodings = view.encode(view.encoder, islice(self._texts(), COMPARED_EXAMPLES), ids_only=True)
+        encodings = view.encode(view.encoder, islice(self._stored_texts(), COMPARED_EXAMPLES), ids_only=True)
         ids = [index for encoding in encodings for index in encoding.ids[1:9]]  # The first may follow a prefix.
         return bool(ids) and np.isin(ids, np.flatnonzero(uses)).mean() < LEAST_AGREEMENT
 
@@ -182,21 +197,44 @@ class TokenizedSet:
             return False
         if self._split.text_columns and not self.lazy and (older := self._find_before_extension(NONE)) is not None:
             self._retokenizer, self._changed = older, np.ones(len(stored.dataset), bool)
+            self.predates_extension = True
             return True
         if self.corpus is not None:
             with suppress(VocabExtenderError):
                 self._find_as_it_is(NONE)
                 return False
-            if self.raw is not None and not gets_new_ids(view, self._texts(), first):
+            if (self.raw is not None or self.lazy) and not gets_new_ids(view, self._stored_texts(), first):
                 return False
-        hides_loss = may_hide_loss(stored, view, first) and (self.is_train or not self.setting.other_splits_lose_text)
-        if hides_loss or spells_new_tokens(stored, view, first):
+        self._check_without_proof(stored, first)
+        return False
+
+    def _check_without_proof(self, stored: StoredIds, first: int) -> None:
+        """Ids that cannot be made again are refused where they are likely to be old, and doubted where they may be."""
+        view, unk_is_explained = self.setting.view, self.setting.other_splits_lose_text and not self.is_train
+        # The prompts for a model that writes code need hold no white space, and so no new id.
+        needs_new_ids = self.is_train or "labels" in stored.types or has_marked_tokens(view, first)
+        if (
+            (may_hide_loss(stored, view, first) and not unk_is_explained)
+            or (was_erased(view, first) and needs_new_ids)
+            or spells_new_tokens(stored, view, first)
+        ):
             raise VocabExtenderError(
                 f"{self.name} holds none of the new ids, so it seems to have been tokenized before the extension, and "
-                "it cannot be rebuilt. Tokenize it after the extension, with load_from_cache_file=False, or keep its "
-                "text columns and pass the function that you gave to dataset.map as VocabExtender(preprocess=...)."
+                f"it cannot be rebuilt. {TOKENIZE_AGAIN}"
             )
-        return False
+        if (may_hide_phrases(stored, view, first) and not unk_is_explained) or (
+            was_erased(view, first) and not self._has_only_plain_text(first)
+        ):
+            warn(
+                f"The ids of {self.name} do not show whether they were made after the extension. If they were, all is "
+                f"well. If not, they lack the text that is now kept. {TOKENIZE_AGAIN}"
+            )
+
+    def _has_only_plain_text(self, first: int) -> bool:
+        """Whether it has text columns, and those get no new id."""
+        if not self._split.text_columns:
+            return False
+        return not gets_new_ids(self.setting.view, _texts_of(Corpus(self._split, self._split.text_columns)), first)
 
     def renewed(self, vocabulary: str) -> TextData:
         """The dataset with the examples encoded again that `prove` or `check_age` found stale."""
@@ -222,9 +260,13 @@ class TokenizedSet:
 
     def first_unused_new_id(self) -> int | None:
         """Where the earlier extensions begin that left no trace in the stored ids, which may predate them."""
-        if self.stored is None or (self.lazy and len(self.stored.dataset) == HEAD_EXAMPLES and not self.holds_unk):
+        if self.stored is None:
             return None
-        return next((first for first in self.setting.view.first_ids if first > self.stored.highest), None)
+        first = next((first for first in self.setting.view.first_ids if first > self.stored.highest), None)
+        # The first examples of a long set need hold no lost character. But kept marks or white space are everywhere.
+        if first and self.lazy and len(self.stored.dataset) == HEAD_EXAMPLES and not self.holds_unk:
+            return first if was_erased(self.setting.view, first) else None
+        return first
 
     def _find(self, lossy: np.ndarray) -> Retokenizer:
         return self._find_before_extension(lossy) or self._find_as_it_is(lossy)
@@ -269,11 +311,10 @@ class TokenizedSet:
             return self.dataset.map(self._retokenizer.encode, batched=True)
         view, first = TokenizerView(self.setting.view.tokenizer), plan.new_tokens[0].id if plan.new_tokens else 1 << 31
         unexplained = self.holds_unk and not plan.after.num_rows_with_loss
-        texts = islice(self._texts(), len(now))
         if (
             (self.is_train and unexplained)
             or spells_new_tokens(self.stored, view, first)
-            or (self.holds_unk and gets_new_ids(view, texts, first))
+            or ((self.holds_unk or plan.changes_clean_text) and gets_new_ids(view, self._stored_texts(), first))
         ):
             raise VocabExtenderError(
                 f"{self.name} is a {type(self.dataset).__name__} whose ids were made beforehand, and cannot be "
@@ -286,10 +327,9 @@ class TokenizedSet:
             )
         return self.dataset
 
-    def _texts(self) -> Iterator[str]:
-        for batch in self.corpus.batches() if self.corpus else ():
-            for cells in batch.columns.values():
-                yield from cells.texts.to_pylist()
+    def _stored_texts(self) -> Iterator[str]:
+        """The text behind the ids that were examined."""
+        return islice(_texts_of(self.corpus), len(self._table) if self.lazy else None)
 
     def _explains_unk(self, report: Report) -> bool:
         spelt = any(finding.code == "unk_marker" for finding in report.findings)
@@ -319,3 +359,9 @@ class TokenizedSet:
                 f"{problem}. preprocess= must call the same tokenizer object that the Trainer has as processing_class."
             )
         warn(f"{problem}, so the new rows will not train. Truncation may cut that text off.")
+
+
+def _texts_of(corpus: Corpus | None) -> Iterator[str]:
+    for batch in corpus.batches() if corpus else ():
+        for cells in batch.columns.values():
+            yield from cells.texts.to_pylist()

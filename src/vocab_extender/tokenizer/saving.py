@@ -45,6 +45,9 @@ def _save(wrapper: Any, save: Callable[..., tuple[str, ...]], save_directory: An
             for file in map(Path, view.backend.model.save(scratch)):
                 if path_of(file.name).exists():
                     file.replace(path_of(file.name))
+    if view.trim and (path := path_of("added_tokens.json")).exists():
+        added = {text: view.added_ids[text] for text in json.loads(path.read_bytes()) if text in view.added_ids}
+        path.write_text(json.dumps(added, indent=2) + "\n")
     if (view.rounds or view.trim) and path_of("tekken.json").exists():
         _put_aside(path_of("tekken.json"))
         warn(f"{path_of('tekken.json')} cannot hold the new tokens, so it was renamed to tekken.json.before-extension.")

@@ -17,7 +17,8 @@ def brought_up_to_date(
 ) -> bytes | None:
     """The file with a piece for each id past its last one, or None if it is not this tokenizer's."""
     if (model := _parsed(content)) is not None and is_trimmed:
-        kept = [piece for piece in model.pieces if backend.token_to_id(piece.piece) is not None]
+        # A piece that was trimmed and then added again now has its place at the end.
+        kept = [p for p in model.pieces if (index := backend.token_to_id(p.piece)) is not None and index not in new_ids]
         copied = type(model)(pieces=kept)
         del model.pieces[:]
         model.pieces.extend(copied.pieces)

@@ -10,7 +10,7 @@ from typing import Any, Unpack
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from .._compat import calling_trainer
-from ..embeddings.frozen import FROZEN, is_frozen
+from ..embeddings.frozen import check_rows_train
 from ..embeddings.layers import text_model
 from ..errors import VocabExtenderError, warn
 from ..options import Options, Preprocess, TextData, check_count, checked, takes, with_options
@@ -126,8 +126,8 @@ class VocabExtender(TrainerCallback):
         if not self._request.audit_only:
             record = with_trim({"version": VERSION, "digest": digest_of(link.tokens)}, link.trim)
             state.stateful_callbacks[KEY] = record  # type: ignore[index,call-overload]
-            if link.extension and link.extension.new_tokens and is_frozen(text_model(kwargs["model"])):
-                raise VocabExtenderError(FROZEN)
+            if link.extension and link.extension.new_tokens:
+                check_rows_train(text_model(kwargs["model"]), [token.id for token in link.extension.new_tokens])
             spare_the_head(text_model(trainer.model), Undo())
         if state.global_step == 0:  # A resumed run has them in its history.
             _log(trainer, link)

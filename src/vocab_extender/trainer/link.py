@@ -43,6 +43,11 @@ class Link:
         return self.model_changes[-1][0].tokens if self.model_changes else []
 
     @property
+    def has_changed_ids(self) -> bool:
+        """Whether an extension or a trim, now or earlier, gave some text other ids."""
+        return bool(self.model_changes and (self.model_changes[-1][0].rounds or self.trim))
+
+    @property
     def trim(self) -> Trim | None:
         return self.model_changes[-1][0].trim if self.model_changes else None
 

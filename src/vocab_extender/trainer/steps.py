@@ -107,6 +107,8 @@ def _proven(
     for name, item in sets.items():
         if name != "train" and item.corpus:
             evals[name] = audits_around(plan, counts[name], item.corpus, view, options, ranks)
+        if "train" in sets and sets["train"].predates_extension:  # Then an UNK in the other sets is likely old too.
+            item.setting = replace(item.setting, other_splits_lose_text=False)
         item.prove(plan, counts[name], evals[name][0] if name in evals else plan.before)
     return evals
 

@@ -102,7 +102,7 @@ def _with_fresh_set(
 
 
 def _fresh(trainer: Trainer, link: Link, name: str, dataset: Any) -> Any:
-    if not (link.tokens or link.trim) or not _has_examples(dataset):
+    if not link.has_changed_ids or not _has_examples(dataset):
         return dataset
     if isinstance(dataset, Mapping):
         return type(dataset)({key: _fresh(trainer, link, name, item) for key, item in dataset.items()})  # type: ignore[call-arg]

@@ -29,12 +29,14 @@ def trim_in_place(
     model: AnyModel,
     size: int | None,
     keep: Sequence[str],
+    prompts: Sequence[str],
     options: Options,
     undo: Undo,
 ) -> Trimming:
+    """`prompts` are those of a sentence-transformers model around `model`."""
     check_can_trim(view, model)
     scans = list(scan_splits(dataset, view, options, count_ids=True).values())
-    choice = choice_for(view, model, scans, keep, size)
+    choice = choice_for(view, model, scans, keep, size, prompts)
     if size is None and choice.num_held_out_tokens < LEAST_HELD_OUT_TOKENS:
         warn("There is too little text to tell which tokens unseen text will need. Pass more of it, or size=.")
     plan = plan_rows(plan_trim(choice, view, model, scans[0][1], options), view, model, options)

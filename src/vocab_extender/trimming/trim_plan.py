@@ -11,7 +11,7 @@ from ..auditing.framing import uses_of
 from ..corpus.corpus import Corpus
 from ..embeddings.adapter import has_adapter
 from ..embeddings.configs import check_id_ranges, config_ids, vocabulary_size
-from ..embeddings.matching import ids_without_record
+from ..embeddings.matching import check_match, ids_without_record
 from ..embeddings.tensors import layout_for
 from ..errors import VocabExtenderError
 from ..options import AnyModel, Options
@@ -24,6 +24,7 @@ from ..tokenizer.renumbering import renumbered_json
 from ..tokenizer.view import TokenizerView
 from .choice import LEAST_HELD_OUT_TOKENS, Choice, choose_kept
 from .needs import check_trimmable
+from .prompts import prompt_texts
 
 SAMPLED_EXAMPLES = 10_000
 CHECKED_TEXTS = 300
@@ -41,6 +42,7 @@ def check_can_trim(view: TokenizerView, model: AnyModel) -> None:
         raise VocabExtenderError(
             "The tokenizer has new tokens that the model has no record of. Call extend(None, tokenizer, model) first."
         )
+    check_match(model, view, view.rounds, view.size, final=True)
     check_id_ranges(model, 1 << 62)
     layout_for(model, 0)
 
@@ -51,10 +53,12 @@ def choice_for(
     scans: Sequence[tuple[Corpus, Counts]],
     keep: Sequence[str] = (),
     size: int | None = None,
+    prompts: Sequence[str] = (),
 ) -> Choice:
     """The scans, one for each split, must have counted ids."""
     uses = added_up(*(uses_of(view, *pair) for pair in scans))
     sample = [text for _, counts in scans for text in counts.sample.first(SAMPLED_EXAMPLES)]
+    keep = [*keep, *prompt_texts(view, model, prompts, [corpus for corpus, _ in scans])]
     return choose_kept(view, uses, sample, config_ids(model, view.size), keep, size)
 
 
