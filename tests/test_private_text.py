@@ -174,3 +174,18 @@ def test_no_long_part_of_a_planted_string_is_in_any_saved_file(
     for token in json.loads((folder / "plan.json").read_bytes())["plan"]["new_tokens"]:
         if len(text := token["surface"] or "") > 1 and text not in "zorb <tag>":
             assert sum(text in example for example in set(texts)) >= min_word_count
+
+
+@pytest.mark.downloads
+@pytest.mark.filterwarnings("ignore:compress=")
+def test_compress_gives_an_excluded_character_no_token():
+    tokenizer, texts = load(GPT2), in_examples("so funny 🦊")
+    assert "🦊" in [token.surface for token in propose(texts, tokenizer, compress=5).new_tokens]
+    assert "🦊" not in [token.surface for token in propose(texts, tokenizer, compress=5, exclude="🦊").new_tokens]
+
+
+@pytest.mark.downloads
+def test_an_excluded_name_gets_no_token_with_its_marks_and_a_syllable_spares_its_letters():
+    tokenizer = load(BERT)
+    extend(["ma má mà mã", "ông NGUYỄN", "ข้าว ของ ขี้"], tokenizer, exclude=["Nguyễn", "ขี้"])
+    assert "nguyễn" not in tokenizer.get_vocab() and tokenizer.unk_token not in tokenizer.tokenize("Nguyễn ข้าว ของ")

@@ -5,7 +5,19 @@ from pathlib import Path
 
 import pytest
 from datasets import Dataset
-from helpers import BERT, CLEAN, MBERT, ids, load, make_model, make_tokenizer, make_trainer, round_trip, snapshot
+from helpers import (
+    BERT,
+    CLEAN,
+    MBERT,
+    ids,
+    in_examples,
+    load,
+    make_model,
+    make_tokenizer,
+    make_trainer,
+    round_trip,
+    snapshot,
+)
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
@@ -95,7 +107,7 @@ def test_a_checkpoint_of_a_release_without_the_cut_resumes_with_its_own_tokens(t
         return make_trainer(tmp_path, tokenizer, make_model(tokenizer), train, VocabExtender(), saving)
 
     with monkeypatch.context() as patch:
-        patch.setattr(planner, "cut_long_phrases", lambda *_: None)
+        patch.setattr(planner, "wants_cut", lambda *_: False)
         build().train()
     saved, trainer = AutoTokenizer.from_pretrained(tmp_path / "checkpoint-2"), build()
     assert trainer.train(str(tmp_path / "checkpoint-2")).global_step == 4
@@ -124,3 +136,10 @@ def test_a_later_set_from_before_the_cut_is_renewed_or_doubted(tmp_path):
     assert trainer.predict(later).predictions.shape[1] == 150
     with pytest.warns(VocabExtenderWarning, match="do not show whether"):
         trainer.predict(later.remove_columns("text"))
+
+
+@pytest.mark.parametrize(("options", "most_tokens"), [({"compress": 1}, 110), ({"byte_fallback": True}, 150)])
+def test_letters_that_only_long_phrases_hold_get_their_tokens_first(options, most_tokens):
+    tokenizer = make_tokenizer("wordpiece")
+    extend(in_examples(PHRASE), tokenizer, **options)
+    assert len(ids(tokenizer, PHRASE)) <= most_tokens and round_trip(tokenizer, PHRASE).replace(" ", "") == PHRASE

@@ -14,6 +14,7 @@ from helpers import (
     VARIANTS,
     XLMR,
     ids,
+    in_examples,
     load,
     make_model,
     make_tokenizer,
@@ -166,3 +167,9 @@ def test_hundreds_of_phrases_each_match_whole_and_share_their_starts_in_the_patt
     assert tokenizer("and andrew") == load(T5)("and andrew")
     (pattern,) = re.findall('"Regex":"(.*?)"', tokenizer.backend_tokenizer.pre_tokenizer.__getstate__().decode())
     assert len(pattern) < sum(map(len, phrases)) and pattern.count("?<!") == 1
+
+
+def test_a_named_word_that_the_repair_adds_is_not_reported_as_skipped():
+    tokenizer = make_tokenizer("unigram")
+    assert extend(in_examples("がっこう"), tokenizer, tokens="がっこう").skipped == ()
+    assert tokenizer.tokenize("aがっこう")[-1] == "がっこう"

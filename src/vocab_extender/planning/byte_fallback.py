@@ -60,7 +60,8 @@ def _in_bytes(view: TokenizerView, editor: Editor, pipeline: Pipeline) -> Pipeli
     decoding = [replacing(r"\A (?=[!-Ń]*\z)", "Ġ"), _BYTE_LEVEL]
     decoder = pipeline["decoder"] or [{"type": "WordPiece", "prefix": view.family.prefix, "cleanup": False}]
     fusing = decoder.index({"type": "Fuse"}) if {"type": "Fuse"} in decoder else len(decoder)
+    cut = cut_at(view.family.max_word_length)
     return pipeline | {
-        "pre_tokenizer": [*pipeline["pre_tokenizer"], cut_at(view.family.max_word_length), _BYTE_LEVEL],
+        "pre_tokenizer": [*(step for step in pipeline["pre_tokenizer"] if step != cut), cut, _BYTE_LEVEL],
         "decoder": [*decoder[:fusing], *decoding, *decoder[fusing:]],
     }

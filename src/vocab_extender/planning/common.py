@@ -64,8 +64,10 @@ class Commonness:
             size *= 2
 
     def _rare_among(self, candidates: Sequence[bytes]) -> set[bytes]:
-        """`candidates` are UTF-8, since a byte-level token can end inside a character. One character is never rare."""
+        """`candidates` are UTF-8, since a byte-level token can end inside a character."""
         rare = {text for text in candidates if sum(byte & 0xC0 != 0x80 for byte in text) > 1}
+        # One character is never rare, but it can be excluded.
+        rare |= {text for text in set(candidates) - rare if text.decode(errors="ignore") in self.excluded}
         if self.corpus is None or not rare:
             return rare
         composes = self.view.normalize("e\u0301").endswith("é")

@@ -8,8 +8,9 @@ from ..characters import marks_of
 from ..options import AnyModel, Options
 from ..record import Round
 from ..report.results import Report
+from ..tokenizer.components import Pipeline
 from ..tokenizer.edit import LoadsOtherwise, tokenizer_edit
-from ..tokenizer.family import Editor, VocabularyEdit
+from ..tokenizer.family import VocabularyEdit
 from ..tokenizer.view import TokenizerView
 from ..tokenizer.wordpiece import cut_at
 from .pipeline import changed_parts, pipeline_for
@@ -61,18 +62,19 @@ def _obstacle(view: TokenizerView, model: AnyModel | None, options: Options, mar
     return ""
 
 
-def cut_long_phrases(view: TokenizerView, editor: Editor, counts: ColumnCounts, model: AnyModel | None) -> None:
-    """Cut the words over WordPiece's limit into parts, if `counts` has such words in a script without spaces.
+def cutting_long_words(view: TokenizerView, pipeline: Pipeline) -> Pipeline:
+    return pipeline | {"pre_tokenizer": [*pipeline["pre_tokenizer"], cut_at(view.family.max_word_length)]}
+
+
+def wants_cut(view: TokenizerView, counts: ColumnCounts, model: AnyModel | None) -> bool:
+    """Whether to cut the words over WordPiece's limit: only if `counts` has such words in a script without spaces.
 
     Elsewhere they are keys and blobs. One UNK serves those better than pieces that push real text past `max_length`.
     """
     if not counts.long_phrases or view.rounds or view.has_python:
-        return
-    steps = view.cutting_like(editor.edit()).steps
-    steps = steps | {"pre_tokenizer": [*steps["pre_tokenizer"], cut_at(view.family.max_word_length)]}
-    edit = VocabularyEdit(pipeline=changed_parts(view, steps))
-    if _survives_saving(view, edit, model):
-        editor.pipeline = edit.pipeline
+        return False
+    edit = VocabularyEdit(pipeline=changed_parts(view, cutting_long_words(view, view.steps)))
+    return _survives_saving(view, edit, model)
 
 
 def _survives_saving(view: TokenizerView, edit: VocabularyEdit, model: AnyModel | None) -> bool:

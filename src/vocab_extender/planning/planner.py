@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ from itertools import chain
 from ..auditing.build_report import report_of, subject_of
 from ..auditing.counts import Counts
 from ..auditing.scan import scan
+from ..characters import marks_of
 from ..corpus.corpus import Corpus
 from ..errors import VocabExtenderError, warn
 from ..exclusions import Exclusions, fingerprint_of
@@ -25,7 +27,7 @@ from ..tokenizer.view import TokenizerView
 from .byte_fallback import add_bytes, rarest
 from .common import Commonness
 from .compress import add_compressing
-from .defaults import PHRASES_ARE_CUT, cut_long_phrases, settled, wants_exact_decoding
+from .defaults import PHRASES_ARE_CUT, cutting_long_words, settled, wants_cut, wants_exact_decoding
 from .learning_sample import Sample, learning_sample
 from .marks import add_marks, marks_in, with_their_marks
 from .pipeline import changed_parts, pipeline_for
@@ -93,6 +95,11 @@ def _with_tokens(
     seen = "".join([*lost.seen, *named])
     marks = marks_in(seen, excluded) if options["keep_marks"] else []
     pipeline = pipeline_for(view, options, marks, seen, [text for text in named if text not in excluded_now])
+    if (lost.long_phrases and options["byte_fallback"]) or wants_cut(view, lost, model):
+        pipeline = cutting_long_words(view, pipeline)
+        # What those phrases lose shows only once they are cut.
+        only_cut = VocabularyEdit(pipeline=changed_parts(view, cutting_long_words(view, view.steps)))
+        lost = scan(corpus, view.cutting_like(only_cut), options, ranks, counts, title="Reading long phrases").total()
     editor = view.family.editor(view.added_ids)
     editor.pipeline = changed_parts(view, pipeline)
     cutting = view.cutting_like(editor.edit())
@@ -109,8 +116,6 @@ def _with_tokens(
     commonness = Commonness(corpus, cutting, options["min_word_count"], excluded)
     if not view.is_mirror:
         skipped += add_words(cutting, editor, lost, options, commonness)
-    if not options["byte_fallback"]:  # That cuts every long word.
-        cut_long_phrases(view, editor, counts.total(), model)
     repair = set(editor.new)
 
     skipped += add_requested(cutting, editor, named, excluded_now)
@@ -135,7 +140,8 @@ def _with_tokens(
             corpus, new, options, ranks, None if plan.changes_clean_text else counts, title="Checking the result"
         )
         add_characters(cutting, editor, mendable(after.total(), excluded), every_form=True)
-        cut_long_phrases(view, editor, after.total(), model)
+        if wants_cut(view, after.total(), model):
+            editor.pipeline = changed_parts(view, cutting_long_words(view, pipeline))
     skipped += plan.skipped
     if new.cuts_long_words and not view.cuts_long_words:
         plan = replace(plan, decisions=(*plan.decisions, PHRASES_ARE_CUT))
@@ -159,8 +165,12 @@ def _fingerprints(view: TokenizerView, options: Options) -> set[str]:
     """Those of the excluded texts, as they are written and as the normalizer leaves them."""
     texts = set(options["exclude"])
     # Where `é` is only a spelling of the known `e`, it must not rule out every token with an `e`.
-    changed = [text for text in texts if len(text) > 1 or any(map(view.family.find_loss, view.words(text)))]
-    texts.update(view.normalize(text).strip(f" {view.space_marker}") for text in changed)
+    for text in [text for text in texts if len(text) > 1 or any(map(view.family.find_loss, view.words(text)))]:
+        bare = view.normalize(text).strip(f" {view.space_marker}")
+        if len(bare) > 1 or len(text) == 1 or not marks_of(text):  # Nor must a syllable rule out its consonant.
+            texts.add(bare)
+        if marks_of(text):  # As it is spelt once marks are kept.
+            texts.add(unicodedata.normalize("NFC", text.lower() if view.normalize("A").endswith("a") else text))
     return set(map(fingerprint_of, texts - {""}))
 
 

@@ -97,7 +97,8 @@ def _add(view: TokenizerView, editor: Editor, text: str) -> Added | str | None:
             parts = editor.split(word, initial=initial)
         if len(parts) > 1:
             editor.add_word(parts, 0, eager=UNSPACED.search(text) is not None or not text[0].isalnum() or len(text) > 4)
-    return None if len(editor.new) > size else "It is a single token already."
+    is_new = len(editor.new) > size or any(word in editor.new for word, _ in forms)  # The repair may have added it.
+    return None if is_new else "It is a single token already."
 
 
 def _marks_start_only(view: TokenizerView) -> bool:

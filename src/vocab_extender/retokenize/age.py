@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from itertools import chain, pairwise
 
+from ..errors import VocabExtenderError, warn
 from ..record import tokens_of
 from ..tokenizer.view import TokenizerView
 from ..trimming.moves import has_old_places
@@ -11,6 +12,10 @@ from .stored_ids import StoredIds
 DECODED_EXAMPLES = 10_000
 COMPARED_EXAMPLES = 200
 LEAST_AGREEMENT = 0.75  # Fresh ids differ in a few places, as where two texts were joined.
+TOKENIZE_AGAIN = (
+    "Tokenize it after the extension, with load_from_cache_file=False, or keep its text columns and pass the function "
+    "that you gave to dataset.map as VocabExtender(preprocess=...)."
+)
 
 
 def gets_new_ids(view: TokenizerView, texts: Iterable[str], first_new: int) -> bool:
@@ -45,22 +50,40 @@ def predates_trim(stored: StoredIds, view: TokenizerView) -> bool:
     return sum(len(old & new) for old, new in pairs) < LEAST_AGREEMENT * sum(len(old) for old, _ in pairs)
 
 
-def may_hide_loss(stored: StoredIds, view: TokenizerView, first_new: int) -> bool:
-    """Whether text that now has tokens could have been lost in these ids. Without an UNK token, nothing shows."""
-    repaired = any(token.basis != "spelling" for token in tokens_of(view.rounds_from(first_new)))
-    return repaired and (view.family.unk_token is None or bool(stored.has_unk.any()))
-
-
 def was_erased(view: TokenizerView, first_new: int) -> bool:
     """Whether marks or white space have been kept since. Ids from before show no trace of those."""
     return any("normalizer" in entry.pipeline and entry.tokens for entry in view.rounds_from(first_new))
 
 
-def has_marked_tokens(view: TokenizerView, first_new: int) -> bool:
-    return any(token.basis == "copy" for token in tokens_of(view.rounds_from(first_new)))
+def check_unproven(
+    name: str,
+    stored: StoredIds,
+    view: TokenizerView,
+    first_new: int,
+    texts: Iterable[str] | None,
+    *,
+    is_train: bool,
+    unk_is_explained: bool,
+) -> None:
+    """Ids that cannot be made again are refused where they are likely to be old, and doubted where they may be.
 
-
-def may_hide_phrases(stored: StoredIds, view: TokenizerView, first_new: int) -> bool:
-    """Whether an UNK in these ids could be a long phrase that is now cut. Cutting may need no new id at all."""
-    was_cut = view.cuts_long_words and any("pre_tokenizer" in entry.pipeline for entry in view.rounds_from(first_new))
-    return was_cut and bool(stored.has_unk.any())
+    `texts` are those of the set's text columns, which need not be what its ids were made from.
+    """
+    rounds = view.rounds_from(first_new)
+    bases, erased = {token.basis for token in tokens_of(rounds)}, was_erased(view, first_new)
+    # Without an UNK token, nothing shows where text was lost.
+    may_hide_loss = not unk_is_explained and (view.family.unk_token is None or stored.has_unk.any())
+    # The prompts for a model that writes code need hold no white space, and so no new id.
+    needs_new_ids = erased and (is_train or "labels" in stored.types or "copy" in bases)
+    if (may_hide_loss and bases - {"spelling"}) or needs_new_ids or spells_new_tokens(stored, view, first_new):
+        raise VocabExtenderError(
+            f"{name} holds none of the new ids, so it seems to have been tokenized before the extension, and it "
+            f"cannot be rebuilt. {TOKENIZE_AGAIN}"
+        )
+    # Cutting long phrases may need no new id at all.
+    was_cut = view.cuts_long_words and any("pre_tokenizer" in entry.pipeline for entry in rounds)
+    if (may_hide_loss and was_cut) or (erased and (texts is None or gets_new_ids(view, texts, first_new))):
+        warn(
+            f"The ids of {name} do not show whether they were made after the extension. If they were, all is well. "
+            f"If not, they lack the text that is now kept. {TOKENIZE_AGAIN}"
+        )

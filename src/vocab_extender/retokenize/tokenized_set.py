@@ -24,10 +24,8 @@ from ..trimming.moves import has_old_places
 from .age import (
     COMPARED_EXAMPLES,
     LEAST_AGREEMENT,
+    check_unproven,
     gets_new_ids,
-    has_marked_tokens,
-    may_hide_loss,
-    may_hide_phrases,
     predates_trim,
     spells_new_tokens,
     was_erased,
@@ -39,10 +37,6 @@ from .stored_ids import StoredIds
 
 HEAD_EXAMPLES = 1000
 NONE = np.zeros(0, int)
-TOKENIZE_AGAIN = (
-    "Tokenize it after the extension, with load_from_cache_file=False, or keep its text columns and pass the function "
-    "that you gave to dataset.map as VocabExtender(preprocess=...)."
-)
 
 
 @dataclass(frozen=True)
@@ -205,36 +199,11 @@ class TokenizedSet:
                 return False
             if (self.raw is not None or self.lazy) and not gets_new_ids(view, self._stored_texts(), first):
                 return False
-        self._check_without_proof(stored, first)
+        columns = self._split.text_columns
+        texts = _texts_of(Corpus(self._split, columns)) if columns else None
+        unk_is_explained = self.setting.other_splits_lose_text and not self.is_train
+        check_unproven(self.name, stored, view, first, texts, is_train=self.is_train, unk_is_explained=unk_is_explained)
         return False
-
-    def _check_without_proof(self, stored: StoredIds, first: int) -> None:
-        """Ids that cannot be made again are refused where they are likely to be old, and doubted where they may be."""
-        view, unk_is_explained = self.setting.view, self.setting.other_splits_lose_text and not self.is_train
-        # The prompts for a model that writes code need hold no white space, and so no new id.
-        needs_new_ids = self.is_train or "labels" in stored.types or has_marked_tokens(view, first)
-        if (
-            (may_hide_loss(stored, view, first) and not unk_is_explained)
-            or (was_erased(view, first) and needs_new_ids)
-            or spells_new_tokens(stored, view, first)
-        ):
-            raise VocabExtenderError(
-                f"{self.name} holds none of the new ids, so it seems to have been tokenized before the extension, and "
-                f"it cannot be rebuilt. {TOKENIZE_AGAIN}"
-            )
-        if (may_hide_phrases(stored, view, first) and not unk_is_explained) or (
-            was_erased(view, first) and not self._has_only_plain_text(first)
-        ):
-            warn(
-                f"The ids of {self.name} do not show whether they were made after the extension. If they were, all is "
-                f"well. If not, they lack the text that is now kept. {TOKENIZE_AGAIN}"
-            )
-
-    def _has_only_plain_text(self, first: int) -> bool:
-        """Whether it has text columns, and those get no new id."""
-        if not self._split.text_columns:
-            return False
-        return not gets_new_ids(self.setting.view, _texts_of(Corpus(self._split, self._split.text_columns)), first)
 
     def renewed(self, vocabulary: str) -> TextData:
         """The dataset with the examples encoded again that `prove` or `check_age` found stale."""
