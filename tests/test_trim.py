@@ -226,6 +226,8 @@ def test_the_first_word_after_a_prompt_of_the_config_keeps_its_pieces():
     tokenizer, texts = load(GPT2), ["Unbelievable news", "Yesterday it rained"] * 2
     model, before = make_model(tokenizer), [tokenizer.tokenize(f"summarize: {text}") for text in texts]
     model.config.task_specific_params = {"summarization": {"prefix": "summarize: "}}
+    with pytest.raises(VocabExtenderError, match="second pass"):
+        trim(iter(texts), tokenizer, model)
     trim(texts, tokenizer, model)
     assert [tokenizer.tokenize(f"summarize: {text}") for text in texts] == before
 
@@ -243,6 +245,14 @@ def test_the_older_files_agree_after_a_trimmed_piece_is_added_again(tmp_path):
     assert json.loads((tmp_path / "added_tokens.json").read_bytes()) == {
         "<extra_id_0>": ids(tokenizer, "<extra_id_0>")[0]
     }
+
+
+def test_an_adapter_may_name_the_new_tokens_by_their_ids_after_the_trim():
+    tokenizer, model = pair(tied=True)
+    tokens = [token.text for token in extend(LOSSY, tokenizer, model).new_tokens]
+    trim(LOSSY, tokenizer, model)
+    config, batch = LoraConfig(trainable_token_indices=tokenizer.convert_tokens_to_ids(tokens)), torch.tensor([[5, 6]])
+    assert get_peft_model(model, config).train()(input_ids=batch, labels=batch).loss.requires_grad
 
 
 def test_the_result_prints_and_saves(tmp_path):

@@ -2,9 +2,9 @@
 
 import pytest
 from datasets import Dataset
-from helpers import make_tokenizer
+from helpers import LOSSY, make_tokenizer
 
-from vocab_extender import extend
+from vocab_extender import audit, extend
 
 WORDS = [first + second for first in "abcdef" for second in "aeio"]
 SENTENCES = [f"the {word} dog sat on the mat" for word in WORDS]
@@ -67,3 +67,7 @@ def test_a_key_that_first_appears_far_down_a_list_is_read():
 @pytest.mark.parametrize("texts", [PAIR, {"text": SENTENCES}, {"tokens": [text.split() for text in SENTENCES]}])
 def test_ids_and_labels_beside_them_are_not(texts, other):
     assert "ñ" not in new_characters(Dataset.from_dict(texts | other))
+
+
+def test_columns_may_be_named_by_numbers():
+    assert audit([{0: "pos", 1: text} for text in LOSSY], make_tokenizer("bpe")).num_rows_with_loss == len(LOSSY)

@@ -6,7 +6,7 @@ import torch
 from datasets import Dataset, DatasetDict
 from helpers import CLEAN, LOSSY, VARIANTS, make_model, make_tokenizer, make_trainer, snapshot
 
-from vocab_extender import VocabExtender, VocabExtenderError, extend
+from vocab_extender import VocabExtender, VocabExtenderError, VocabExtenderWarning, extend
 
 RAW = Dataset.from_dict({"text": (LOSSY + CLEAN) * 2})
 
@@ -122,3 +122,12 @@ def test_prompts_in_prose_are_scored_by_a_model_that_keeps_white_space(tmp_path)
     trainer = make_trainer(tmp_path, tokenizer, model, encode(tokenizer, code), VocabExtender())
     prompts = encode(tokenizer, Dataset.from_dict({"text": ["the lazy dog"]}), "pack my ")
     assert len(trainer.predict(prompts).predictions) == 1
+
+
+def test_a_fresh_set_in_another_language_is_doubted_and_not_refused(tmp_path):
+    tokenizer, other = stripping(), ["pack my box with five jugs"] * 1000
+    extend(MARKED, tokenizer, model := make_model(tokenizer))
+    with pytest.warns(VocabExtenderWarning, match="train_dataset do not show"):
+        trainer = make_trainer(tmp_path, tokenizer, model, Encoded(tokenizer, other + MARKED), VocabExtender())
+    with pytest.warns(VocabExtenderWarning, match="test_dataset do not show"):
+        assert len(trainer.predict(Encoded(tokenizer, other[:3])).predictions) == 3

@@ -339,3 +339,19 @@ def test_rows_that_a_script_freezes_with_all_but_lora_stop_the_run(tmp_path):
     data = Dataset.from_dict({"text": LOSSY}).map(lambda row: tokenizer(row["text"]))
     with pytest.raises(VocabExtenderError, match="trainable_tokens in their names"):
         make_trainer(tmp_path, tokenizer, model, data, VocabExtender()).train()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_on_t5_it_is_the_embeddings_that_are_called_that_must_train():
+    def first_step(name):
+        tokenizer, ids = make_tokenizer("bpe"), torch.tensor([[5, 6]])
+        sizes = {"d_model": 16, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 1}
+        model = transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=len(tokenizer), **sizes))
+        extend(LOSSY, tokenizer, model)
+        config = lora(target_modules=["q"], task_type="SEQ_2_SEQ_LM", modules_to_save=[name, "lm_head"])
+        get_peft_model(model, config).train()(input_ids=ids, labels=ids).loss.backward()
+        return [item.grad for item in model.encoder.embed_tokens.parameters() if item.grad is not None]
+
+    assert first_step("embed_tokens")
+    with pytest.raises(VocabExtenderError, match="put on after extend"):
+        first_step("shared")

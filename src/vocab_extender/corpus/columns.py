@@ -62,7 +62,7 @@ def columns_to_learn_from(split: Split, named: Sequence[str] | None, but: Sequen
     columns = {name: [strings_in(example.get(name)) for example in examples] for name in candidates}
     texts = _text_columns(columns)
     has_phrases = any(_words([" ".join(cell) for cell in columns[name] if cell]) > 1.2 for name in texts)
-    if not texts or not (has_phrases or all(map(_TEXT_NAME.fullmatch, texts))):
+    if not texts or not (has_phrases or all(_TEXT_NAME.fullmatch(str(name)) for name in texts)):
         raise _which_columns(candidates, texts or candidates)
     flat = {name: columns[name] for name in texts if any(isinstance(example.get(name), str) for example in examples)}
     return [name for name in texts if name in flat or not _only_quotes(columns[name], flat.values())]
@@ -80,7 +80,7 @@ def label_columns(split: Split, names: list[str]) -> set[str]:
 def _text_columns(columns: Mapping[str, Column]) -> list[str]:
     values = {name: [text for cell in column for text in cell if text] for name, column in columns.items()}
     most_distinct = max(len(set(strings)) for strings in values.values())
-    return [name for name in columns if not _is_id_or_label(name, values[name], most_distinct)]
+    return [name for name in columns if not _is_id_or_label(str(name), values[name], most_distinct)]
 
 
 def _late_columns(split: Split) -> dict[str, Mapping[str, Any]]:

@@ -6,10 +6,11 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from .._compat import Hook
-from .._peft import active_rows
+from .._compat import Hook, unwrapped_path
+from .._peft import active_rows, is_wrapped
 from ..errors import VocabExtenderError, warn
 from ..options import AnyModel
+from ..record import KEY, Trim, read_trim
 from .adapter import has_adapter
 from .layers import input_layer, is_embedding, plain_layers
 
@@ -31,11 +32,11 @@ def check_rows_train(model: AnyModel, ids: Collection[int]) -> None:
     """Before the first step, when any adapter has been given these rows."""
     if is_frozen(model):
         raise VocabExtenderError(FROZEN)
-    if has_adapter(model) and not _trains(input_layer(model), ids):
-        raise VocabExtenderError(
-            "The adapter's rows for new or untrained tokens are frozen. Call requires_grad_(True) on the parameters "
-            "that have trainable_tokens in their names, as on those with lora_."
-        )
+    if has_adapter(model) and not any(_trains(layer, ids) for layer in _called_layers(model)):
+        cure = "Take the embeddings and the output layer out of target_modules and modules_to_save."
+        if is_wrapped(input_layer(model)):
+            cure = "Call requires_grad_(True) on the parameters that have trainable_tokens in their names."
+        raise VocabExtenderError(f"The adapter leaves the rows of new or untrained tokens frozen. {cure}")
 
 
 def _trains(layer: nn.Module, ids: Collection[int]) -> bool:
@@ -50,30 +51,45 @@ def watch_for_adapter(model: AnyModel, ids: Collection[int]) -> None:
     watch = _Watch(model, ids)
     leave_inputs = dict[object, object]().get  # Called with a layer and its inputs, it returns the inputs.
     hook = Hook(watch, unpickled=leave_inputs)
-    watch.handles = [part.register_forward_pre_hook(hook) for part in _called_with_ids(model)]
+    watch.handles = [part.register_forward_pre_hook(hook) for part in _called_parts(model)]
 
 
-def _called_with_ids(model: AnyModel) -> list[nn.Module]:
-    """The parts that hold the embeddings, since PEFT may copy or bypass those, and bypasses the model's own hooks."""
-    matrix = plain_layers(input_layer(model))[0].weight
-    # T5 never calls its input layer, but other embeddings that hold the same matrix.
-    readers = [part for part in model.modules() if is_embedding(part) and part.weight is matrix]
-    parts = (part for part in model.modules() if part is not model and type(part).forward is not nn.Module.forward)
-    return [part for part in parts if any(child in readers for child in part.children())] or readers
+def _readers(model: AnyModel) -> list[tuple[nn.Module, nn.Module]]:
+    """Each layer that looks ids up in the input matrix, with any wrapper of PEFT's, and the part that holds it."""
+    matrix, parts = plain_layers(input_layer(model))[0].weight, dict(model.named_modules(remove_duplicate=False))
+    found = (path for path, part in parts.items() if is_embedding(part) and part.weight is matrix)
+    # T5 and BART never call their `shared` layer, but two others that hold the same matrix.
+    paths = [path for path in map(unwrapped_path, found) if path in parts and path.rpartition(".")[2] != "shared"]
+    return [(parts[path.rpartition(".")[0]], parts[path]) for path in dict.fromkeys(paths)]
+
+
+def _called_layers(model: AnyModel) -> list[nn.Module]:
+    return [layer for _, layer in _readers(model)] or [input_layer(model)]
+
+
+def _called_parts(model: AnyModel) -> list[nn.Module]:
+    """Where a hook sees every step. PEFT may copy or bypass the embeddings, and bypasses the model's own hooks."""
+    holders = [part for part, _ in _readers(model) if part is not model and type(part).forward is not nn.Module.forward]
+    return holders or _called_layers(model)
 
 
 class _Watch:
     def __init__(self, model: AnyModel, ids: Collection[int]) -> None:
-        self.model, self.ids = model, ids
+        self.model, self.ids, self.trim = model, ids, _trim_of(model)
         self.handles: list[RemovableHandle] = []
 
     def __call__(self, part: nn.Module, _: object) -> None:
         if torch.compiler.is_compiling() or not (part.training and torch.is_grad_enabled()):
             return
         if has_adapter(self.model):
-            if not _trains(input_layer(self.model), self.ids):
+            ids = self.ids if _trim_of(self.model) == self.trim else ()  # A trim has given them other numbers.
+            if not any(_trains(layer, ids) for layer in _called_layers(self.model)):
                 raise VocabExtenderError(f"{_PUT_ON_LATER} rows of new or untrained tokens. {_ADD_THE_ROWS}")
-            if (head := self.model.get_output_embeddings()) is not None and not _trains(head, self.ids):
+            if (head := self.model.get_output_embeddings()) is not None and not _trains(head, ids):
                 warn(f"{_PUT_ON_LATER} output layer's rows of new or untrained tokens. {_ADD_THE_ROWS}")
         for handle in self.handles:
             handle.remove()
+
+
+def _trim_of(model: AnyModel) -> Trim | None:
+    return read_trim(getattr(model.config, KEY, None))

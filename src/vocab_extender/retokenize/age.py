@@ -1,10 +1,12 @@
 """Whether ids that hold none of the new ones were made before the extension, or only have no use for it."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from itertools import chain, pairwise
 
 from ..errors import VocabExtenderError, warn
 from ..record import tokens_of
+from ..report.results import NewToken
 from ..tokenizer.view import TokenizerView
 from ..trimming.moves import has_old_places
 from .stored_ids import StoredIds
@@ -12,6 +14,8 @@ from .stored_ids import StoredIds
 DECODED_EXAMPLES = 10_000
 COMPARED_EXAMPLES = 200
 LEAST_AGREEMENT = 0.75  # Fresh ids differ in a few places, as where two texts were joined.
+MARKED_SHARE = 0.05  # Of the tokens, at least, in a language that needs its marks.
+LEAST_LIKENESS = 0.55  # Twenty sentences in the train text's language reach 0.6, and English stays under 0.5.
 TOKENIZE_AGAIN = (
     "Tokenize it after the extension, with load_from_cache_file=False, or keep its text columns and pass the function "
     "that you gave to dataset.map as VocabExtender(preprocess=...)."
@@ -55,6 +59,17 @@ def was_erased(view: TokenizerView, first_new: int) -> bool:
     return any("normalizer" in entry.pipeline and entry.tokens for entry in view.rounds_from(first_new))
 
 
+def _likeness(stored: StoredIds, tokens: Sequence[NewToken]) -> float:
+    """From 0 to 1: how far the ids hold, without their marks, the pieces that had marks in the train text."""
+    marked, uses = Counter[int](), stored.uses()
+    for token in tokens:
+        if token.basis == "copy":
+            marked[token.pieces[0]] += token.count
+    total = max(sum(int(stored.survey(name).lengths.sum()) for name in stored.id_columns), 1)
+    found = {piece: uses[piece] / total / MARKED_SHARE for piece in marked if piece < len(uses)}
+    return sum(min(share, marked[piece] / max(marked.total(), 1)) for piece, share in found.items())
+
+
 def check_unproven(
     name: str,
     stored: StoredIds,
@@ -63,18 +78,22 @@ def check_unproven(
     texts: Iterable[str] | None,
     *,
     is_train: bool,
+    is_whole: bool,
     unk_is_explained: bool,
 ) -> None:
     """Ids that cannot be made again are refused where they are likely to be old, and doubted where they may be.
 
-    `texts` are those of the set's text columns, which need not be what its ids were made from.
+    `texts` are those of the set's text columns, which need not be what its ids were made from. Unless `is_whole`,
+    `stored` has only its first examples.
     """
     rounds = view.rounds_from(first_new)
     bases, erased = {token.basis for token in tokens_of(rounds)}, was_erased(view, first_new)
     # Without an UNK token, nothing shows where text was lost.
     may_hide_loss = not unk_is_explained and (view.family.unk_token is None or stored.has_unk.any())
-    # The prompts for a model that writes code need hold no white space, and so no new id.
-    needs_new_ids = erased and (is_train or "labels" in stored.types or "copy" in bases)
+    if "copy" in bases:  # A set in another language has no use for the marks.
+        needs_new_ids = (is_train and is_whole) or _likeness(stored, tokens_of(rounds)) >= LEAST_LIKENESS
+    else:  # Nor have the prompts for a model that writes code any use for white space.
+        needs_new_ids = erased and is_whole and (is_train or "labels" in stored.types)
     if (may_hide_loss and bases - {"spelling"}) or needs_new_ids or spells_new_tokens(stored, view, first_new):
         raise VocabExtenderError(
             f"{name} holds none of the new ids, so it seems to have been tokenized before the extension, and it "

@@ -63,6 +63,7 @@ class TokenizedSet:
         # A stream or a torch dataset may tokenize as it is read. Only its first examples can be examined.
         self.lazy = not isinstance(dataset, Dataset | list | tuple)
         table = dataset if isinstance(dataset, Dataset) else table_of(dataset, HEAD_EXAMPLES if self.lazy else None)
+        self._is_whole = not self.lazy or len(table) < HEAD_EXAMPLES
         stored = StoredIds(table, setting.view)
         self.stored = stored if stored.id_columns else None
         text = dataset if raw is None else raw
@@ -202,7 +203,16 @@ class TokenizedSet:
         columns = self._split.text_columns
         texts = _texts_of(Corpus(self._split, columns)) if columns else None
         unk_is_explained = self.setting.other_splits_lose_text and not self.is_train
-        check_unproven(self.name, stored, view, first, texts, is_train=self.is_train, unk_is_explained=unk_is_explained)
+        check_unproven(
+            self.name,
+            stored,
+            view,
+            first,
+            texts,
+            is_train=self.is_train,
+            is_whole=self._is_whole,
+            unk_is_explained=unk_is_explained,
+        )
         return False
 
     def renewed(self, vocabulary: str) -> TextData:
@@ -233,7 +243,7 @@ class TokenizedSet:
             return None
         first = next((first for first in self.setting.view.first_ids if first > self.stored.highest), None)
         # The first examples of a long set need hold no lost character. But kept marks or white space are everywhere.
-        if first and self.lazy and len(self.stored.dataset) == HEAD_EXAMPLES and not self.holds_unk:
+        if first and not self._is_whole and not self.holds_unk:
             return first if was_erased(self.setting.view, first) else None
         return first
 

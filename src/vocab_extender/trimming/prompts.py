@@ -1,11 +1,12 @@
 """The text that a model puts before each example by itself, which the data does not show."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 
 from ..corpus.batches import Batch
 from ..corpus.cells import cut_short
 from ..corpus.corpus import Corpus
+from ..errors import VocabExtenderError
 from ..options import AnyModel
 from ..tokenizer.view import TokenizerView
 
@@ -19,6 +20,8 @@ def prompt_texts(view: TokenizerView, model: AnyModel, prompts: Sequence[str], c
     texts = sorted(text for text in found if text and isinstance(text, str))
     # A byte-level vocabulary spells a word after a space with other tokens than at the start of a text.
     joining = [text for text in texts if view.byte_level or not text[-1].isspace()]
+    if joining and any(isinstance(corpus.split.dataset, Iterator) for corpus in corpora):
+        raise VocabExtenderError("The model's prompts need a second pass over the text. Pass list(dataset).")
     words = set(chain(*(found for corpus in corpora for found in corpus.collect(_first_words)))) if joining else ()
     return [*texts, *(text + word for text in joining for word in sorted(words))]
 

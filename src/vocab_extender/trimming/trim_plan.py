@@ -88,11 +88,12 @@ def with_trim_finding(
     """The report, with a finding if trimming would remove much of the model."""
     try:
         check_can_trim(view, model)
+        total = sum(parameter.numel() for parameter in model.parameters())
+        share = sum(item.tensor.numel() for item in layout_for(model, 0).tensors) / total
+        choice = choice_for(view, model, scans) if share >= WORTH_TRIMMING else None
     except VocabExtenderError:
         return report
-    total = sum(parameter.numel() for parameter in model.parameters())
-    share = sum(item.tensor.numel() for item in layout_for(model, 0).tensors) / total
-    if share < WORTH_TRIMMING or (choice := choice_for(view, model, scans)).num_held_out_tokens < LEAST_HELD_OUT_TOKENS:
+    if choice is None or choice.num_held_out_tokens < LEAST_HELD_OUT_TOKENS:
         return report
     if (removed := share * (1 - len(choice.old_ids) / view.size)) < WORTH_TRIMMING:
         return report
