@@ -138,3 +138,13 @@ def test_the_line_for_shortening_names_the_columns_where_extend_would_ask():
         extend(dataset, tokenizer, compress=5)
     line = str(audit(dataset, tokenizer, None)).splitlines()[-1]
     assert eval(line, {"extend": extend}, {"dataset": dataset, "tokenizer": tokenizer, "model": None}).new_tokens
+
+
+def test_a_column_of_the_same_words_does_not_raise_the_estimate():
+    texts, tokenizer = (
+        [f"किताब {chr(0x4E00 + 9 * n)}{chr(0x5E00 + 99 * n)} कल" for n in range(9)],
+        make_tokenizer("fallback"),
+    )
+    alone, both = ({"text": texts} | more for more in ({}, {"sentence": [f"{text} " for text in texts]}))
+    one, two = (audit(Dataset.from_dict(table), tokenizer).estimates["compress_saving"] for table in (alone, both))
+    assert 0 < two <= one

@@ -123,16 +123,17 @@ class _Reporter:
         lost, view = by_count(counts.lost), self.plain.view
         text = "\n".join(part.text for part in parts)
         erasure = erasure_of(view, text, counts.seen)
-        excerpts = [excerpt for part in text_parts for excerpt in part.excerpts]
+        samples = [(part.excerpts, part.num_tokens) for part in text_parts]
         num_examples = sum(totals.num_examples for totals in splits_counts)
-        estimates = self.explainer.estimates(counts, fragmentation, excerpts, num_examples)
+        estimates = self.explainer.estimates(counts, fragmentation, samples, num_examples)
         found = self.explainer.explain(counts, fragmentation, estimates, num_examples)
         found += tuple(_unread(unread, {name for totals in splits_counts for name in totals.left_out}))
         if column in labels:
             estimates["is_label"] = 1
         found += tuple(Finding(*item) for item in other_alterations(view, text, sum(part.num_texts for part in parts)))
-        layout, laid_out = max((self.layout.get(key, 0), key[1]) for key in keys)
-        found += tuple(_needs(erasure, layout, laid_out))
+        laid_out = max(keys, key=lambda key: self.layout.get(key, 0))
+        layout = self.layout.get(laid_out, 0)
+        found += tuple(_needs(erasure, layout, laid_out[1]))
         if layout >= LEAST_LAYOUT_SHARE and writes_text(view):
             estimates["layout_to_keep"] = layout
         sampled = sum(min(totals.sample.size or totals.num_examples, totals.num_examples) for totals in splits_counts)

@@ -75,9 +75,17 @@ class Explainer:
         return tuple(Finding(code, message) for code, message in found)
 
     def estimates(
-        self, counts: ColumnCounts, fragmentation: Fragmentation, excerpts: list[str], num_examples: int
+        self,
+        counts: ColumnCounts,
+        fragmentation: Fragmentation,
+        samples: list[tuple[list[str], int]],
+        num_examples: int,
     ) -> dict[str, float]:
-        """The phrases that extending would cut, or what `compress` would gain if the text is cut finely."""
+        """The phrases that extending would cut, or what `compress` would gain if the text is cut finely.
+
+        `samples` has some texts of each column, and its length in tokens. They stay apart, since two columns can hold
+        the same text, as a sentence and its words do.
+        """
         if self._would_cut(counts):
             return {"long_phrases": counts.long_phrases}
         if not is_fragmented(counts, fragmentation):
@@ -85,7 +93,8 @@ class Explainer:
         min_count = checked({})["min_word_count"] * min(MEASURED_EXAMPLES, num_examples) // num_examples
         marks = sum(count for character, count in counts.seen.items() if unicodedata.category(character)[0] == "M")
         cuts_at_marks = self.view.byte_level and marks > counts.characters / 20 and len(self.view.words("a\u0941")) > 1
-        saving = float(expected_saving(self.view, excerpts, max(min_count, 2)))
+        saved = sum(expected_saving(self.view, texts, max(min_count, 2)) * tokens for texts, tokens in samples)
+        saving = float(saved / max(sum(tokens for _, tokens in samples), 1))
         return {"compress_budget": BUDGET, "compress_saving": saving, "compress_needs_marks": int(cuts_at_marks)}
 
     def _would_cut(self, counts: ColumnCounts) -> bool:

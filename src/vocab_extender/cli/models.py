@@ -86,7 +86,10 @@ def lora_advice(checkpoint: "Checkpoint") -> str:
 def prompts_of(name: str) -> list[str]:
     """What a sentence-transformers model puts before a text."""
     path = _folder_of(name, [ST_CONFIG]) / ST_CONFIG
-    return list((json.loads(path.read_bytes()).get("prompts") or {}).values()) if path.is_file() else []
+    try:
+        return list((json.loads(path.read_bytes()).get("prompts") or {}).values()) if path.is_file() else []
+    except (ValueError, AttributeError) as error:
+        raise VocabExtenderError(f"Cannot read the prompts in {path} ({error}). Mend or remove that file.") from error
 
 
 def _folder_of(name: str, patterns: list[str]) -> Path:

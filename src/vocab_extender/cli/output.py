@@ -170,18 +170,19 @@ def new_folder(target: Path, overwrite: bool, inputs: Sequence[Path]) -> Iterato
             warn(
                 f"The model in {target} was left as it is, and lacks rows for any new tokens. Pass --model to grow it."
             )
-        if files and (
-            converted := sorted(str(p.relative_to(place)) for name in CONVERTED_FILES for p in place.glob(name))
-        ):
-            warn(
-                f"{', '.join(converted)} in {target} stayed, and no longer fit the tokenizer. Convert the model again."
-            )
+        if Path("tokenizer.json") in files:
+            _warn_of_converted(target)
         with all_or_nothing() as undo:
             for file in stale + files:
                 _put(new / file, place / file, old / file, undo)
         for folder in {file.parent for file in stale if file.parent.parts}:
             with suppress(OSError):  # It still holds something.
                 (place / folder).rmdir()
+
+
+def _warn_of_converted(folder: Path) -> None:
+    if found := sorted(str(path.relative_to(folder)) for name in CONVERTED_FILES for path in folder.glob(name)):
+        warn(f"{', '.join(found)} in {folder} stayed, and no longer fit the tokenizer. Convert the model again.")
 
 
 def _matching(folder: Path, patterns: Sequence[str]) -> set[Path]:

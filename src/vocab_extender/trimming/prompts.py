@@ -22,7 +22,7 @@ def prompt_texts(view: TokenizerView, model: AnyModel, prompts: Sequence[str], c
     joining = [text for text in texts if view.byte_level or not text[-1].isspace()]
     if joining and any(isinstance(corpus.split.dataset, Iterator) for corpus in corpora):
         raise VocabExtenderError("The model's prompts need a second pass over the text. Pass list(dataset).")
-    words = set(chain(*(found for corpus in corpora for found in corpus.collect(_first_words)))) if joining else ()
+    words = set(chain(*(part for corpus in corpora for part in corpus.collect(_first_words)))) if joining else ()
     return [*texts, *(text + word for text in joining for word in sorted(words))]
 
 
