@@ -89,7 +89,6 @@ def test_an_excluded_text_is_found_in_another_case():
     assert not any("orb" in token.text for token in plan.new_tokens)
 
 
-@pytest.mark.downloads
 @pytest.mark.parametrize("character", ["é", "\u200b"])
 def test_a_plan_does_not_name_an_excluded_character_that_is_erased(tmp_path, character):
     tokenizer, code = make_tokenizer("wordpiece"), f"U+{ord(character):04X}"
@@ -99,6 +98,7 @@ def test_a_plan_does_not_name_an_excluded_character_that_is_erased(tmp_path, cha
     assert code in str(plan.before) and code not in (tmp_path / "plan.json").read_text()
 
 
+@pytest.mark.downloads
 def test_a_key_that_is_too_long_for_a_token_is_in_no_file(tmp_path, capsys):
     key = "".join(random.Random(0).choices(string.ascii_lowercase, k=157))
     extension, saved = published(tmp_path, rows(in_examples(key)), load(BERT))
