@@ -36,6 +36,10 @@ def read_trim(record: Mapping[str, Any] | None) -> Trim | None:
     return Trim(**record["trim"]) if record and "trim" in record else None
 
 
+def read_model_trim(config: object) -> Trim | None:
+    return read_trim(getattr(config, KEY, None))
+
+
 def with_trim(record: dict[str, Any], trim: Trim | None) -> dict[str, Any]:
     return record | ({"trim": dict(zip(("digest", "original_size"), trim, strict=True))} if trim else {})
 

@@ -40,6 +40,11 @@ def is_fragmented(counts: ColumnCounts, fragmentation: Fragmentation) -> bool:
     return not counts.causes and (fragmentation.byte_split_rate > 0.05 or fragmentation.tokens_per_word > 2)
 
 
+def has_phrases_to_cut(view: TokenizerView, counts: ColumnCounts) -> bool:
+    """A default leaves the steps alone in a tokenizer that was extended before, or that runs Python code."""
+    return bool(counts.long_phrases) and not view.rounds and not view.has_python
+
+
 class Explainer:
     def __init__(self, view: TokenizerView) -> None:
         self.view = view
@@ -86,7 +91,7 @@ class Explainer:
         `samples` has some texts of each column, and its length in tokens. They stay apart, since two columns can hold
         the same text, as a sentence and its words do.
         """
-        if self._would_cut(counts):
+        if has_phrases_to_cut(self.view, counts):
             return {"long_phrases": counts.long_phrases}
         if not is_fragmented(counts, fragmentation):
             return {}
@@ -96,9 +101,6 @@ class Explainer:
         saved = sum(expected_saving(self.view, texts, max(min_count, 2)) * tokens for texts, tokens in samples)
         saving = float(saved / max(sum(tokens for _, tokens in samples), 1))
         return {"compress_budget": BUDGET, "compress_saving": saving, "compress_needs_marks": int(cuts_at_marks)}
-
-    def _would_cut(self, counts: ColumnCounts) -> bool:
-        return bool(counts.long_phrases) and not self.view.rounds and not self.view.has_python
 
     def _losses(self, counts: ColumnCounts, num_examples: int) -> Iterator[tuple[str, str]]:
         family, unseen = self.view.family, unseen_loss(counts.lost, num_examples)
@@ -116,7 +118,7 @@ class Explainer:
             yield "dropped", f"{message} {unseen}".rstrip()
         if count := counts.causes["too_long"]:
             cure = "No new token helps. If they matter, put spaces in them, or extend with byte_fallback=True."
-            if self._would_cut(counts):
+            if has_phrases_to_cut(self.view, counts):
                 cure = "In a script without spaces that is a whole phrase. Extending cuts them into parts."
             message = (
                 f"Words over WordPiece's limit of {family.max_word_length} characters: {count:,}. Each becomes "

@@ -12,7 +12,7 @@ from .._compat import unwrapped_path
 from ..errors import VocabExtenderError, warn
 from ..options import AnyModel
 from ..plan import RowPlan
-from ..record import KEY, Trim, read_trim
+from ..record import Trim, read_model_trim
 from ..undo import Undo
 from .adapter_files import finish_each_save
 from .layers import input_height, input_layer, is_embedding, is_tied, plain_layers
@@ -52,7 +52,7 @@ def check_base_is_trimmed(model: Any, trim: Trim) -> None:
     """An adapter is loaded onto the base model that it names, so that must be the trimmed one."""
     name, theirs = _peft.active_adapter(model)[1].base_model_name_or_path, None
     with suppress(OSError, ValueError):
-        theirs = name and read_trim(getattr(type(model.config).from_pretrained(name), KEY, None))
+        theirs = name and read_model_trim(type(model.config).from_pretrained(name))
     if theirs != trim:
         raise VocabExtenderError(
             "The adapter's base model is not the trimmed one, so its ids would mean other tokens once it is loaded. "

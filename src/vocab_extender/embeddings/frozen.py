@@ -10,7 +10,7 @@ from .._compat import Hook, unwrapped_path
 from .._peft import active_rows, is_wrapped
 from ..errors import VocabExtenderError, warn
 from ..options import AnyModel
-from ..record import KEY, Trim, read_trim
+from ..record import read_model_trim
 from .adapter import has_adapter
 from .layers import input_layer, is_embedding, plain_layers
 
@@ -75,21 +75,18 @@ def _called_parts(model: AnyModel) -> list[nn.Module]:
 
 class _Watch:
     def __init__(self, model: AnyModel, ids: Collection[int]) -> None:
-        self.model, self.ids, self.trim = model, ids, _trim_of(model)
+        self.model, self.ids, self.trim = model, ids, read_model_trim(model.config)
         self.handles: list[RemovableHandle] = []
 
     def __call__(self, part: nn.Module, _: object) -> None:
         if torch.compiler.is_compiling() or not (part.training and torch.is_grad_enabled()):
             return
         if has_adapter(self.model):
-            ids = self.ids if _trim_of(self.model) == self.trim else ()  # A trim has given them other numbers.
+            # A trim has given them other numbers.
+            ids = self.ids if read_model_trim(self.model.config) == self.trim else ()
             if not any(_trains(layer, ids) for layer in _called_layers(self.model)):
                 raise VocabExtenderError(f"{_PUT_ON_LATER} rows of new or untrained tokens. {_ADD_THE_ROWS}")
             if (head := self.model.get_output_embeddings()) is not None and not _trains(head, ids):
                 warn(f"{_PUT_ON_LATER} output layer's rows of new or untrained tokens. {_ADD_THE_ROWS}")
         for handle in self.handles:
             handle.remove()
-
-
-def _trim_of(model: AnyModel) -> Trim | None:
-    return read_trim(getattr(model.config, KEY, None))

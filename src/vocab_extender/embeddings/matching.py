@@ -11,7 +11,7 @@ from .._compat import is_sharded
 from ..errors import VocabExtenderError, warn
 from ..options import AnyModel, Options
 from ..plan import PlanData, Replacement, RowPlan
-from ..record import KEY, Round, digest_of, read_model_record, read_trim, tokens_of
+from ..record import Round, digest_of, read_model_record, read_model_trim, tokens_of
 from ..tokenizer.family import RESERVED, Added
 from ..tokenizer.view import TokenizerView
 from .configs import named_ids, vocabulary_size
@@ -67,7 +67,7 @@ def check_match(model: AnyModel, view: TokenizerView, rounds: Sequence[Round], s
     """Refuse the model of another tokenizer. Until `final`, a plan may add a round."""
     tokens, height = tokens_of(rounds), input_height(model)
     recorded, digest = read_model_record(model.config)
-    if (trim := read_trim(getattr(model.config, KEY, None))) != view.trim and (trim or height > size):
+    if (trim := read_model_trim(model.config)) != view.trim and (trim or height > size):
         raise VocabExtenderError(
             "The model and the tokenizer were not trimmed together, so their ids mean other tokens. Load both from "
             "the folder that you saved after the trim."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..auditing.counts import ColumnCounts
 from ..auditing.erasure import NEEDS_LAYOUT, NEEDS_MARKS, erases_layout, writes_text
+from ..auditing.findings import has_phrases_to_cut
 from ..characters import marks_of
 from ..options import AnyModel, Options
 from ..record import Round
@@ -71,7 +72,7 @@ def wants_cut(view: TokenizerView, counts: ColumnCounts, model: AnyModel | None)
 
     Elsewhere they are keys and blobs. One UNK serves those better than pieces that push real text past `max_length`.
     """
-    if not counts.long_phrases or view.rounds or view.has_python:
+    if not has_phrases_to_cut(view, counts):
         return False
     edit = VocabularyEdit(pipeline=changed_parts(view, cutting_long_words(view, view.steps)))
     return _survives_saving(view, edit, model)
