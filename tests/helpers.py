@@ -188,7 +188,8 @@ def launch(*arguments, ranks=2, config=(), path=()):
         "PYTHONPATH": os.pathsep.join(map(str, [Path(__file__).parent, *path])),
         "CUDA_VISIBLE_DEVICES": "",
     }
-    return python("-m", "accelerate.commands.launch", *(config or ["--multi_gpu"]), *where, *arguments, env=environment)
+    script = [Path(__file__).with_name("rank_main.py"), *arguments]
+    return python("-m", "accelerate.commands.launch", *(config or ["--multi_gpu"]), *where, *script, env=environment)
 
 
 def in_examples(text, count=10):

@@ -5,13 +5,6 @@ import os
 import sys
 from pathlib import Path
 
-if "PYTHONHASHSEED" not in os.environ:  # A launcher gives all ranks one environment.
-    os.execve(
-        sys.executable,
-        [sys.executable, *sys.argv],
-        os.environ | {"PYTHONHASHSEED": str(1 + int(os.environ["RANK"]))},
-    )
-
 import torch
 from datasets import Dataset
 from helpers import CLEAN, LOSSY, make_model, make_tokenizer, make_trainer
