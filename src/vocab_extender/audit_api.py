@@ -47,6 +47,8 @@ def audit(
     report = report_of_splits(counts, view) if splits else report_of(counts[""], view)
     if model is not None:
         report = _with_model(report, view, model, scans)
+    if settings["columns"]:  # The lines of its advice must name them too.
+        report = replace(report, estimates={**report.estimates, "columns_named": 1})
     return replace(report, subject=subject_of(view, dataset))
 
 

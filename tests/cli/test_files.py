@@ -3,6 +3,7 @@
 import csv
 import json
 import sys
+import zipfile
 from pathlib import Path
 
 import pandas as pd
@@ -100,6 +101,16 @@ def test_each_way_of_saving_gives_the_same_counts(run, name):
         ("a.jsonl", '{"text": "a"}\n{"text": ["ř"]}\n{"text": 7}', "", ["a", "ř", None]),
         ("a.json", '{"train": [{"q": "ř"}], "test": [{"q": "a"}]}', "--split train", ["ř"]),
         ("a.json", '{"x": {"q": "ř"}, "y": {"q": "a"}}', "--column q", ["ř", "a"]),
+        ("a.json", '{"train": ["ř", "a"], "test": ["ñ", "b"]}', "--split train", ["ř", "a"]),
+        ("a.json", '{"version": "1", "said": ["ř", "a"]}', "--split said --column said", ["ř", "a"]),
+        ("a.json", '{"labels": ["ñ"], "data": [{"q": "ř"}, {"q": "a"}]}', "", ["ř", "a"]),
+        ("a.csv", ",count\nř is fine,2\nso is this,1\n", "", ["ř is fine", "so is this"]),
+        ("a.csv", ",text\n0,007\n1,008\n", "", ["007", "008"]),
+        ("a.csv", ",0\n0,007\n1,008\n", "", ["007", "008"]),
+        ("a.tsv", 'n\ttext\n1\t"ř\n0\tplain\n1\tñ"\n \n', "", ['"ř', "plain", 'ñ"']),
+        ("a.csv", "Questions\ntext;label\nř is fine;0\nso is this;1\n", "", ["ř is fine", "so is this"]),
+        ("a.csv", 'id;text\n1;"ř\nAnswer\nno"\n2;plain\n', "", ["ř\nAnswer\nno", "plain"]),
+        ("a.csv", "code\nint a;\nint b;\nreturn a;\n", "--header", ["int a;", "int b;", "return a;"]),
     ],
 )
 def test_a_file_is_read_as_it_was_meant(run, name, content, flags, texts):
@@ -118,6 +129,8 @@ def test_a_file_is_read_as_it_was_meant(run, name, content, flags, texts):
         ("a.csv", "Dvořák wrote it\nplain\nmore words\n", "--no-header"),
         ("a.json", '{"train": [{"q": "ř"}], "test": [{"q": "a"}]}', "--split"),
         ("a.json", '{"x": {"q": "ř"}, "y": {"q": "a"}}', "--column"),
+        ("a.json", '{"train": ["ř"], "test": ["a"]}', "--split"),
+        ("a.json", '{"said": ["ř", "a"], "labels": [{"name": "neg"}]}', "--split"),
     ],
 )
 def test_an_ambiguous_file_gets_one_line_that_names_the_flag(run, name, content, says):
@@ -130,6 +143,45 @@ def test_an_ambiguous_file_gets_one_line_that_names_the_flag(run, name, content,
 def test_a_key_that_first_appears_on_the_last_line_is_read(run, size):
     Path("a.jsonl").write_text('{"text": "a"}\n' * size + '{"text": "a", "note": "ř"}\n', encoding="utf-8")
     assert counts(audited(run, "a.jsonl")) == [size + 1, 1, size + 2, {"ř": 1}]
+
+
+def test_a_long_list_in_one_example_is_pointed_out(run):
+    Path("a.json").write_text(json.dumps({"version": "1", "said": TEXTS * 2}))
+    code, _, errors = run("audit a.json --tokenizer tok")
+    assert code == 0 and "If 'said' holds the examples, name it with --split" in errors
+
+
+def test_a_zip_is_read_by_its_one_file_and_several_are_named(run):
+    with zipfile.ZipFile("a.zip", "w") as archive:
+        archive.mkdir("data")
+        archive.writestr("__MACOSX/data/._a.jsonl", "\0")
+        archive.writestr("data/a.jsonl", FRAME.to_json(orient="records", lines=True))
+    assert counts(audited(run, "a.zip")) == counts(audit(TEXTS, make_tokenizer("bpe")).to_dict())
+    with zipfile.ZipFile("a.zip", "a") as archive:
+        archive.writestr("more.txt", "ř")
+    code, _, errors = run("audit a.zip --tokenizer tok")
+    assert code == 2 and "2 files, ['data/a.jsonl', 'more.txt']" in errors
+
+
+@pytest.mark.parametrize("name", ["data", "data[1]"])
+def test_a_folder_is_read_as_its_files_are_and_those_in_no_split_are_named(run, name):
+    (folder := Path(name)).mkdir()
+    (folder / "README.md").write_text("About ø", "utf-8")
+    FRAME.to_csv(folder / "a.csv", sep=";")
+    (folder / "b.txt").write_text("ð", "utf-8")
+    assert counts(audited(run, name)) == counts(audit([*TEXTS, "ð"], make_tokenizer("bpe")).to_dict())
+    (folder / "a.csv").rename(folder / "train.csv")
+    (folder / "test.txt").write_text("þ", "utf-8")
+    assert "['b.txt'] are in no split" in run(f"audit {name} --tokenizer tok")[2]
+    assert counts(audited(run, f"{name} --split train")) == counts(audit(TEXTS, make_tokenizer("bpe")).to_dict())
+
+
+def test_a_clone_of_a_hub_dataset_is_read_as_its_card_says(run):
+    Path("data").mkdir()
+    Path("data/README.md").write_text("---\nconfigs:\n- config_name: default\n  data_files: a.parquet\n---\n")
+    for name in "a", "b":
+        FRAME.to_parquet(f"data/{name}.parquet")
+    assert audited(run, "data --streaming")["num_rows"] == len(TEXTS)
 
 
 TITLES = {

@@ -24,6 +24,7 @@ WORDS = ["quux", "Dvořák", "lazy dog"]
         ("w.csv", ";slovo;podíl\n0;quux;0,5\n1;Dvořák;0,3\n2;lazy dog;0,2\n"),
         ("w.csv", "word\nquux\nDvořák\nlazy dog\n"),
         ("w.csv", "quux\nDvořák\nlazy dog\n"),
+        ("w.csv", "0,1\nquux,12\nDvořák,3\nlazy dog,1\n"),
     ],
 )
 def test_a_list_or_a_table_gives_its_words(run, name, content):
@@ -48,6 +49,9 @@ def test_words_with_brackets_or_numbers_stay_as_they_are(run):
         ("w.txt", b"zorbamycin 12\nquux 3\n", "words with their counts"),
         ("w.txt", b"     12 zorbamycin\n      3 quux\n", "words with their counts"),
         ("w.txt", b"word,count\nzorbamycin,12\nquux,3\n", "words with their counts"),
+        ("w.csv", b"word|count\nzorbamycin|12\nquux|3\n", "words with their counts"),
+        ("w.txt", b"zorbamycin 0.53\nquux 0.2\n", "words with their counts"),
+        ("w.txt", b"zorbamycin 12 n\nquux 3 nz\n", "words with their counts"),
         ("w.txt", b'[\n"quux",\n"zorb",\n]', "not valid JSON"),
         ("w.txt", b"['quux', 'zorb']", "line 1 is not valid JSON"),
         ("w.json", b'[{"word": "quux"}]', "neither a list of strings"),

@@ -14,6 +14,7 @@ from helpers import CLEAN, LOSSY, T5, XLMR, in_examples, load, make_model, make_
 from vocab_extender import VocabExtenderError, audit, extend
 from vocab_extender.cli.app import main
 from vocab_extender.report.syntax import in_flags, quoted
+from vocab_extender.report.verdict import steps_for
 
 TABLE = {"id": ["ø1", "ø2", "ø3", "ø4"], "my text": LOSSY}
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -148,3 +149,29 @@ def test_a_column_of_the_same_words_does_not_raise_the_estimate():
     alone, both = ({"text": texts} | more for more in ({}, {"sentence": [f"{text} " for text in texts]}))
     one, two = (audit(Dataset.from_dict(table), tokenizer).estimates["compress_saving"] for table in (alone, both))
     assert 0 < two <= one
+
+
+def test_the_line_reads_no_column_that_the_audit_left_out_and_no_test_split():
+    table = Dataset.from_dict({"body": LOSSY, "notes": ["a private þ of mine"] * len(LOSSY)})
+    dataset, tokenizer = DatasetDict(test=table, train_sft=table), make_tokenizer("bpe")
+    line = str(audit(dataset, tokenizer, columns="body")).splitlines()[-1].strip()
+    assert line == "extend(dataset['train_sft'], tokenizer, model, columns=['body'])"
+
+
+def test_each_printed_command_reads_what_the_audit_read(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    make_tokenizer("bpe").save_pretrained("tok")
+    Path("a.csv").write_text("κείμενο\nκαλημέρα κόσμε\n", encoding="utf-8")
+    text = printed(
+        capsys, monkeypatch, *["audit", "a.csv", "--column", "κείμενο", "--segmenter", "jieba", "--tokenizer", "tok"]
+    )
+    other, repair = (line for line in text.splitlines() if line.strip().startswith("vocab-extender "))
+    assert all("--segmenter jieba" in line and "--column 'κείμενο'" in line for line in (other, repair))
+    printed(capsys, monkeypatch, *shlex.split(repair)[1:])
+    assert Path("extended/tokenizer.json").exists()
+
+
+def test_the_line_for_trimming_names_the_audited_columns():
+    report = audit(Dataset.from_dict({"body": CLEAN, "notes": CLEAN}), make_tokenizer("bpe"), columns="body").to_dict()
+    report["estimates"] |= {"trim_tokens": 50, "trim_share": 0.5, "trim_growth": 0}
+    assert steps_for(report)[-1].line == "trim(dataset, tokenizer, model, columns=['body'])"

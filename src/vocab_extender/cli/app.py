@@ -35,7 +35,7 @@ Data = Annotated[
     Argument(
         metavar="DATA...",
         help="Text, CSV, TSV, JSON, JSON Lines, spreadsheet, Parquet or Arrow files. Or globs, a "
-        "save_to_disk folder, a Hub dataset, or - for standard input.",
+        "folder, a Hub dataset, or - for standard input.",
     ),
 ]
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
@@ -67,7 +67,8 @@ def audit(
     from ..report import html, terminal
     from ..report.results import write_text
     from .audit import audited, pairs_of, with_commands
-    from .data import paths_of, subject_of
+    from .data import subject_of
+    from .files import paths_of
     from .output import check_replaceable, scratch_folder
 
     if output is not None:
@@ -123,8 +124,9 @@ def extend(
         )
     from ..plan import read_plan, write_plan
     from ..report import terminal
-    from .data import paths_of, read_words
+    from .data import read_words
     from .extend import Sources, preview, write_extended
+    from .files import paths_of
     from .output import check_apart, check_replaceable, new_folder, scratch_folder
 
     if tokens_file:
@@ -171,8 +173,8 @@ def trim(
     """Write a smaller model, without the tokens that your data does not need."""
     choices = values_of(TrimOptions, {name: value for name, value in flags.items() if value not in (None, [])})
     from ..report import terminal
-    from .data import paths_of
     from .extend import Sources, write_trimmed
+    from .files import paths_of
     from .output import new_folder, scratch_folder
 
     sources = Sources(data, tokenizer or model, model, None)

@@ -53,7 +53,7 @@ def with_commands(
         if value != default:
             words += [flag] if value is True else [f"--no-{flag[2:]}"] if value is False else [flag, str(value)]
     return {
-        name: report | {COMMAND: Command(shown(words), shown(_source(name, pairs[name])))}
+        name: report | {COMMAND: Command(shown(words), shown(_source(name, pairs[name])), flags["segmenter"])}
         for name, report in reports.items()
     }
 

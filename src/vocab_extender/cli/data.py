@@ -1,40 +1,29 @@
 """From the DATA arguments to one dataset."""
 
 import glob
-import io
-import json
-import re
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 import datasets
-import fsspec
-from fsspec.utils import infer_compression
 
 from ..errors import VocabExtenderError
 from ..options import AnyDataset
+from .files import FORMATS, expand, files_by_split, format_of, has_dataset_card, open_text
 from .json_files import read_json
 from .reading import Reading
 from .tables import read_delimited, read_workbook
 from .word_lists import words_in
 
-FORMATS = {
-    **dict.fromkeys(("txt", "text", "md"), "text"),
-    **dict.fromkeys(("csv", "tsv"), "csv"),
-    **dict.fromkeys(("json", "jsonl", "ndjson"), "json"),
-    **dict.fromkeys(("xlsx", "xls", "ods"), "workbook"),
-    **dict.fromkeys(("arrow", "feather"), "arrow"),
-    "parquet": "parquet",
-}
-
 
 def load_data(arguments: Sequence[str], reading: Reading) -> AnyDataset:
     parts = []
-    for name in chain.from_iterable(map(_expand, arguments)):
+    for name in chain.from_iterable(map(expand, arguments)):
         with _blaming(name, reading.encoding):
             parts.append(_with_plain_names(_load(name, reading), reading.columns or ()))
     if len(parts) == 1:
@@ -47,16 +36,12 @@ def load_data(arguments: Sequence[str], reading: Reading) -> AnyDataset:
 
 def read_words(path: Path) -> list[str]:
     """The words of --tokens-file."""
-    with _blaming(str(path), "utf-8"), _open(str(path), "utf-8") as file:
+    with _blaming(str(path), "utf-8"), open_text(str(path), "utf-8") as file:
         try:
             lines = [line.strip(" \r\n") for line in file]
         except UnicodeError:
             raise VocabExtenderError("it is not UTF-8 text. Save it as that: --encoding is for DATA alone.") from None
-        return words_in(lines, _suffix(path))
-
-
-def paths_of(arguments: Sequence[str] | None) -> list[Path]:
-    return [Path(name) for argument in arguments or () for name in _expand(argument)]
+        return words_in(lines, format_of(str(path)))
 
 
 def subject_of(tokenizer: str, arguments: Sequence[str] | None) -> str:
@@ -66,29 +51,16 @@ def subject_of(tokenizer: str, arguments: Sequence[str] | None) -> str:
     return f"{name} on {', '.join(files[:3])}{' and more' if len(files) > 3 else ''}"
 
 
-def _expand(argument: str) -> list[str]:
-    if argument == "-" or Path(argument).exists():
-        return [argument]
-    if matches := sorted(glob.glob(argument, recursive=True)):
-        return matches
-    looks_local = _suffix(Path(argument)) in FORMATS or (Path(argument).parent.is_dir() and "/" in argument)
-    if looks_local or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", argument):
-        raise VocabExtenderError(f"There is no file {argument}. Check the path.")
-    return [argument]
-
-
-def _suffix(path: Path) -> str:
-    return Path(path.stem if infer_compression(path.name) else path.name).suffix.lower().lstrip(".")
-
-
 def _load(name: str, reading: Reading) -> AnyDataset:
     path = Path(name)
     if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
-        return _load_saved(name, reading.split)
-    if name != "-" and (path.is_dir() or not path.exists()):
+        return _chosen_split(datasets.load_from_disk(name), reading.split)
+    if name != "-" and (not path.exists() or has_dataset_card(path)):
         return datasets.load_dataset(name, split=reading.split, streaming=reading.streaming)
+    if path.is_dir():
+        return _load_folder(path, reading)
 
-    suffix = (reading.file_format or _suffix(path) or "txt").lower()
+    suffix = (reading.file_format or format_of(name)).lower()
     if suffix not in FORMATS:
         raise VocabExtenderError(
             f"{name} is of no known format ({suffix}). Pass --format with one of: {', '.join(FORMATS)}."
@@ -100,28 +72,35 @@ def _load(name: str, reading: Reading) -> AnyDataset:
         case "text":
             return _load_text(name, copy, reading)
         case "csv":
-            with _open(name, reading.encoding) as file:
+            with open_text(name, reading.encoding) as file:
                 _write_utf8(file, copy)
             return read_delimited(copy, reading, "\t" if suffix == "tsv" else ",")
         case "json":
-            with _open(name, reading.encoding) as file:
+            with open_text(name, reading.encoding) as file:
                 _write_utf8(file, copy)
             return read_json(copy, reading, by_line=suffix != "json")
         case kind:
             return _load_with_datasets(kind, path, cache=copy.parent)
 
 
-def _load_saved(name: str, split: str | None) -> AnyDataset:
-    saved = datasets.load_from_disk(name)
-    if not split or not isinstance(saved, dict):
-        return saved
-    if split not in saved:
-        raise VocabExtenderError(f"{name} has no split {split!r}. It has {list(saved)}.")
-    return saved[split]
+def _load_folder(folder: Path, reading: Reading) -> AnyDataset:
+    chosen = _chosen_split(files_by_split(folder), reading.split)
+    reading = replace(reading, split=None)
+    if isinstance(chosen, list):
+        return load_data(chosen, reading)
+    return datasets.DatasetDict({split: load_data(paths, reading) for split, paths in chosen.items()})
+
+
+def _chosen_split(splits: Any, split: str | None) -> Any:
+    if not split or not isinstance(splits, dict):
+        return splits
+    if split not in splits:
+        raise VocabExtenderError(f"it has no split {split!r}. It has {list(splits)}.")
+    return splits[split]
 
 
 def _load_text(name: str, copy: Path, reading: Reading) -> AnyDataset:
-    with _open(name, reading.encoding) as file:
+    with open_text(name, reading.encoding) as file:
         first = next(filter(str.strip, file), "")
         lines = chain([first], file)
         if reading.file_format is None and _is_excels_text(first, file.encoding, reading):
@@ -149,14 +128,6 @@ def _is_excels_text(first_line: str, encoding: str, reading: Reading) -> bool:
     """Excel saves a sheet as `.txt` too, with tabs between its cells, and in UTF-16 unless it is told otherwise."""
     signs = ["\t" in first_line, encoding == "utf-16", reading.names_text(first_line.split("\t"))]
     return sum(signs) >= 2
-
-
-def _open(name: str, encoding: str) -> io.TextIOWrapper:
-    files = fsspec.filesystem("file")
-    data = io.BufferedReader(io.FileIO(0, closefd=False) if name == "-" else files.open(name, compression="infer"))
-    if encoding.lower() in ("utf-8", "utf8"):
-        encoding = json.detect_encoding(data.peek(4))  # It reads the byte-order mark of any text.
-    return io.TextIOWrapper(data, encoding, newline="")
 
 
 def _with_plain_names(dataset: AnyDataset, wanted: Sequence[str]) -> AnyDataset:

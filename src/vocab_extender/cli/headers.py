@@ -44,6 +44,11 @@ def is_column_name(cell: str, reading: Reading) -> bool:
     return reading.names_text([name]) or (_is_word(name) and (is_usual_name(name) or name in _MORE_NAMES))
 
 
+def are_column_names(cells: Sequence[str], reading: Reading) -> bool:
+    """Whether these are several words, with a usual name among them."""
+    return len(cells) > 1 and all(map(_is_word, cells)) and any(is_column_name(cell, reading) for cell in cells)
+
+
 def title_end(head: list[Line], reading: Reading) -> int:
     """The number of the last line of a title above the header, or 0 if there is none."""
     head = [line for line in head if line.is_filled()]

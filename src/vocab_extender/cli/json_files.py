@@ -17,11 +17,12 @@ import pyarrow as pa
 from datasets import Dataset
 
 from ..corpus.cells import is_chat, leaves_of, role_of
-from ..errors import VocabExtenderError
+from ..errors import VocabExtenderError, warn
 from .reading import Reading
 
 # An escaped backslash, a whole surrogate pair, or (in the group) half of one.
 _ESCAPES = re.compile(r"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)", re.I)
+MANY_ITEMS = 10
 _CHAT = pa.list_(pa.struct({"role": pa.string(), "content": pa.string()}))
 
 
@@ -126,13 +127,19 @@ def _within(document: Any, reading: Reading) -> list[object]:
     values = list(document.values())
     lists = {key: value for key, value in document.items() if isinstance(value, list) and value}
     tables = {key: items for key, items in lists.items() if all(isinstance(item, dict) for item in items)}
+    if reading.split in lists or ("train" in lists and not reading.names_text(lists)):
+        return _chosen_list(lists, reading)
     if len(lists) == len(values) > len(tables) and len(set(map(len, values))) == 1:  # A list for each column.
         return [dict(zip(document, cells, strict=True)) for cells in zip(*values, strict=True)]
     if tables and not reading.names_text(document):
-        return reading.choose_split(tables, "list")
+        most = max(map(len, tables.values()))  # A shorter list, such as that of the labels, only describes the table.
+        texts = {key: items for key, items in lists.items() if len(items) >= most and any(leaves_of(items))}
+        return _chosen_list(tables | texts, reading)
     if all(map(str.isdecimal, document)):  # By row number.
         return values
     if not all(isinstance(value, dict) for value in values):
+        if long := [key for key, items in lists.items() if len(items) >= MANY_ITEMS and any(leaves_of(items))]:
+            warn(f"A JSON file was read as one example. If {long[0]!r} holds the examples, name it with --split.")
         return [document]
     inner = list(dict.fromkeys(key for value in values for key in value))
     if reading.names_text(document) or all(map(str.isdecimal, inner)):  # pandas' default: by column, then by row.
@@ -142,3 +149,10 @@ def _within(document: Any, reading: Reading) -> list[object]:
     raise VocabExtenderError(
         f"its columns could be {list(document)!r:.60} or {inner!r:.60}. Name the text column with --column."
     )
+
+
+def _chosen_list(lists: dict[str, list[Any]], reading: Reading) -> list[object]:
+    """Bare strings make the column `text`, unless --column calls them by the name of their list."""
+    name = reading.choose_split({key: key for key in lists}, "list")
+    column = name if reading.names_text([name]) else "text"
+    return [{column: item} if isinstance(item, str) else item for item in lists[name]]

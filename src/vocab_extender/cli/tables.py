@@ -12,7 +12,7 @@ from datasets import Dataset
 
 from ..corpus.batches import MAX_EXAMPLE_BYTES
 from ..errors import VocabExtenderError, warn
-from .headers import HEAD_LINES, TITLE_LINES, Line, has_header, is_column_name, is_figure, title_end
+from .headers import HEAD_LINES, TITLE_LINES, Line, are_column_names, has_header, is_column_name, is_figure, title_end
 from .reading import Reading
 
 SEPARATORS = ",;\t|"
@@ -95,7 +95,7 @@ def _shape(lines: Iterator[Line]) -> tuple[list[int], bool]:
     """The number of cells in each line, and whether any cell holds a quote."""
     widths, has_quotes = [], False
     for line in lines:
-        if line.cells:
+        if line.is_filled():
             widths.append(len(line.cells))
             has_quotes |= '"' in "".join(line.cells)
     return widths, has_quotes
@@ -110,7 +110,9 @@ def _given_dialect(delimiter: str) -> dict[str, Any]:
 
 
 def _guessed_dialect(lines: list[str], default: str, reading: Reading) -> dict[str, Any]:
-    if any(is_column_name(line.strip('"\r\n'), reading) for line in lines[: TITLE_LINES + 1]):  # One column.
+    starts = [line.replace('"', "") for line in lines[: TITLE_LINES + 1]]
+    in_header = [mark for mark in SEPARATORS if any(are_column_names(line.split(mark), reading) for line in starts)]
+    if not in_header and any(is_column_name(line, reading) for line in starts):  # One column.
         return {"delimiter": default}
     top = [re.sub(r'"[^"]*"', "quoted", line) for line in lines[: TITLE_LINES + 1]]
     found = [separator for separator in dict.fromkeys("\t" + default + SEPARATORS) if separator in top[0]]
@@ -130,9 +132,11 @@ def _guessed_dialect(lines: list[str], default: str, reading: Reading) -> dict[s
 
 
 def _parts_every_line(separator: str, lines: list[str]) -> bool:
-    """Judged from the middle on, which is below any title."""
-    widths = [len(cells) for cells in csv.reader(lines, delimiter=separator)]
-    return min(widths[len(widths) // 2 :][:20]) > 1
+    """Judged from the middle on, which is below any title. One that only ends lines is text, as it is in code."""
+    rows = list(csv.reader(lines, delimiter=separator))
+    return all(len(cells) > 1 for cells in rows[len(rows) // 2 :][:20]) and any(
+        "".join(row[1:]).strip() for row in rows
+    )
 
 
 def _table(lines: Iterator[Line], scratch: Path, reading: Reading) -> Dataset:
@@ -145,9 +149,11 @@ def _table(lines: Iterator[Line], scratch: Path, reading: Reading) -> Dataset:
         if len(places) < len(list(filter(None, header))):
             raise VocabExtenderError(f"the header on line {head[0].number} repeats a name. Rename one.")
         del head[0]
+        if not header[0] and "column1" not in places:  # pandas' index, which is row numbers or else text.
+            places = {"column1": 0} | places
     else:
         places = {f"column{index + 1}": index for index in range(len(header))}
-    named = {0, *places.values()}  # An unnamed first column is a row number, as pandas writes it.
+    named = set(places.values())
     labels = {name for name in places if not reading.names_text([name])}
     schema = pa.schema([(name, pa.string()) for name in places])
     lines = islice(chain(head, lines), reading.max_rows)
@@ -163,7 +169,9 @@ def _table(lines: Iterator[Line], scratch: Path, reading: Reading) -> Dataset:
             labels = {name for name in labels if _are_labels(columns[name])}
             writer.write_table(pa.table(columns, schema))
     dataset = Dataset.from_file(f"{scratch}.arrow")
-    return dataset.remove_columns(sorted(labels)) if len(labels) < len(places) else dataset
+    if len(labels) == len(places):  # Then the figures are the text.
+        labels = {name for name in labels if not header[places[name]] and len(places) > 1}
+    return dataset.remove_columns(sorted(labels))
 
 
 def _are_labels(cells: list[str]) -> bool:

@@ -8,7 +8,7 @@ from .headers import is_figure
 from .json_files import check_escapes, parse_json
 
 _STARTS_AS_JSON = re.compile(r"""\s*(\[\s*[\[{]?|\{)\s*(".+"|'.+')""")
-_WITH_COUNT = re.compile(r".*\S\s*[ ,;|]\d+|\d+[ ,;|].+")
+_WITH_COUNT = re.compile(r".*\S\s*[ ,;|](0\.)?\d+( [a-z]{1,4})?|\d+[ ,;|].+")  # jieba's lists end with a tag.
 _HEADERS = {"word", "words", "token", "tokens", "term", "terms", "text", "0"}
 _PLAIN_LIST = "Put one word on each line of a .txt file, or in a JSON list of strings."
 
@@ -22,20 +22,19 @@ def words_in(lines: list[str], suffix: str) -> list[str]:
     elif suffix in ("csv", "tsv") or any("\t" in line.strip() for line in filled):
         words = _from_table(filled, "," if suffix == "csv" else "\t")
     else:
-        words = _from_lines([line.strip() for line in filled])
+        _check_no_counts(words := [line.strip() for line in filled])
     if not words:
         raise VocabExtenderError("it is empty. Put one word on each line.")
     return words
 
 
-def _from_lines(lines: list[str]) -> list[str]:
+def _check_no_counts(lines: list[str]) -> None:
     below_any_header = lines[1:] if len(lines) > 2 else lines
     if len(lines) > 1 and all(map(_WITH_COUNT.fullmatch, below_any_header)):
         raise VocabExtenderError(
             f"its lines, such as {lines[-1]!r:.40}, could be words with their counts. Remove the counts, or, if the "
             "numbers belong to the words, put them in a JSON list of strings."
         )
-    return lines
 
 
 def _from_json(lines: list[str], *, by_line: bool) -> list[str]:
@@ -69,9 +68,11 @@ def _from_table(lines: list[str], default: str) -> list[str]:
     if len(texts) != 1:
         raise VocabExtenderError(f"it has {len(texts)} columns that could be the words. {_PLAIN_LIST}")
     words = [word for word in texts[0] if word]
+    if not counts:
+        _check_no_counts(words)
     if any(not is_figure(column[0]) for column in counts):  # A header, such as "count" above the numbers.
         return [word for word in texts[0][1:] if word]
-    if words[0].lower() in _HEADERS and not any(column[0] for column in counts):
+    if words[0].lower() in _HEADERS and all(column[0] in ("", "0", "1") for column in counts):  # As pandas names them.
         warn(f"{words[0]!r} was taken for the header of the tokens file. If it is a word to add, pass it with --token.")
         return words[1:]
     return words

@@ -23,6 +23,7 @@ class Command:
     """The DATA arguments, and the flags that say how to read them."""
     source: Sequence[str] = ()
     """`--model` or `--tokenizer`, with its value."""
+    segmenter: str | None = None
 
 
 def line_for(result: Mapping[str, Any], call: str, options: Mapping[str, Any]) -> str:
@@ -31,6 +32,7 @@ def line_for(result: Mapping[str, Any], call: str, options: Mapping[str, Any]) -
     # A model with one tokenizer would be taken for a pair, and a comparison needs no weights.
     source = ["--tokenizer", command.source[-1]] if call == "audit" else command.source
     words = ["vocab-extender", call, *command.data, *source]
+    words += ["--segmenter", command.segmenter] if command.segmenter and call != "trim" else []
     words += [word for name, value in options.items() for word in _flags(name, value)]
     if call != "audit":
         stem = "trimmed" if call == "trim" else "shortened" if "compress" in options else "extended"
@@ -77,7 +79,8 @@ def _flags(name: str, value: object) -> list[str]:
 
 
 def _python(call: str, options: dict[str, Any]) -> str:
+    source = "tokenizer, model"
     if call == "audit":
-        return f"audit(dataset, AutoTokenizer.from_pretrained({options['tokenizer']!r}))"
+        source = f"AutoTokenizer.from_pretrained({options.pop('tokenizer')!r})"
     dataset = f"dataset[{options.pop('split')!r}]" if "split" in options else "dataset"
-    return f"{call}({', '.join([dataset, 'tokenizer', 'model', *(f'{k}={v!r}' for k, v in options.items())])})"
+    return f"{call}({', '.join([dataset, source, *(f'{k}={v!r}' for k, v in options.items())])})"

@@ -59,7 +59,8 @@ def _other_model(report: Data, codes: set[str]) -> Iterator[Step]:
             f"This one has no tokens for {lost} of the characters, so it would learn the script from your data alone. "
             "A multilingual model may know it already, and is often larger. Compare one:"
         )
-        yield Step("Use another model", text, line_for(report, "audit", {"tokenizer": MULTILINGUAL}))
+        options = {"tokenizer": MULTILINGUAL} | _named_columns(report)
+        yield Step("Use another model", text, line_for(report, "audit", options))
 
 
 def _repair(report: Data) -> Iterator[Step]:
@@ -129,15 +130,21 @@ def _trim(report: Data) -> Iterator[Step]:
             f"tokens. Your text gives the same results. New text like it gets about "
             f"{percent(estimates['trim_growth'])} longer, and where it needs a token that is gone, its results change."
         )
-        yield Step("Trim", text, line_for(report, "trim", {}))
+        yield Step("Trim", text, line_for(report, "trim", _named_columns(report)))
 
 
 def _train_part(report: Data) -> tuple[Data, dict[str, Any]]:
-    """The part that `extend` learns from, and the option that names it if it would not be found."""
+    """The part that `extend` learns from, and the options that name it if it would not be found."""
+    options = _named_columns(report)
     if not (splits := report["splits"]):
-        return report, {}
-    name = "train" if "train" in splits else next(iter(splits))
-    return splits[name], {} if name == "train" else {"split": name}
+        return report, options
+    name = min(splits, key=lambda name: (name != "train", "train" not in name))
+    return splits[name], options if name == "train" else {"split": name} | options
+
+
+def _named_columns(report: Data) -> dict[str, Any]:
+    """A line reads no column that the audit was told to leave out."""
+    return {"columns": list(report["columns"])} if "columns_named" in report.get("estimates", {}) else {}
 
 
 def _columns_option(report: Data, names: list[str]) -> dict[str, Any]:
