@@ -11,9 +11,11 @@ import transformers
 from datasets import Dataset
 from helpers import LOSSY, ids, in_examples, make_model, make_tokenizer, make_trainer, snapshot
 from peft import LoraConfig, get_peft_model
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from vocab_extender import VocabExtender, VocabExtenderError, VocabExtenderWarning, audit, extend, propose
 from vocab_extender.apply import stage_with_rows
+from vocab_extender.fitting.measure import hold_out
 from vocab_extender.options import checked
 from vocab_extender.planning.train_text import train_text
 from vocab_extender.ranks import Ranks
@@ -235,6 +237,65 @@ def test_the_rows_rate_counts_in_half_precision_where_the_models_is_rounded_away
     start = matrix[-1].float()
     trainer.train()
     assert (matrix[-1].float() - start).abs().median().item() == pytest.approx(1e-2, rel=0.1)
+
+
+def test_a_step_that_is_cut_short_leaves_the_rows_as_they_were(tmp_path):
+    trainer = trainer_for(tmp_path, False, True, 1, rows_learning_rate=1e-2)
+    start = trainer.model.bfloat16().lm_head.weight.clone()
+
+    def press_ctrl_c(*_):
+        raise KeyboardInterrupt
+
+    with register_optimizer_step_pre_hook(press_ctrl_c), pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    assert torch.equal(trainer.model.lm_head.weight, start)
+
+
+def lengths_of_steps(folder, callback, **args):
+    """For each step, how far it moved the head's old rows and its last new one."""
+    (tokenizer, model), heads = pair(), []
+    size, train = len(tokenizer), Dataset.from_dict({"text": LOSSY}).map(lambda example: tokenizer(example["text"]))
+
+    class Spy(transformers.TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            heads.append(model.lm_head.weight.detach().clone())
+
+    trainer = make_trainer(folder, tokenizer, model, train, callback, args, eval_dataset=train)
+    trainer.add_callback(Spy())
+    trainer.train()
+    return [(float(step[:size].mean()), float(step[-1].mean())) for step in torch.stack(heads).diff(dim=0).abs()]
+
+
+def test_the_rows_rate_falls_with_the_models_on_a_plateau(tmp_path):
+    plateau = {"lr_scheduler_type": "reduce_lr_on_plateau", "lr_scheduler_kwargs": {"patience": 0, "threshold": 0.5}}
+    args = {"max_steps": 4, "learning_rate": 1e-3, "eval_strategy": "steps", "eval_steps": 1, **plateau}
+    old, new = lengths_of_steps(tmp_path, VocabExtender(rows_learning_rate=1e-2), **args)[-1]
+    assert old < 2e-5 and new == pytest.approx(10 * old, rel=0.3)
+
+
+def test_old_rows_begin_at_the_usual_pace_after_the_first_steps(tmp_path):
+    args = {"max_steps": 110, "learning_rate": 1e-4, "lr_scheduler_type": "constant"}
+    assert lengths_of_steps(tmp_path, VocabExtender(rows_only_steps=100), **args)[-1][0] == pytest.approx(1e-4, rel=0.2)
+
+
+def test_the_fit_is_measured_on_what_follows_a_shared_prompt():
+    prompt = "the quick brown fox jumps over the lazy dog " * 8
+    texts = [f"{prompt}zorb {number}" for number in range(600)]
+    fitted, passages = hold_out(texts, TokenizerView(make_tokenizer("bpe")), set())
+    assert len(set(passages)) == len(passages) == len(texts) - len(fitted) > 10
+
+
+@pytest.mark.parametrize("extended_first", [False, True])
+def test_a_teacher_is_fitted_as_the_student_is(extended_first, tmp_path):
+    (tokenizer, student), teacher = pair(), pair()[1]
+    if extended_first:
+        extend(TEXTS, tokenizer, student, compress=6, pad_to_multiple_of=64)
+    train = Dataset.from_dict({"text": TEXTS}).map(lambda example: tokenizer(example["text"]))
+    trainer = make_trainer(tmp_path, tokenizer, student, train, transformers.TrainerCallback())
+    trainer.teacher = teacher
+    VocabExtender(compress=0 if extended_first else 6).attach(trainer)
+    assert teacher.config.vocab_size == student.config.vocab_size
+    assert loss(tokenizer, teacher) == pytest.approx(loss(tokenizer, student), abs=0.05)
 
 
 def test_the_curve_gives_what_each_smaller_budget_saves(tmp_path):

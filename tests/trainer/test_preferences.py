@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from datasets import Dataset
-from helpers import CLEAN, LOSSY, make_args, make_model, make_tokenizer, make_trainer, snapshot
+from helpers import CLEAN, LOSSY, in_examples, make_args, make_model, make_tokenizer, make_trainer, snapshot
 from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
@@ -26,7 +26,7 @@ def base(folder, tied=False, kind=AutoModelForCausalLM, **settings):
     return tokenizer, kind.from_pretrained(folder / "base", **settings)
 
 
-def build(name, folder, tokenizer, model, data=PAIRS, callback=True, args=(), **more):
+def build(name, folder, tokenizer, model, data=PAIRS, callback=True, args=(), options=(), **more):
     settings = {"bf16": False, "gradient_checkpointing": False, "logging_steps": 1, **dict(args)}
     if name == "GRPO":
         settings |= {"beta": 0.1, "num_generations": 2, "max_completion_length": 4}
@@ -37,7 +37,7 @@ def build(name, folder, tokenizer, model, data=PAIRS, callback=True, args=(), **
         args=make_args(folder, getattr(trl, f"{name}Config"), **settings),
         train_dataset=data,
         processing_class=tokenizer,
-        callbacks=[VocabExtender()] * callback,
+        callbacks=[VocabExtender(**dict(options))] * callback,
         **more,
     )
 
@@ -81,6 +81,32 @@ def test_dpo_starts_at_ln_2_however_it_gets_its_reference(way, tmp_path):
     if way == "attached":
         VocabExtender().attach(trainer)
     assert losses(trainer)[0] == pytest.approx(math.log(2), abs=1e-4) and "ref_model" not in vars(trl.DPOTrainer)
+
+
+@pytest.mark.parametrize("data", [PAIRS, Dataset.from_dict({"prompt": CLEAN, "chosen": CLEAN, "rejected": CLEAN})])
+def test_the_reference_gets_the_padding_and_the_restarted_rows_of_an_earlier_extend(data, tmp_path):
+    tokenizer, model = base(tmp_path)
+    for matrix in model.lm_head.weight, model.get_input_embeddings().weight:
+        matrix.data[tokenizer("the").input_ids] = 0
+    model.save_pretrained(tmp_path / "base")
+    assert extend(data, tokenizer, model, pad_to_multiple_of=64 if data is PAIRS else None).restarted
+    trainer = build("DPO", tmp_path, tokenizer, model, data)
+    torch.testing.assert_close(trainer.ref_model.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("peft", [False, True])
+def test_a_run_that_takes_over_a_checkpoints_tokens_has_the_same_reference(peft, tmp_path):
+    texts = in_examples("zorb blick", 40) + in_examples("flib quux", 12)
+    data = Dataset.from_dict({"prompt": texts, "chosen": texts[::-1], "rejected": texts[1:] + texts[:1]})
+    args = {"max_steps": 3, "save_strategy": "steps", "save_steps": 2}
+    whole, resumed = (
+        build("DPO", tmp_path, *base(tmp_path), data, args=args, options=options, peft_config=lora() if peft else None)
+        for options in ({"compress": 12}, {"compress": 12, "min_word_count": 38})
+    )
+    assert len(resumed.processing_class) < len(whole.processing_class)
+    last = losses(whole)[-1]
+    resumed.train(str(tmp_path / "checkpoint-2"))
+    assert resumed.state.log_history[-2]["loss"] == pytest.approx(last, abs=1e-4)
 
 
 def test_the_reference_does_not_move_with_the_adapters_rows(tmp_path):

@@ -1,6 +1,7 @@
 """How well a causal model predicts text, in bits per byte. Unlike the loss, that compares across tokenizers."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -27,13 +28,20 @@ def hold_out(texts: Sequence[str], view: TokenizerView, repairs: set[int]) -> tu
     order = np.random.default_rng(0).permutation(len(distinct))[: max(len(distinct) // HELD_OUT_SHARE, 1)]
     order = order[:HELD_OUT_TOKENS]
     each = HELD_OUT_TOKENS // 50 // len(order) + 1
-    passages = [(distinct[i], passage) for i in order for passage in _PASSAGE.findall(distinct[i][: 160 * each])[:each]]
+    uses = Counter(passage for text in distinct for passage in set(_PASSAGE.findall(text)))
+    own = {distinct[i]: _after_template(distinct[i], uses)[: 160 * each] for i in order}
+    passages = [(text, passage) for text, start in own.items() for passage in _PASSAGE.findall(start)[:each]]
     ids = ids_of(view, [passage for _, passage in passages])
     places = [place for place, row in enumerate(ids) if repairs.isdisjoint(row)] or range(len(ids))
     totals = accumulate((len(ids[place]) for place in places), initial=0)
     held = [passages[place] for place, before in zip(places, totals, strict=False) if before < HELD_OUT_TOKENS]
     gone = {text for text, _ in held}
     return [text for text in texts if text not in gone], [passage for _, passage in held]
+
+
+def _after_template(text: str, uses: Counter[str]) -> str:
+    """The text from its first passage that no other holds. The fit sees a shared one, such as a system prompt."""
+    return text[next((match.start() for match in _PASSAGE.finditer(text) if uses[match[0]] == 1), 0) :]
 
 
 def ids_of(view: TokenizerView, texts: Sequence[str]) -> list[list[int]]:

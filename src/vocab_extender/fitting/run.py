@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 
+from .._peft import switch_rows_off
 from ..embeddings.edit import ModelEdit
 from ..embeddings.layers import is_tied
 from ..embeddings.rows import Rows
@@ -62,6 +63,8 @@ def fit_rows(
     # A model is too large to copy. So it is grown and frozen for the length of the fit, and then put back.
     with Undo() as undo, torch.inference_mode(False), torch.enable_grad():
         edit.grow(undo)
+        if plan.replacement:  # An adapter still holds the rows of the tokens that go.
+            switch_rows_off(model, undo)
         frozen = FrozenModel(model, new_ids, undo)
         outputs = _first_output_rows(frozen.outputs, plan.rows)
         inputs = outputs if is_tied(model) else frozen.inputs[new_ids].float().to(outputs.device)

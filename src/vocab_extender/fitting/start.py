@@ -37,7 +37,7 @@ def start_rows(
     init, start = options["init"], plan.rows.start
     shorten_text = any(entry.compressed and entry.tokens[-1].id in start for entry in plan.rows.rounds if entry.tokens)
     rows = Rows([], {}, MEAN if start else "")
-    if plan.replacement or not start:  # A checkpoint brings its own values.
+    if not start:  # A checkpoint's tokens start like others: it brings their rows, but not those of a reference.
         pass
     elif init == "fitted" or (init is None and shorten_text and is_causal(model)):
         rows = _fitted(model, plan, view, corpus, init is None, still_working)

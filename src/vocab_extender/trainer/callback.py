@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from numbers import Real
 from os import PathLike
 from typing import Any, Unpack
 
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from .._compat import calling_trainer
+from .._compat import calling_trainer, wrap_method
 from ..embeddings.frozen import check_rows_train
 from ..embeddings.layers import text_model
 from ..errors import VocabExtenderError, warn
@@ -100,6 +101,8 @@ class VocabExtender(TrainerCallback):
                     audit_trainer(trainer, link)
                 else:
                     watch_checkpoints(trainer, link, undo)
+                    if self._rows_only_steps or self._rows_rate:
+                        wrap_method(trainer, "train", self._train, undo, pickles=True)
                     watch_later_sets(trainer, link, undo)
                     extend_trainer(trainer, link)
             vars(trainer)[KEY], self.extension = link, link.extension
@@ -121,6 +124,7 @@ class VocabExtender(TrainerCallback):
                 "VocabExtender was added after the Trainer was built, so it has done nothing. Pass it in "
                 "Trainer(callbacks=[...]), or call VocabExtender().attach(trainer) in place of add_callback."
             )
+        self._close_steps()  # `auto_find_batch_size` begins again after a step that ran out of memory.
         if self._rows_only_steps and not link.row_ids:
             warn("rows_only_steps is ignored, since there are no new rows. The whole model trains from the first step.")
         if not self._request.audit_only:
@@ -148,13 +152,23 @@ class VocabExtender(TrainerCallback):
     def on_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        while self._open_steps:
-            self._open_steps.pop().release()
+        self._close_steps()
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         trainer = calling_trainer(self)
         if trainer is not None and trainer.train_dataset is None and (link := link_of(trainer, self)):
             _log(trainer, link)
+
+    def _train(self, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """No event follows a step that Ctrl-C or an error cuts short, and its rows would stay half changed."""
+        try:
+            return train(*args, **kwargs)
+        finally:
+            self._close_steps()
+
+    def _close_steps(self) -> None:
+        while self._open_steps:
+            self._open_steps.pop().release()
 
 
 def _log(trainer: Trainer, link: Link) -> None:

@@ -22,31 +22,33 @@ from ..undo import Undo, all_or_nothing
 WITH_REFERENCE = {"dpo", "kto", "grpo", "rloo", "online-dpo"}
 TEACHERS = ("teacher", "teacher_model", "teacher_models")
 Change = Callable[[Undo], None]
+StartRows = Callable[[AnyModel, RowPlan], Rows | None]
+"""Starts another model's rows in the way of the one that trains, which may be a fit."""
 
 
-def changes_beside(trainer: Trainer, edit: ModelEdit, view: TokenizerView) -> list[Change]:
+def changes_beside(trainer: Trainer, edit: ModelEdit, view: TokenizerView, start_rows: StartRows) -> list[Change]:
     """What gives the other models their rows, once `edit` is committed."""
     plan = edit.plan
     if not (plan.tokens or plan.num_dropped or plan.empty):
-        return []
+        return _reference_changes(trainer, edit, view) if plan.untrained else []  # `extend` may have started those.
     if plan.start:
         _check_can_follow(trainer)
-    return [*_reference_changes(trainer, edit, view), *_teacher_changes(trainer, edit, view)]
+    return [*_reference_changes(trainer, edit, view), *_teacher_changes(trainer, edit, view, start_rows)]
 
 
 def _reference_changes(trainer: Trainer, edit: ModelEdit, view: TokenizerView) -> list[Change]:
     """A reference gets the rows that the policy starts with."""
-    policy, plan = edit.model, edit.plan
+    policy = edit.model
 
     def grow(reference: AnyModel, its_plan: RowPlan, undo: Undo) -> None:
         ModelEdit(reference, its_plan, Rows.of(policy, sorted(its_plan.start)), trains=False).commit(undo)
 
     def grow_once_loaded(reference: AnyModel) -> None:
         with all_or_nothing() as undo:
-            grow(reference, _plan_for(reference, plan, view), undo)
+            grow(reference, _plan_for(reference, edit, view), undo)
 
     if given := [model for model in given_beside(trainer, ["ref_model"]) if not isinstance(model, str)]:
-        return [partial(grow, given[0], _plan_for(given[0], plan, view))]
+        return [partial(grow, given[0], _plan_for(given[0], edit, view))]
     if WITH_REFERENCE.isdisjoint(trl_kinds(trainer)):
         return []
     if "ref" in getattr(policy, "peft_config", ()):
@@ -54,7 +56,7 @@ def _reference_changes(trainer: Trainer, edit: ModelEdit, view: TokenizerView) -
     return [] if "ref_model" in vars(trainer) else [partial(on_assignment, trainer, "ref_model", grow_once_loaded)]
 
 
-def _teacher_changes(trainer: Trainer, edit: ModelEdit, view: TokenizerView) -> list[Change]:
+def _teacher_changes(trainer: Trainer, edit: ModelEdit, view: TokenizerView, start_rows: StartRows) -> list[Change]:
     """A teacher's rows start from its own, and it keeps any that it has for the tokens of an earlier extension."""
     given, plan = given_beside(trainer, TEACHERS), edit.plan
     teachers = [text_model(model) for model in given if not isinstance(model, str)]
@@ -67,9 +69,10 @@ def _teacher_changes(trainer: Trainer, edit: ModelEdit, view: TokenizerView) -> 
         )
     changes: list[Change] = []
     for teacher in (teacher for teacher in teachers if teacher is not edit.model):
-        its_plan = _plan_for(teacher, plan, view)
+        its_plan = _plan_for(teacher, edit, view)
         start = frozenset(i for i in its_plan.start if i in plan.start or i >= input_height(teacher))
-        changes.append(ModelEdit(teacher, replace(its_plan, start=start), trains=False).commit)
+        its_plan = replace(its_plan, start=start)
+        changes.append(ModelEdit(teacher, its_plan, start_rows(teacher, its_plan), trains=False).commit)
     return changes
 
 
@@ -91,9 +94,12 @@ def _check_can_follow(trainer: Any) -> None:
         )
 
 
-def _plan_for(other: AnyModel, plan: RowPlan, view: TokenizerView) -> RowPlan:
-    """The trained model's plan, but starting each row that the other has no record of."""
-    if plan.replaced_from is not None:
+def _plan_for(other: AnyModel, edit: ModelEdit, view: TokenizerView) -> RowPlan:
+    """The trained model's plan, with what an earlier `extend` did to that model and not to the other."""
+    if (plan := edit.plan).replaced_from is not None:
         return plan
     check_match(other, view, plan.rounds, plan.size, final=True)
-    return replace(plan, start=ids_without_record(other, plan.rounds))
+    start, height = ids_without_record(other, plan.rounds), input_height(edit.model)
+    if start and not plan.multiple and height > max(plan.size, input_height(other)):  # It was padded.
+        plan = replace(plan, multiple=height)
+    return replace(plan, start=start, empty=plan.untrained)

@@ -33,10 +33,10 @@ class HeldStep:
             if places is None:
                 parameter.grad = None  # The optimizer then leaves it alone.
                 continue
-            matrix, gradient = _local(parameter), _local(parameter.grad)
+            matrix = _local(parameter)
             is_old = torch.ones(len(matrix), dtype=torch.bool, device=matrix.device).index_fill(0, places, False)
-            gradient[is_old] = 0
-            self.saved.append((parameter, is_old, matrix[is_old]))  # Weight decay moves all rows.
+            # They are put back, and keep their gradients. After zeros, Adam's first free steps would be far too long.
+            self.saved.append((parameter, is_old, matrix[is_old]))
 
     def release(self) -> None:
         for parameter, is_old, before in self.saved:
@@ -51,7 +51,7 @@ class ScaledStep:
         for group, parameter, places in _parameters(model, optimizer, ids):
             if places is None:
                 continue
-            if not (usual_rate := group.get("initial_lr", group.get("lr"))):
+            if not (usual_rate := group.setdefault("initial_lr", group.get("lr"))):  # Not every scheduler sets it.
                 raise VocabExtenderError(
                     "rows_learning_rate scales the optimizer's own rate, and it has none. Set learning_rate above 0. "
                     "To train the rows alone, pass rows_only_steps."

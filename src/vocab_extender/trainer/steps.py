@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,12 @@ from ..auditing.build_report import report_of
 from ..auditing.counts import Counts
 from ..auditing.scan import scan
 from ..embeddings.layers import text_model
+from ..embeddings.rows import Rows
 from ..errors import VocabExtenderError, warn
 from ..finishing import Note, read_note
+from ..fitting.start import start_rows
 from ..options import AnyModel, Options, changes_clean_text
-from ..plan import PlanData
+from ..plan import PlanData, RowPlan
 from ..planning.defaults import KEEP_NOTHING
 from ..planning.given_plan import audits_around, measured_on, part_not_applied
 from ..planning.planner import choose, empty_plan
@@ -70,8 +73,11 @@ def extend_trainer(trainer: Trainer, link: Link, of_checkpoint: PlanData | None 
         staged = stage_with_rows(plan, view, model, corpus, options, ranks, stored.uses if stored else None)
         plan = staged.plan
 
+        def start_beside(other: AnyModel, rows: RowPlan) -> Rows | None:
+            return ranks.on_first(partial(start_rows, other, replace(plan, rows=rows), view, corpus, options))
+
         undo.remember(link)
-        with bring_along(trainer, link, staged, undo):
+        with bring_along(trainer, link, staged, start_beside, undo):
             ranks.gather(None)
             staged.commit(undo)
         replace_sets(trainer, link, sets, plan, staged.extension.fingerprint, undo)
