@@ -151,6 +151,21 @@ def test_a_long_list_in_one_example_is_pointed_out(run):
     assert code == 0 and "If 'said' holds the examples, name it with --split" in errors
 
 
+def test_a_split_that_the_file_lacks_is_pointed_out(run):
+    Path("a.json").write_text('{"test": [{"q": "a"}]}')
+    assert "its only one was read: ['test']" in run("audit a.json --split train --tokenizer tok")[2]
+    assert "only one" not in run("audit a.json --split test --tokenizer tok")[2]
+
+
+@pytest.mark.parametrize("data", ["data", "data/*"])
+def test_a_report_or_plan_beside_the_data_is_not_read_as_data(run, data):
+    Path("data").mkdir()
+    FRAME.to_json("data/a.json", orient="records")
+    for command in "audit --output data/r.json", "audit --output data/r.html", "extend --save-plan data/p.json":
+        assert run(f"{command} {data} --tokenizer tok")[0] == 0
+    assert counts(audited(run, data)) == counts(audit(TEXTS, make_tokenizer("bpe")).to_dict())
+
+
 def test_a_zip_is_read_by_its_one_file_and_several_are_named(run):
     with zipfile.ZipFile("a.zip", "w") as archive:
         archive.mkdir("data")

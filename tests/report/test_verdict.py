@@ -162,9 +162,8 @@ def test_each_printed_command_reads_what_the_audit_read(tmp_path, monkeypatch, c
     monkeypatch.chdir(tmp_path)
     make_tokenizer("bpe").save_pretrained("tok")
     Path("a.csv").write_text("κείμενο\nκαλημέρα κόσμε\n", encoding="utf-8")
-    text = printed(
-        capsys, monkeypatch, *["audit", "a.csv", "--column", "κείμενο", "--segmenter", "jieba", "--tokenizer", "tok"]
-    )
+    flags = ["--column", "κείμενο", "--segmenter", "jieba"]
+    text = printed(capsys, monkeypatch, "audit", "a.csv", *flags, "--tokenizer", "tok")
     other, repair = (line for line in text.splitlines() if line.strip().startswith("vocab-extender "))
     assert all("--segmenter jieba" in line and "--column 'κείμενο'" in line for line in (other, repair))
     printed(capsys, monkeypatch, *shlex.split(repair)[1:])

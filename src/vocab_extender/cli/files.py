@@ -14,6 +14,7 @@ from datasets.data_files import FILES_TO_IGNORE, DataFilesDict, get_data_pattern
 from fsspec.utils import infer_compression
 
 from ..errors import VocabExtenderError, warn
+from .output import kind_of
 
 FORMATS = {
     **dict.fromkeys(("txt", "text", "md"), "text"),
@@ -32,7 +33,7 @@ def paths_of(arguments: Sequence[str] | None) -> list[Path]:
 def expand(argument: str) -> list[str]:
     if argument == "-" or Path(argument).exists():
         return [argument]
-    if matches := sorted(glob.glob(argument, recursive=True)):
+    if matches := sorted(name for name in glob.glob(argument, recursive=True) if not _is_ours(Path(name))):
         return matches
     looks_local = _suffix(Path(argument)) in FORMATS or (Path(argument).parent.is_dir() and "/" in argument)
     if looks_local or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", argument):
@@ -49,7 +50,8 @@ def files_by_split(folder: Path) -> dict[str, list[str]]:
     """The data files in a folder, in the splits that `datasets` would make of them."""
     folder = folder.resolve()
     files = {path for path in folder.rglob("*") if path.is_file() and not _is_hidden(path.relative_to(folder))}
-    files = {path for path in files if _suffix(path) in FORMATS and path.name not in FILES_TO_IGNORE}
+    files = {path for path in files if _suffix(path) in FORMATS and not _is_ours(path)}
+    files = {path for path in files if path.name not in FILES_TO_IGNORE}
     if not files:
         raise VocabExtenderError("it holds no file of a known format. Name its files, and pass --format.")
     root = glob.escape(folder.as_posix())
@@ -88,6 +90,11 @@ def _zipped_file(name: str) -> str | None:
     if len(names) != 1:
         raise VocabExtenderError(f"it holds {len(names)} files, {names!r:.100}. Unpack it, and name those to read.")
     return names[0]
+
+
+def _is_ours(path: Path) -> bool:
+    """A report or a plan that was saved beside the data is not more data."""
+    return path.suffix.lower() in (".json", ".html", ".htm") and path.is_file() and kind_of(path) is not None
 
 
 def _is_hidden(name: str | Path) -> bool:

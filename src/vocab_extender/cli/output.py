@@ -49,11 +49,12 @@ def check_not_input(path: Path, inputs: Sequence[Path]) -> None:
 def check_replaceable(path: Path, inputs: Sequence[Path], kind: str) -> None:
     """A "report" or a "plan" may replace an earlier one of its own kind, and nothing else."""
     check_not_input(path, inputs)
-    if path.is_dir() or (path.is_file() and path.stat().st_size and _kind_of(path) != kind):
+    if path.is_dir() or (path.is_file() and path.stat().st_size and kind_of(path) != kind):
         raise VocabExtenderError(f"{path} exists already, and is no {kind}. Choose another path to write.")
 
 
-def _kind_of(path: Path) -> str | None:
+def kind_of(path: Path) -> str | None:
+    """Whether the file is a "report" or a "plan" of ours, if either."""
     with path.open("rb") as file:
         start = file.read(1000)
     if start.lstrip().startswith(b"<!doctype html>") and b"<title>vocab-extender" in start:

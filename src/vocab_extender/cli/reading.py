@@ -7,7 +7,7 @@ from typing import Annotated, TypeVar
 
 from typer import Option
 
-from ..errors import VocabExtenderError
+from ..errors import VocabExtenderError, warn
 
 Part = TypeVar("Part")
 
@@ -34,5 +34,7 @@ class Reading:
         if self.split is not None and self.split in parts:
             return parts[self.split]
         if len(parts) == 1:
+            if self.split is not None:
+                warn(f"--split {self.split} names no {kind} of a file, so its only one was read: {[*parts]!r:.60}.")
             return next(iter(parts.values()))
         raise VocabExtenderError(f"it has the {kind}s {list(parts)}. Choose one with --split.")
