@@ -101,6 +101,8 @@ def test_each_way_of_saving_gives_the_same_counts(run, name):
         ("a.jsonl", '{"text": "a"}\n{"text": ["ř"]}\n{"text": 7}', "", ["a", "ř", None]),
         ("a.json", '{"train": [{"q": "ř"}], "test": [{"q": "a"}]}', "--split train", ["ř"]),
         ("a.json", '{"x": {"q": "ř"}, "y": {"q": "a"}}', "--column q", ["ř", "a"]),
+        ("a.json", '{"data": [{"text": "ř"}], "ids": ["d1"], "version": "1"}', "", ["ř"]),
+        ("a.json", '{"review": ["ř", "a"], "train": [true, false]}', "", ["ř", "a"]),
         ("a.json", '{"train": ["ř", "a"], "test": ["ñ", "b"]}', "--split train", ["ř", "a"]),
         ("a.json", '{"version": "1", "said": ["ř", "a"]}', "--split said --column said", ["ř", "a"]),
         ("a.json", '{"labels": ["ñ"], "data": [{"q": "ř"}, {"q": "a"}]}', "", ["ř", "a"]),
@@ -183,12 +185,36 @@ def test_a_folder_is_read_as_its_files_are_and_those_in_no_split_are_named(run, 
     (folder := Path(name)).mkdir()
     (folder / "README.md").write_text("About ø", "utf-8")
     FRAME.to_csv(folder / "a.csv", sep=";")
-    (folder / "b.txt").write_text("ð", "utf-8")
+    (folder / "b.csv").write_text("text\nð", "utf-8")
+    (folder / "empty.csv").touch()
+    (folder / "LICENSE.txt").write_text("©", "utf-8")
     assert counts(audited(run, name)) == counts(audit([*TEXTS, "ð"], make_tokenizer("bpe")).to_dict())
     (folder / "a.csv").rename(folder / "train.csv")
-    (folder / "test.txt").write_text("þ", "utf-8")
-    assert "['b.txt'] are in no split" in run(f"audit {name} --tokenizer tok")[2]
+    with zipfile.ZipFile(folder / "test.zip", "w") as archive:
+        archive.writestr("a.jsonl", '{"text": "þ"}')
+    assert "['LICENSE.txt', 'b.csv'] are in no split" in run(f"audit {name} --tokenizer tok")[2]
+    assert audited(run, f"{name} --split test")["num_rows"] == 1
     assert counts(audited(run, f"{name} --split train")) == counts(audit(TEXTS, make_tokenizer("bpe")).to_dict())
+
+
+def test_a_folder_of_documents_is_read_whole_and_a_bad_one_is_named(run):
+    Path("data").mkdir()
+    for number, text in enumerate(texts := ["ř a", "b ñ", "c"]):
+        Path(f"data/{number}.txt").write_text(text, "utf-16" if number % 2 else "utf-8")
+    assert counts(audited(run, "data")) == counts(audit(texts, make_tokenizer("bpe")).to_dict())
+    Path("data/bad.txt").write_text("déjà vu", "cp1252")
+    assert "bad.txt: it is not utf-8" in run("audit data --tokenizer tok")[2]
+
+
+def test_a_folder_of_shards_may_differ_in_its_labels_and_be_sliced(run):
+    Path("data").mkdir()
+    FRAME.assign(label=1).to_parquet("data/a.parquet")
+    FRAME.assign(label=1.0).to_parquet("data/b.parquet")
+    Path("data/stats.json").write_text('{"rows": 1}')
+    assert audited(run, "data")["num_rows"] == 2 * len(TEXTS)
+    Path("tables").mkdir()
+    FRAME.to_csv("tables/train.csv", index=False)
+    assert audited(run, "tables --split train[:2]")["num_rows"] == 2
 
 
 def test_a_clone_of_a_hub_dataset_is_read_as_its_card_says(run):

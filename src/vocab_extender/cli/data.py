@@ -1,6 +1,7 @@
 """From the DATA arguments to one dataset."""
 
 import glob
+import re
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,7 +15,7 @@ import datasets
 
 from ..errors import VocabExtenderError
 from ..options import AnyDataset
-from .files import FORMATS, expand, files_by_split, format_of, has_dataset_card, open_text
+from .files import FORMATS, expand, files_by_split, format_of, has_dataset_card, kind_of_data, open_text
 from .json_files import read_json
 from .reading import Reading
 from .tables import read_delimited, read_workbook
@@ -84,11 +85,29 @@ def _load(name: str, reading: Reading) -> AnyDataset:
 
 
 def _load_folder(folder: Path, reading: Reading) -> AnyDataset:
-    chosen = _chosen_split(files_by_split(folder), reading.split)
-    reading = replace(reading, split=None)
-    if isinstance(chosen, list):
-        return load_data(chosen, reading)
-    return datasets.DatasetDict({split: load_data(paths, reading) for split, paths in chosen.items()})
+    splits = files_by_split(folder)
+    is_expression = bool(re.search(r"[\[+]", reading.split or ""))  # Such as train[:100].
+    if is_expression or all(kind_of_data(names[0]) in ("parquet", "arrow") for names in splits.values()):
+        return datasets.load_dataset(str(folder), split=reading.split, streaming=reading.streaming)
+
+    def load(names: list[str]) -> AnyDataset:
+        if kind_of_data(names[0]) == "text" and len(names) > 1 and reading.file_format is None:
+            return _load(_joined(names, reading), replace(reading, encoding="utf-8"))
+        return load_data(names, replace(reading, split=None))
+
+    if isinstance(chosen := _chosen_split(splits, reading.split), list):
+        return load(chosen)
+    return datasets.DatasetDict({split: load(names) for split, names in chosen.items()})
+
+
+def _joined(names: list[str], reading: Reading) -> str:
+    """One text file in place of a file for each document, which is much quicker to load."""
+    whole = Path(tempfile.mkdtemp(dir=reading.scratch), "joined.txt")
+    with whole.open("w", encoding="utf-8", newline="") as joined:
+        for name in names:
+            with _blaming(name, reading.encoding), open_text(name, reading.encoding) as file:
+                joined.writelines(chain(file, "\n"))
+    return str(whole)
 
 
 def _chosen_split(splits: Any, split: str | None) -> Any:
@@ -167,7 +186,7 @@ def _blaming(name: str, encoding: str) -> Iterator[None]:
             "gb18030 for Chinese, and so on. A wrong one garbles the text."
         ) from error
     except Exception as error:  # Each reader has errors of its own, and `datasets` wraps them.
-        cause = error.__cause__ or error
+        cause = error if isinstance(error, VocabExtenderError) else error.__cause__ or error
         if isinstance(cause, MemoryError):  # The file is not to blame.
             raise cause from None
         raise VocabExtenderError(f"Cannot read {name}: {cause}") from error

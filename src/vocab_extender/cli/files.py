@@ -5,6 +5,7 @@ import io
 import json
 import re
 import zipfile
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -43,32 +44,41 @@ def expand(argument: str) -> list[str]:
 
 def has_dataset_card(folder: Path) -> bool:
     """A clone of a Hub dataset has one, which says how its files are read."""
-    return (card := folder / "README.md").is_file() and card.read_bytes().startswith(b"---")
+    card = folder / "README.md"
+    return (folder / ".huggingface.yaml").is_file() or (card.is_file() and card.read_bytes().startswith(b"---"))
 
 
 def files_by_split(folder: Path) -> dict[str, list[str]]:
-    """The data files in a folder, in the splits that `datasets` would make of them."""
+    """The data files in a folder, in the splits that `datasets` would make of them. Each split has one format."""
     folder = folder.resolve()
-    files = {path for path in folder.rglob("*") if path.is_file() and not _is_hidden(path.relative_to(folder))}
-    files = {path for path in files if _suffix(path) in FORMATS and not _is_ours(path)}
-    files = {path for path in files if path.name not in FILES_TO_IGNORE}
+    files = {str(path) for path in folder.rglob("*") if _may_be_data(path, folder) and kind_of_data(str(path))}
     if not files:
         raise VocabExtenderError("it holds no file of a known format. Name its files, and pass --format.")
     root = glob.escape(folder.as_posix())
     found = DataFilesDict.from_patterns(get_data_patterns(root), root)
-    splits = {str(split): files.intersection(map(Path, names)) for split, names in found.items()}
-    if left_out := sorted(path.name for path in files.difference(*splits.values())):
-        warn(f"The files {left_out!r:.100} are in no split of their folder. To read them, name the files as DATA.")
-    return {split: sorted(map(str, paths)) for split, paths in splits.items() if paths}
+    in_splits = {str(split): files.intersection(map(str, map(Path, names))) for split, names in found.items()}
+    splits = {split: _of_commonest_kind(names) for split, names in in_splits.items() if names}
+    if left_out := sorted(Path(name).name for name in files.difference(*splits.values())):
+        warn(f"The files {left_out!r:.100} are in no split, or of another format. To read them, name them as DATA.")
+    return splits
+
+
+def kind_of_data(name: str) -> str:
+    """Such as "csv" for a TSV file. It is empty for an unknown format."""
+    return FORMATS.get(format_of(name), "")
 
 
 def format_of(name: str) -> str:
-    return _suffix(Path(name)) or _suffix(Path(_zipped_file(name) or "")) or "txt"
+    """Its suffix. An archive without one goes by the file inside it."""
+    suffixes = (_suffix(Path(member)) for member in _zipped_files(name))
+    return _suffix(Path(name)) or next((suffix for suffix in suffixes if suffix in FORMATS), "txt")
 
 
 def open_text(name: str, encoding: str) -> io.TextIOWrapper:
-    if member := _zipped_file(name):
-        raw: Any = zipfile.Path(name, member).open("rb")
+    if len(members := _zipped_files(name)) > 1:
+        raise VocabExtenderError(f"it holds {len(members)} files, {members!r:.100}. Unpack it, and name those to read.")
+    if members:
+        raw: Any = zipfile.Path(name, members[0]).open("rb")
     else:
         raw = io.FileIO(0, closefd=False) if name == "-" else fsspec.filesystem("file").open(name, compression="infer")
     data = io.BufferedReader(raw)
@@ -81,15 +91,24 @@ def _suffix(path: Path) -> str:
     return Path(path.stem if infer_compression(path.name) else path.name).suffix.lower().lstrip(".")
 
 
-def _zipped_file(name: str) -> str | None:
-    """The name of the one file in a zip archive. None for any other kind of file."""
+def _zipped_files(name: str) -> list[str]:
     if infer_compression(name) != "zip":
-        return None
+        return []
     with zipfile.ZipFile(name) as archive:
-        names = [item.filename for item in archive.infolist() if not item.is_dir() and not _is_hidden(item.filename)]
-    if len(names) != 1:
-        raise VocabExtenderError(f"it holds {len(names)} files, {names!r:.100}. Unpack it, and name those to read.")
-    return names[0]
+        return [item.filename for item in archive.infolist() if not item.is_dir() and not _is_hidden(item.filename)]
+
+
+def _of_commonest_kind(names: set[str]) -> list[str]:
+    """Markdown beside other files is about them. In a tie, the text file is a licence, and the workbook a copy."""
+    counts = Counter(kind_of_data(name) for name in names if format_of(name) != "md")
+    main = max(counts, key=lambda kind: (counts[kind], kind not in ("text", "workbook"), kind), default="text")
+    return sorted(name for name in names if kind_of_data(name) == main)
+
+
+def _may_be_data(path: Path, folder: Path) -> bool:
+    if not path.suffix or not path.is_file() or not path.stat().st_size:
+        return False
+    return not (_is_hidden(path.relative_to(folder)) or path.name in FILES_TO_IGNORE or _is_ours(path))
 
 
 def _is_ours(path: Path) -> bool:

@@ -127,14 +127,15 @@ def _within(document: Any, reading: Reading) -> list[object]:
     values = list(document.values())
     lists = {key: value for key, value in document.items() if isinstance(value, list) and value}
     tables = {key: items for key, items in lists.items() if all(isinstance(item, dict) for item in items)}
-    if reading.split in lists or ("train" in lists and not reading.names_text(lists)):
+    if reading.split in lists or (any(leaves_of(lists.get("train"))) and not reading.names_text(lists)):
         return _chosen_list(lists, reading)
     if len(lists) == len(values) > len(tables) and len(set(map(len, values))) == 1:  # A list for each column.
         return [dict(zip(document, cells, strict=True)) for cells in zip(*values, strict=True)]
     if tables and not reading.names_text(document):
         most = max(map(len, tables.values()))  # A shorter list, such as that of the labels, only describes the table.
         texts = {key: items for key, items in lists.items() if len(items) >= most and any(leaves_of(items))}
-        return _chosen_list(tables | texts, reading)
+        is_plain = any(reading.names_text(items[0]) for items in tables.values())
+        return _chosen_list(tables if is_plain else tables | texts, reading)
     if all(map(str.isdecimal, document)):  # By row number.
         return values
     if not all(isinstance(value, dict) for value in values):
