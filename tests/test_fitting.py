@@ -298,6 +298,29 @@ def test_a_teacher_is_fitted_as_the_student_is(extended_first, tmp_path):
     assert loss(tokenizer, teacher) == pytest.approx(loss(tokenizer, student), abs=0.05)
 
 
+@pytest.mark.parametrize(("init", "texts"), [("mean", None), (None, ["1 2 3"] * 4), (None, None)])
+def test_a_teacher_gets_means_where_it_needs_no_fit_and_is_named_where_it_cannot_have_one(init, texts, tmp_path):
+    (tokenizer, student), teacher = pair(), pair()[1]
+    extend(TEXTS, tokenizer, student, compress=6, init=init)
+    train = Dataset.from_dict({"text": texts or TEXTS}).map(lambda example: tokenizer(example["text"]))
+    train = train if texts else train.remove_columns("text")
+    trainer = make_trainer(tmp_path, tokenizer, student, train, transformers.TrainerCallback())
+    trainer.teacher = teacher
+    if not (init or texts):
+        with pytest.raises(VocabExtenderError, match=r"The teacher needs rows.*Pass the dataset"):
+            VocabExtender().attach(trainer)
+    VocabExtender(dataset=None if init or texts else Dataset.from_dict({"text": TEXTS})).attach(trainer)
+    assert teacher.config.vocab_size == student.config.vocab_size
+
+
+def test_the_first_steps_hold_the_old_rows_in_an_optimizers_own_copy_too(tmp_path):
+    trainer = trainer_for(tmp_path, False, False, 3, rows_only_steps=3)
+    head, size = trainer.model.lm_head.weight, len(make_tokenizer("bpe"))
+    trainer.optimizer = optimizer = torch.optim.ASGD(trainer.model.parameters(), lambd=0, t0=0)
+    trainer.train()
+    assert torch.equal(optimizer.state[head]["ax"][:size], head[:size])
+
+
 def test_the_curve_gives_what_each_smaller_budget_saves(tmp_path):
     extension = extend(TEXTS, make_tokenizer("bpe"), compress=10)
     for budget, share in extension.compression_curve:

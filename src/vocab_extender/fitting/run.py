@@ -36,6 +36,10 @@ WIDENING = 1.6  # Means of pieces lie closer together than old rows do, so they 
 Values = dict[str, torch.Tensor]
 
 
+class NothingToFitError(VocabExtenderError):
+    """The text holds none of the new tokens."""
+
+
 def fit_rows(
     model: AnyModel,
     plan: PlanData,
@@ -56,7 +60,7 @@ def fit_rows(
     size = max(len(data) for _, data in edit.grown)
     text = Text(with_some_cut(encoded, tokens, new) if is_measured else encoded, new_ids, size, new)
     if not text.counts[new_ids].any():
-        raise VocabExtenderError("No new token occurs in the text, so there is nothing to fit. Pass init='mean'.")
+        raise NothingToFitError("No new token occurs in the text, so there is nothing to fit. Pass init='mean'.")
     full = max(TOKENS_FOR_EACH_ROW * len(new_ids), MEASURED_FULL_TOKENS if held_out else LEAST_FULL_TOKENS)
     steps = max(min(full, limit or MOST_TOKENS, MOST_TOKENS, MOST_PASSES * int(text.counts.sum())) // BATCH_TOKENS, 1)
 

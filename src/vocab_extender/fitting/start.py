@@ -15,7 +15,7 @@ from ..plan import PlanData
 from ..planning.learning_sample import learning_sample
 from ..tokenizer.view import TokenizerView
 from .devices import accelerator, half_size, is_on_cpu, place_for
-from .run import LEAST_FULL_TOKENS, MOST_TOKENS, fit_rows
+from .run import LEAST_FULL_TOKENS, MOST_TOKENS, NothingToFitError, fit_rows
 from .tasks import Task, is_causal
 
 CPU_WORK = 5e13  # The default's tokens times parameters, at most. It is work and not time, so that every run agrees.
@@ -47,6 +47,23 @@ def start_rows(
         kept = f"The model already had rows for {plan.rows.num_kept:,} new tokens. They may be trained, and were kept."
         rows = replace(rows, description=f"{rows.description} {kept}".lstrip())
     return rows
+
+
+def start_teachers_rows(
+    teacher: AnyModel,
+    plan: PlanData,
+    view: TokenizerView,
+    corpus: Corpus | None,
+    options: Options,
+    still_working: Callable[[], object],
+) -> Rows | None:
+    """The same. A teacher does not train, so means will do for tokens that the text does not hold."""
+    try:
+        return start_rows(teacher, plan, view, corpus, options, still_working)
+    except NothingToFitError:
+        return None
+    except VocabExtenderError as error:
+        raise VocabExtenderError(f"The teacher needs rows for the student's new tokens. {error}") from error
 
 
 def most_default_tokens(model: AnyModel) -> int:

@@ -23,7 +23,7 @@ WITH_REFERENCE = {"dpo", "kto", "grpo", "rloo", "online-dpo"}
 TEACHERS = ("teacher", "teacher_model", "teacher_models")
 Change = Callable[[Undo], None]
 StartRows = Callable[[AnyModel, RowPlan], Rows | None]
-"""Starts another model's rows in the way of the one that trains, which may be a fit."""
+"""Starts a teacher's rows in the way of the student's, which may be a fit."""
 
 
 def changes_beside(trainer: Trainer, edit: ModelEdit, view: TokenizerView, start_rows: StartRows) -> list[Change]:

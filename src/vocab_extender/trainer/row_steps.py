@@ -29,13 +29,16 @@ class HeldStep:
 
     def __init__(self, model: Any, optimizer: torch.optim.Optimizer, ids: list[int]) -> None:
         self.saved = []
+        is_adam = isinstance(getattr(optimizer, "optimizer", optimizer), torch.optim.Adam | torch.optim.AdamW)
         for _, parameter, places in _parameters(model, optimizer, ids):
             if places is None:
                 parameter.grad = None  # The optimizer then leaves it alone.
                 continue
             matrix = _local(parameter)
             is_old = torch.ones(len(matrix), dtype=torch.bool, device=matrix.device).index_fill(0, places, False)
-            # They are put back, and keep their gradients. After zeros, Adam's first free steps would be far too long.
+            # After zeros, Adam's first free steps would be far too long. Others may move a copy that is not put back.
+            if not is_adam:
+                _local(parameter.grad)[is_old] = 0
             self.saved.append((parameter, is_old, matrix[is_old]))
 
     def release(self) -> None:

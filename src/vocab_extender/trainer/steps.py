@@ -16,7 +16,7 @@ from ..embeddings.layers import text_model
 from ..embeddings.rows import Rows
 from ..errors import VocabExtenderError, warn
 from ..finishing import Note, read_note
-from ..fitting.start import start_rows
+from ..fitting.start import start_teachers_rows
 from ..options import AnyModel, Options, changes_clean_text
 from ..plan import PlanData, RowPlan
 from ..planning.defaults import KEEP_NOTHING
@@ -73,11 +73,15 @@ def extend_trainer(trainer: Trainer, link: Link, of_checkpoint: PlanData | None 
         staged = stage_with_rows(plan, view, model, corpus, options, ranks, stored.uses if stored else None)
         plan = staged.plan
 
-        def start_beside(other: AnyModel, rows: RowPlan) -> Rows | None:
-            return ranks.on_first(partial(start_rows, other, replace(plan, rows=rows), view, corpus, options))
+        def start_teacher(teacher: AnyModel, rows: RowPlan) -> Rows | None:
+            if note and note.has_mean_rows and not plan.changes_tokenizer:  # So `extend` gave the student means.
+                return None
+            return ranks.on_first(
+                partial(start_teachers_rows, teacher, replace(plan, rows=rows), view, corpus, options)
+            )
 
         undo.remember(link)
-        with bring_along(trainer, link, staged, start_beside, undo):
+        with bring_along(trainer, link, staged, start_teacher, undo):
             ranks.gather(None)
             staged.commit(undo)
         replace_sets(trainer, link, sets, plan, staged.extension.fingerprint, undo)
