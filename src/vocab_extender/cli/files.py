@@ -70,8 +70,10 @@ def kind_of_data(name: str) -> str:
 
 def format_of(name: str) -> str:
     """Its suffix. An archive without one goes by the file inside it."""
-    suffixes = (_suffix(Path(member)) for member in _zipped_files(name))
-    return _suffix(Path(name)) or next((suffix for suffix in suffixes if suffix in FORMATS), "txt")
+    if suffix := _suffix(Path(name)):
+        return suffix
+    inner = (_suffix(Path(member)) for member in _zipped_files(name))
+    return next((suffix for suffix in inner if suffix in FORMATS), "txt")
 
 
 def open_text(name: str, encoding: str) -> io.TextIOWrapper:

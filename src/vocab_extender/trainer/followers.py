@@ -22,12 +22,14 @@ from ..tokenizer.view import TokenizerView
 from ..undo import Undo, all_or_nothing
 from .link import Link
 from .optimizer import check_optimizer, update_optimizer
-from .reference import StartRows, changes_beside
+from .reference import StartTeacher, changes_beside
 from .trainer_sets import tokenizer_of
 
 
 @contextmanager
-def bring_along(trainer: Trainer, link: Link, staged: Staged, start_rows: StartRows, undo: Undo) -> Iterator[None]:
+def bring_along(
+    trainer: Trainer, link: Link, staged: Staged, start_teacher: StartTeacher, undo: Undo
+) -> Iterator[None]:
     """Check that they can follow, let the block commit `staged`, and then change them."""
     edit, view = staged.model, staged.tokenizer.old
     assert edit is not None
@@ -44,7 +46,7 @@ def bring_along(trainer: Trainer, link: Link, staged: Staged, start_rows: StartR
             "The data collator has a tokenizer object of its own, which lacks the new tokens. Give it the one that "
             "the Trainer has as processing_class."
         )
-    other_changes = changes_beside(trainer, edit, view, start_rows)
+    other_changes = changes_beside(trainer, edit, view, start_teacher)
     old_parameters = dict(edit.model.named_parameters())
 
     yield

@@ -22,18 +22,18 @@ from ..undo import Undo, all_or_nothing
 WITH_REFERENCE = {"dpo", "kto", "grpo", "rloo", "online-dpo"}
 TEACHERS = ("teacher", "teacher_model", "teacher_models")
 Change = Callable[[Undo], None]
-StartRows = Callable[[AnyModel, RowPlan], Rows | None]
+StartTeacher = Callable[[AnyModel, RowPlan], Rows | None]
 """Starts a teacher's rows in the way of the student's, which may be a fit."""
 
 
-def changes_beside(trainer: Trainer, edit: ModelEdit, view: TokenizerView, start_rows: StartRows) -> list[Change]:
+def changes_beside(trainer: Trainer, edit: ModelEdit, view: TokenizerView, start_teacher: StartTeacher) -> list[Change]:
     """What gives the other models their rows, once `edit` is committed."""
     plan = edit.plan
     if not (plan.tokens or plan.num_dropped or plan.empty):
         return _reference_changes(trainer, edit, view) if plan.untrained else []  # `extend` may have started those.
     if plan.start:
         _check_can_follow(trainer)
-    return [*_reference_changes(trainer, edit, view), *_teacher_changes(trainer, edit, view, start_rows)]
+    return [*_reference_changes(trainer, edit, view), *_teacher_changes(trainer, edit, view, start_teacher)]
 
 
 def _reference_changes(trainer: Trainer, edit: ModelEdit, view: TokenizerView) -> list[Change]:
@@ -56,7 +56,9 @@ def _reference_changes(trainer: Trainer, edit: ModelEdit, view: TokenizerView) -
     return [] if "ref_model" in vars(trainer) else [partial(on_assignment, trainer, "ref_model", grow_once_loaded)]
 
 
-def _teacher_changes(trainer: Trainer, edit: ModelEdit, view: TokenizerView, start_rows: StartRows) -> list[Change]:
+def _teacher_changes(
+    trainer: Trainer, edit: ModelEdit, view: TokenizerView, start_teacher: StartTeacher
+) -> list[Change]:
     """A teacher's rows start from its own, and it keeps any that it has for the tokens of an earlier extension."""
     given, plan = given_beside(trainer, TEACHERS), edit.plan
     teachers = [text_model(model) for model in given if not isinstance(model, str)]
@@ -72,7 +74,7 @@ def _teacher_changes(trainer: Trainer, edit: ModelEdit, view: TokenizerView, sta
         its_plan = _plan_for(teacher, edit, view)
         start = frozenset(i for i in its_plan.start if i in plan.start or i >= input_height(teacher))
         its_plan = replace(its_plan, start=start)
-        changes.append(ModelEdit(teacher, its_plan, start_rows(teacher, its_plan), trains=False).commit)
+        changes.append(ModelEdit(teacher, its_plan, start_teacher(teacher, its_plan), trains=False).commit)
     return changes
 
 

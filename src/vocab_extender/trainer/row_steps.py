@@ -39,7 +39,7 @@ class HeldStep:
             # After zeros, Adam's first free steps would be far too long. Others may move a copy that is not put back.
             if not is_adam:
                 _local(parameter.grad)[is_old] = 0
-            self.saved.append((parameter, is_old, matrix[is_old]))
+            self.saved.append((parameter, is_old, matrix[is_old]))  # Even with zeros, weight decay moves all rows.
 
     def release(self) -> None:
         for parameter, is_old, before in self.saved:
