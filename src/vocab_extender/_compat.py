@@ -88,6 +88,10 @@ def share_backend(wrapper: Any, backend: Tokenizer) -> None:
     wrapper._tokenizer = backend
 
 
+def lend_backend(wrapper: Any, backend: Tokenizer, undo: Undo) -> None:
+    undo.set(wrapper, "_tokenizer", backend)
+
+
 def uncompiled(model: Any) -> Any:
     return vars(model).get("_modules", {}).get("_orig_mod", model) if hasattr(model, "__dict__") else model
 

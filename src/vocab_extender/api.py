@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Unpack
 
-from .apply import check_can_extend, stage, stage_with_rows, view_and_model
-from .auditing.scan import scan
-from .embeddings.matching import plan_rows
+from .apply import view_and_model
 from .errors import VocabExtenderError
 from .finishing import finish, log_once, renew_cache_keys
-from .fitting.start import start_rows
 from .options import (
     AnyDataset,
     AnyModel,
@@ -27,24 +24,24 @@ from .options import (
     values_of,
 )
 from .plan import PlanData, read_plan, write_plan
-from .planning.given_plan import measured_on, part_not_applied
-from .planning.planner import choose
 from .planning.train_text import train_text, what_to_learn_from
+from .preparation import Context, draft, prepare
 from .report.results import Extension, Trimming
 from .retokenize.first_encoding import encoding_for, tokenized
-from .tokenizer.view import TokenizerView
 from .trimming.steps import trim_in_place
 from .undo import all_or_nothing
-from .untrained import plan_untrained
 
 
 @takes(ProposeOptions)
-def propose(dataset: TextData | None, tokenizer: AnyTokenizer, **options: Unpack[ProposeOptions]) -> Plan:
+def propose(
+    dataset: TextData | None, tokenizer: AnyTokenizer, model: AnyModel | None = None, **options: Unpack[ProposeOptions]
+) -> Plan:
     """Choose the tokens that `extend` would add, as a plan to review, save and apply. Nothing changes.
 
     Args:
         dataset: The text to learn from, or None for `tokens` alone. Of a dict of splits, only `train` is read.
         tokenizer: The tokenizer that the plan is for.
+        model: The model that reads its ids. Its kind decides some defaults, such as whether white space is kept.
         **options
 
     >>> from transformers import AutoTokenizer
@@ -52,10 +49,8 @@ def propose(dataset: TextData | None, tokenizer: AnyTokenizer, **options: Unpack
     >>> [token.surface for token in propose(["a{b} 😂"], tokenizer, exclude="😂").new_tokens]
     ['{', '}']
     """
-    settings, view = checked(options), TokenizerView(tokenizer)
-    corpus = train_text(dataset, settings)
-    check_can_extend(view, None, corpus, settings)
-    return Plan(**vars(choose(scan(corpus, view, settings), corpus, view, settings)))
+    plan = draft(Context.of(dataset, tokenizer, model, checked(options) | {"init": "mean"})).plan
+    return Plan(**vars(replace(plan, rows=None)))
 
 
 @takes(Options)
@@ -77,20 +72,20 @@ def extend(
     >>> tokenizer.decode(tokenizer("Dvořák").input_ids)
     'Dvořák</s>'
     """
-    view, inner = view_and_model(tokenizer, model)
-    text, settings = what_to_learn_from(dataset, checked(options))
-    corpus = train_text(text, settings)
-    check_can_extend(view, inner, corpus, settings)
+    return _extend(dataset, tokenizer, model, checked(options))
 
-    counts = scan(corpus, view, settings)
-    plan = choose(counts, corpus, view, settings, inner)
-    plan = plan_rows(plan, view, inner, settings)
-    plan = plan_untrained(plan, view, inner, corpus, settings)
-    rows = start_rows(inner, plan, view, corpus, settings)
-    staged = stage(plan, view, inner, rows)
+
+def _extend(
+    dataset: TextData | None,
+    tokenizer: AnyTokenizer,
+    model: AnyModel | None,
+    options: Options,
+    given: PlanData | None = None,
+) -> Extension:
+    staged = prepare(Context.of(dataset, tokenizer, model, options), given)
     with all_or_nothing() as undo:
         staged.commit(undo)
-        finish(staged, dataset, model, settings, undo)
+        finish(staged, dataset, model, options, undo)
     return staged.extension
 
 
@@ -126,11 +121,7 @@ def extend_and_tokenize(
     view, inner = view_and_model(tokenizer, model)
     text, settings = what_to_learn_from(dataset, checked(options))
     encode, columns = encoding_for(dataset, view, inner, settings, target, max_length, preprocess)
-    corpus = train_text(text, settings | {"columns": columns})
-    check_can_extend(view, inner, corpus, settings)
-
-    plan = choose(scan(corpus, view, settings), corpus, view, settings, inner)
-    staged = stage_with_rows(plan, view, inner, corpus, settings)
+    staged = prepare(Context(view, inner, train_text(text, settings | {"columns": columns}), settings))
     with all_or_nothing() as undo:
         staged.commit(undo)
         result = tokenized(dataset, encode, staged.tokenizer.new, settings)
@@ -192,17 +183,7 @@ class Plan(PlanData):
             dataset: The text to fit the new rows to. The result's audits are then of this text.
             **options
         """
-        view, inner = view_and_model(tokenizer, model)
-        text, settings = what_to_learn_from(dataset, checked(options))
-        plan, corpus = part_not_applied(self, view, settings), train_text(text, settings)
-        check_can_extend(view, inner, corpus, settings, plan)
-
-        plan = measured_on(plan, scan(corpus, view, settings), corpus, view, settings)
-        staged = stage_with_rows(plan, view, inner, corpus, settings)
-        with all_or_nothing() as undo:
-            staged.commit(undo)
-            finish(staged, dataset, model, settings, undo)
-        return staged.extension
+        return _extend(dataset, tokenizer, model, checked(options), self)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the plan as JSON, without the examples, the words that got no token and what is excluded.

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Unpack
+from functools import partial
+from typing import Any, Unpack
 
 from .auditing.build_report import report_of, report_of_splits, subject_of
 from .auditing.counts import Counts, added_up
@@ -12,9 +14,11 @@ from .auditing.scan import scan_splits
 from .corpus.columns import label_columns
 from .corpus.corpus import Corpus
 from .corpus.split import splits_of
-from .options import AnyModel, AnyTokenizer, AuditOptions, TextData, checked, takes
+from .options import AnyModel, AnyTokenizer, AuditOptions, Options, TextData, checked, declared, takes
+from .planning.refusals import refusals_for, with_refusals
 from .record import read_untrained
-from .report.results import Report
+from .report.results import Report, plain
+from .report.syntax import OWN_FUNCTION
 from .tokenizer.view import TokenizerView
 
 
@@ -47,9 +51,25 @@ def audit(
     report = report_of_splits(counts, view) if splits else report_of(counts[""], view)
     if model is not None:
         report = _with_model(report, view, model, scans)
-    if settings["columns"]:  # The lines of its advice must name them too.
-        report = replace(report, estimates={**report.estimates, "columns_named": 1})
-    return replace(report, subject=subject_of(view, dataset))
+    check_model = None if model is None else partial(_check_model, view, model)
+    report = with_refusals(report, refusals_for(report, view, model, check_model))
+    return replace(report, options=_own_options(settings), subject=subject_of(view, dataset))
+
+
+def _own_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that the user set, for the lines of advice to repeat."""
+    own = {name: options[name] for name, (_, item) in declared(AuditOptions).items() if options[name] != item.default}
+    return {name: OWN_FUNCTION if callable(value) else plain(value) for name, value in own.items()}
+
+
+def _check_model(view: TokenizerView, model: AnyModel, options: Options) -> None:
+    from .embeddings.edit import check_can_grow
+    from .preparation import check_fit
+
+    if options["compress"]:
+        check_fit(view, model, options)
+    else:
+        check_can_grow(model, view.size + 1, view.wrapper.eos_token_id)
 
 
 def _with_model(

@@ -11,9 +11,6 @@ _LIBRARIES = ("vocab_extender", "transformers", "trl", "contextlib")  # What can
 class VocabExtenderError(Exception):
     """The input cannot be handled. The message names the cause and the way out, and nothing was changed."""
 
-    for_command = ""
-    """The same message with flags in place of arguments, where the way out differs on the command line."""
-
 
 class VocabExtenderWarning(UserWarning):
     """The work went on, but its result may not be what you expect."""

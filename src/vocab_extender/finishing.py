@@ -17,7 +17,8 @@ from .embeddings.adapter_files import save_base_with_adapter
 from .errors import VocabExtenderError
 from .options import Options, TextData, checked
 from .progress import log
-from .report.results import Extension, from_plain, plain
+from .record import with_still_loses
+from .report.results import Extension, Report, from_plain, plain
 from .retokenize.datasets import derived_fingerprint
 from .tokenizer.view import TokenizerView
 from .undo import Undo
@@ -30,13 +31,11 @@ CHECKED_EXAMPLES, CHECKED_STREAM_EXAMPLES = 1_000_000, 10_000  # Of each other s
 class Note:
     """What `extend` saw of text that the script may drop before it builds a Trainer. The tokenizer carries it.
 
-    It only feeds the callback's metrics and checks, so it is not saved, and no token depends on it.
+    It only feeds the callback's log, so it is not saved, and no result depends on it.
     """
 
     extension: Extension
     num_rounds: int
-    max_rows: int | None
-    other_splits_lose_text: bool
     has_mean_rows: bool
     trim: str = ""
     """The digest of the trim that its ids belong to."""
@@ -61,22 +60,29 @@ def finish(staged: Staged, dataset: "TextData | None", model: object, options: O
     wrapper, splits = tokenizer.old.wrapper, splits_of(dataset) or {"train": dataset}
     if tokenizer.rounds:
         renew_cache_keys(dataset, extension.fingerprint, undo)
-    if wrapper is not None and extension.before.num_rows and (staged.plan.edit or not read_note(tokenizer.old)):
+    if wrapper is not None and extension.before.num_rows:
         others = [split for name, split in splits.items() if name != "train" and tokenizer.rounds]
         lose_text = any(_may_lose_text(split, tokenizer.new) for split in others)
+        record_loss(staged, options, undo, others_lose_text=lose_text)
+    if wrapper is not None and extension.before.num_rows and (staged.plan.edit or not read_note(tokenizer.old)):
         undo.remember(wrapper)
         # As JSON, so that the tokenizer can be unpickled without this package.
-        note = Note(
-            extension,
-            len(tokenizer.rounds),
-            options["max_rows"],
-            lose_text,
-            staged.has_mean_rows,
-            _trim_of(tokenizer.old),
-        )
+        note = Note(extension, len(tokenizer.rounds), staged.has_mean_rows, _trim_of(tokenizer.old))
         vars(wrapper)[NOTE] = json.dumps(plain(note), default=int)
     if extension.new_tokens or extension.before.num_rows or extension.start or extension.before.untrained_tokens:
         log_once(str(extension))
+
+
+def record_loss(staged: Staged, options: Options, undo: Undo, *, others_lose_text: bool) -> None:
+    """An UNK shows that ids are stale only if their text loses nothing. The text may be gone later, so that is saved."""
+    wrapper = staged.tokenizer.old.wrapper
+    splits = {"train": may_give_unk(staged.plan.after, options), "other": others_lose_text}
+    undo.set(wrapper, "init_kwargs", with_still_loses(wrapper.init_kwargs, [name for name in splits if splits[name]]))
+
+
+def may_give_unk(report: Report, options: Options) -> bool:
+    is_spelt = any(finding.code == "unk_marker" for finding in report.findings)
+    return bool(report.num_rows_with_loss or is_spelt or report.num_rows == options["max_rows"])
 
 
 def renew_cache_keys(dataset: "TextData | None", vocabulary: str, undo: Undo) -> None:
@@ -92,8 +98,8 @@ def log_once(summary: str) -> None:
 
 
 def _may_lose_text(data: TextData, view: TokenizerView) -> bool:
-    if view.lossless or view.family.unk_token is None:  # Without an UNK token, no ids show whether they lost text.
-        return not view.lossless
+    if view.lossless:
+        return False
     with suppress(VocabExtenderError):  # A split that is empty, or holds no text, loses none.
         split = Split(data, CHECKED_EXAMPLES if isinstance(data, Dataset) else CHECKED_STREAM_EXAMPLES)
         return scan(Corpus(split, columns_to_audit(split, None)), view, checked({"sample_size": 1})).num_lossy > 0

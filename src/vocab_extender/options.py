@@ -78,7 +78,7 @@ _yes_or_no = partial(_one_of, (True, False, None))
 def _segmenter(name: str, value: object) -> object:
     if value not in (None, "jieba", "cantonese") and not callable(value):
         raise VocabExtenderError(
-            f"segmenter={value!r} is not known. Pass 'jieba', 'cantonese' or a function from text to words."
+            f"The segmenter {value!r} is not known. Pass 'jieba', 'cantonese' or a function from text to words."
         )
     return value
 

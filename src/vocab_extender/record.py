@@ -2,13 +2,18 @@
 
 import hashlib
 import json
+import zlib
+from base64 import b64decode, b64encode
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .errors import VocabExtenderError
 from .report.results import NewToken
 
+KEPT, STILL_LOSES = "kept", "still_loses"
 KEY = "vocab_extender"
 VERSION = 1
 
@@ -82,6 +87,32 @@ def tokenizer_record(rounds: Sequence[Round], excluded: Sequence[str] = ()) -> d
         for r in rounds
     ]
     return {"version": VERSION, "rounds": entries} | ({"excluded": list(excluded)} if excluded else {})
+
+
+def read_kept(tokenizer_config: Mapping[str, Any]) -> list[np.ndarray]:
+    """For each trim, a mask of the ids that it kept. Ids from before it can be told by that."""
+    packed = (tokenizer_config.get(KEY) or {}).get(KEPT, ())
+    return [np.unpackbits(np.frombuffer(zlib.decompress(b64decode(text)), np.uint8)).astype(bool) for text in packed]
+
+
+def carried_over(tokenizer_config: Mapping[str, Any], old_ids: Sequence[int]) -> dict[str, Any]:
+    """The entries of a tokenizer's record that stay through a change. A trim has `old_ids`, and adds its mask."""
+    entries = {key: value for key, value in (tokenizer_config.get(KEY) or {}).items() if key in (KEPT, STILL_LOSES)}
+    if old_ids:
+        mask = np.packbits(np.bincount(old_ids) > 0).tobytes()
+        entries[KEPT] = [*entries.get(KEPT, ()), b64encode(zlib.compress(mask)).decode()]
+    return entries
+
+
+def read_still_loses(tokenizer_config: Mapping[str, Any]) -> list[str]:
+    """Which of the last extension's text may lose some still: "train", and "other" for its other splits."""
+    return (tokenizer_config.get(KEY) or {}).get(STILL_LOSES, [])
+
+
+def with_still_loses(tokenizer_config: Mapping[str, Any], splits: list[str]) -> dict[str, Any]:
+    if splits == read_still_loses(tokenizer_config):
+        return dict(tokenizer_config)
+    return {**tokenizer_config, KEY: (tokenizer_config.get(KEY) or tokenizer_record(())) | {STILL_LOSES: splits}}
 
 
 def read_model_record(config: object) -> tuple[int, str]:

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
+from ..messages import message
 from ..tokenizer.view import TokenizerView
 from .counts import by_count
 
@@ -28,5 +29,7 @@ def other_alterations(view: TokenizerView, text: str, num_texts: int) -> Iterato
     if split := [marker for marker, length in zip(common, lengths, strict=True) if length > 1][:4]:
         yield (
             "split_markers",
-            f"These look like markers, and are cut into pieces. Keep them whole with tokens={split}.",
+            message(
+                "These look like markers, and are cut into pieces. Keep them whole with tokens={split}.", split=split
+            ),
         )

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..corpus.cells import bytes_of, cut_short
+from ..messages import message
 from ..report.results import Finding, Report
 from ..report.summary import percent
 from ..tokenizer.view import TokenizerView
@@ -35,6 +36,7 @@ from .token_counts import count_tokens
 from .words import joined
 
 WORD_CHARACTERS = 2000  # Of each of the few examples that the figures on fragmentation are measured on.
+WORTH_BYTES = 0.01  # Words that are too long, for each row. Fewer are not worth spelling the vocabulary in bytes.
 
 
 @dataclass(frozen=True)
@@ -128,6 +130,10 @@ class _Reporter:
         estimates = self.explainer.estimates(counts, fragmentation, samples, num_examples)
         found = self.explainer.explain(counts, fragmentation, estimates, num_examples)
         found += tuple(_unread(unread, {name for totals in splits_counts for name in totals.left_out}))
+        if erasure.marked_share:
+            estimates["marked_share"] = erasure.marked_share
+        if "long_phrases" not in estimates and counts.causes["too_long"] >= WORTH_BYTES * num_examples > 0:
+            estimates["needs_bytes"] = 1
         if column in labels:
             estimates["is_label"] = 1
         found += tuple(Finding(*item) for item in other_alterations(view, text, sum(part.num_texts for part in parts)))
@@ -179,13 +185,14 @@ class _Reporter:
 
 def _unread(unread: set[str], left_out: set[str]) -> Iterator[Finding]:
     if unread - left_out:
-        message = (
-            f"These columns were not read, or not whole: {sorted(unread)}. If the model is fed one, name it in "
-            "columns=. Bytes, objects and the role or type of a message are never read: make them plain text."
+        text = (
+            "These columns were not read, or not whole: {names}. If the model is fed one, name it in columns=. Bytes, "
+            "objects and the role or type of a message are never read: make them plain text."
         )
-        yield Finding("unread", message)
+        yield Finding("unread", message(text, names=sorted(unread)))
     elif unread:
-        yield Finding("unread", f"These columns were left out: {sorted(unread)}. To read one, name it in columns=.")
+        text = "These columns were left out: {names}. To read one, name it in columns=."
+        yield Finding("unread", message(text, names=sorted(unread)))
 
 
 def _needs(erasure: Erasure, layout: float, column: str) -> Iterator[Finding]:

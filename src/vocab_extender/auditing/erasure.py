@@ -111,7 +111,7 @@ def erases_layout(view: TokenizerView) -> bool:
 def writes_text(view: TokenizerView) -> bool:
     """An encoder's tokenizer has a token for classifying. Those of translation models have one too, unused."""
     has_cls = getattr(view.wrapper, "cls_token", None) is not None and not hasattr(view.wrapper, "src_lang")
-    return not has_cls and not view.family.greedy
+    return view.model_writes and not has_cls and not view.family.greedy
 
 
 def _folded(word: str) -> str:

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 import regex
 
 from ..characters import REPLACEMENT, RESHAPED, describe, script_of
+from ..messages import message
 from ..options import checked
 from ..report.results import Finding, Fragmentation
 from ..report.summary import unseen_loss, visible
@@ -64,20 +65,20 @@ class Explainer:
             *self._damage(counts),
         ]
         if is_fragmented(counts, fragmentation):
-            message = (
+            text = (
                 f"The text is cut finely: {fragmentation.tokens_per_word:.1f} tokens a word, and "
                 f"{fragmentation.byte_split_rate:.0%} of characters split into bytes."
             )
             if (saving := estimates["compress_saving"]) >= 0.01:
-                message += (
+                text += (
                     f" Extending with compress={BUDGET} should save about {saving:.0%} of the tokens, and often more."
                 )
             else:
-                message += " With more text than this, compress= could shorten it."
+                text += " With more text than this, compress= could shorten it."
             if estimates["compress_needs_marks"]:
-                message += " Add keep_marks=True to save more, since this tokenizer ends a word at each vowel sign."
-            found.append(("fragmented", message))
-        return tuple(Finding(code, message) for code, message in found)
+                text += " Add keep_marks=True to save more, since this tokenizer ends a word at each vowel sign."
+            found.append(("fragmented", message(text)))
+        return tuple(Finding(code, text) for code, text in found)
 
     def estimates(
         self,
@@ -105,41 +106,41 @@ class Explainer:
     def _losses(self, counts: ColumnCounts, num_examples: int) -> Iterator[tuple[str, str]]:
         family, unseen = self.view.family, unseen_loss(counts.lost, num_examples)
         if count := counts.causes["unknown"]:
-            message = (
+            text = (
                 f"Characters without a piece: {count:,}, of {len(counts.lost):,} kinds. The model sees "
-                f"{family.unk_token} in their place and can never write them. Extending adds them."
+                "{unk} in their place and can never write them. Extending adds them."
             )
-            yield "unknown", f"{message} {unseen}".rstrip()
+            yield "unknown", message(f"{text} {unseen}".rstrip(), unk=family.unk_token)
         if count := counts.causes["dropped"]:
-            message = (
+            text = (
                 f"Characters that vanish without a trace: {count:,}, of {len(counts.lost):,} kinds. This BPE model "
                 "has no unk_token, so it emits nothing for what it does not know. Extending adds them."
             )
-            yield "dropped", f"{message} {unseen}".rstrip()
+            yield "dropped", message(f"{text} {unseen}".rstrip())
         if count := counts.causes["too_long"]:
-            cure = "No new token helps. If they matter, put spaces in them, or extend with byte_fallback=True."
+            cure = "No new token helps. If they matter, put spaces in them. Or extend with byte_fallback=True."
             if has_phrases_to_cut(self.view, counts):
                 cure = "In a script without spaces that is a whole phrase. Extending cuts them into parts."
-            message = (
+            text = (
                 f"Words over WordPiece's limit of {family.max_word_length} characters: {count:,}. Each becomes "
-                f"{family.unk_token}. {cure}"
+                f"{{unk}}. {cure}"
             )
-            yield "too_long", message
+            yield "too_long", message(text, unk=family.unk_token)
         if counts.lost and self._alphabet_was_cut(counts):
             holds, lacks = len(self._alphabet), len(set(counts.lost) - self._alphabet)
-            message = (
+            text = (
                 f"The trainer seems to have cut the alphabet off: it holds {holds:,} characters, and this corpus "
                 f"needs {holds + lacks:,}. The default limit_alphabet={DEFAULT_ALPHABET} keeps only the commonest. "
                 f"Retrain with limit_alphabet={holds + lacks}, or call extend to add the rest and keep the ids."
             )
             if lacks:
-                yield "alphabet_limit", message
+                yield "alphabet_limit", text
         if counts.words_truncated:
-            message = (
+            text = (
                 f"There are over {MAX_LOST_WORDS:,} distinct lost words. The rarest were dropped, so word counts are "
                 "lower bounds. Rows, characters and UNK counts are exact, and extending still adds every character."
             )
-            yield "lost_words_truncated", message
+            yield "lost_words_truncated", message(text)
 
     def _alphabet_was_cut(self, counts: ColumnCounts) -> bool:
         view = self.view
@@ -167,13 +168,13 @@ class Explainer:
                 break
             total = sum(n for c, n in counts.seen.items() if c.isalpha() and script_of(c) == script)
             if count > total / 2:
-                message = (
+                text = (
                     f"The pretrained tokenizer does not cover the {script} script: it loses "
-                    f"{min(count / max(total, 1), 1):.0%} of its letters. Extending stops the loss, but the model has "
+                    f"{min(count / max(total, 1), 1):.0%} of its letters. Extending stops the loss. But the model has "
                     "hardly seen this script. A multilingual model, such as FacebookAI/xlm-roberta-base, will likely "
                     "serve you better."
                 )
-                yield "script_not_covered", message
+                yield "script_not_covered", message(text)
 
     def _erased(self, counts: ColumnCounts) -> Iterator[tuple[str, str]]:
         candidates = _MAY_BE_ERASED.findall("".join(counts.seen))
@@ -189,45 +190,46 @@ class Explainer:
             elif erased and unicodedata.category(character) != "Zs":
                 others[character] += counts.seen[character]
         if marks:
-            message = (
-                f"The normalizer erases vowel signs, accents or other marks, so words that differ only in them "
-                f"become one: {_listed(marks)}. If they matter, extend with keep_marks=True."
+            text = (
+                "The normalizer erases vowel signs, accents or other marks, so words that differ only in them "
+                "become one: {marks}. If they matter, extend with keep_marks=True."
             )
-            yield "normalized", message
+            yield "normalized", message(text, marks=_listed(marks))
         if others:
-            message = (
-                f"The tokenizer erases these or makes them spaces: {_listed(others)}. Extend with keep_whitespace=True "
-                "to keep white space, and name any other character in tokens=."
+            text = (
+                "The tokenizer erases these or makes them spaces: {others}. Extend with keep_whitespace=True to keep "
+                "white space. Name any other character in tokens=."
             )
-            yield "normalized", message
+            yield "normalized", message(text, others=_listed(others))
         symbols = [] if self.view.is_mirror else RESHAPED.findall("".join(counts.seen))
         if flattened := {c: counts.seen[c] for c in symbols if c not in self.view.images([c])[0]}:
             first = next(iter(by_count(flattened)))
-            message = (
-                f"The normalizer flattens symbols, so that {first} becomes {self.view.normalize(first).strip()}: "
-                f"{_listed(flattened)}. To keep one, name it in tokens= when you extend."
+            text = (
+                "The normalizer flattens symbols, so that {first} becomes {flat}: {symbols}. To keep one, name it in "
+                "tokens= when you extend."
             )
-            yield "normalized", message
+            flat = self.view.normalize(first).strip()
+            yield "normalized", message(text, first=first, flat=flat, symbols=_listed(flattened))
 
     def _damage(self, counts: ColumnCounts) -> Iterator[tuple[str, str]]:
         if counts.spelt_unks:
-            message = (
+            text = (
                 f"The text already holds the marker {self.view.family.unk_token} (times: {counts.spelt_unks:,}). "
                 "That is not counted as loss, but an earlier tool may have destroyed text there. Use the raw text."
             )
-            yield "unk_marker", message
+            yield "unk_marker", text
         if count := counts.seen[REPLACEMENT]:
-            message = (
+            text = (
                 f"The text holds U+FFFD (times: {count:,}), which stands where bytes could not be decoded. It gets no "
                 "token unless tokens= names it. Read the source again with its right encoding."
             )
-            yield "replacement_character", message
+            yield "replacement_character", message(text)
         if counts.misdecoded:
-            message = (
+            text = (
                 "The text looks like UTF-8 that was read as Latin-1, as with Ã© for é "
                 f"(places: {counts.misdecoded:,}). Read the source again as UTF-8 before you make tokens of it."
             )
-            yield "misdecoded", message
+            yield "misdecoded", text
 
 
 def _marks_in(text: str) -> bool:

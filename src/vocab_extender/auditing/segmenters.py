@@ -23,7 +23,7 @@ def load_segmenter(segmenter: str | Segmenter) -> Segmenter:
         segment = getattr(import_module(package), function)
     except ImportError as error:
         raise VocabExtenderError(
-            f"segmenter={segmenter!r} needs the {segmenter!r} extra. Install it with: pip install {package}"
+            f"The segmenter {segmenter!r} needs the {segmenter!r} extra. Install it with: pip install {package}"
         ) from error
 
     def words(text: str) -> Iterator[str]:

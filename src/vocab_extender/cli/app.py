@@ -13,8 +13,9 @@ import typer
 from typer import Argument, Option
 
 from ..errors import VocabExtenderError
+from ..messages import for_command
 from ..options import AuditOptions, Options, TrimOptions, values_of
-from ..report.syntax import COMMAND, Command, in_flags
+from ..report.syntax import COMMAND, Command
 from .flags import options_of, reading_of, with_flags
 
 UNDER_THE_GATE, BAD_INPUT = 1, 2
@@ -249,7 +250,7 @@ def _lack_of_memory(error: BaseException | None) -> BaseException | None:
 
 
 def main() -> None:
-    warnings.showwarning = lambda message, *_, **__: _say(f"Warning: {in_flags(str(message))}")
+    warnings.showwarning = lambda message, *_, **__: _say(f"Warning: {for_command(message)}")
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     handler = signal.signal(signal.SIGTERM, _stop)
     try:
@@ -258,7 +259,7 @@ def main() -> None:
         if cause := _lack_of_memory(error):
             _say(f"Error: Ran out of memory ({cause!r:.200}). Free some, or pass --max-rows or --init mean.")
         elif isinstance(error, VocabExtenderError | OSError):
-            _say(f"Error: {getattr(error, 'for_command', '') or in_flags(str(error))}")
+            _say(f"Error: {for_command(error)}")
         else:
             raise
         sys.exit(BAD_INPUT)

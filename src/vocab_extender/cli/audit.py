@@ -7,6 +7,7 @@ from typing import Any
 from huggingface_hub import try_to_load_from_cache
 
 from ..audit_api import audit
+from ..messages import flags_of
 from ..options import AuditOptions, declared
 from ..report.syntax import COMMAND, Command
 from . import models
@@ -48,12 +49,12 @@ def with_commands(
         return [Path(word).name if is_shared and Path(word).is_absolute() else word for word in words]
 
     words = [f"./{name}" if name.startswith("-") and name != "-" else name for name in data]
-    for name, default in {"max_rows": None, **{item.name: item.default for item in READING_FLAGS}}.items():
-        flag, value = "--" + name.removeprefix("file_").replace("_", "-"), flags[name]
-        if value != default:
-            words += [flag] if value is True else [f"--no-{flag[2:]}"] if value is False else [flag, str(value)]
+    if "-" in data and (redirected := Path("/dev/stdin").resolve()).is_file():
+        words[data.index("-")], flags = str(redirected), {**flags, "file_format": flags["file_format"] or "txt"}
+    for item in (item for item in READING_FLAGS if flags[item.name] != item.default):
+        words += flags_of(item.name.removeprefix("file_"), flags[item.name])
     return {
-        name: report | {COMMAND: Command(shown(words), shown(_source(name, pairs[name])), flags["segmenter"])}
+        name: report | {COMMAND: Command(shown(words), shown(_source(name, pairs[name])))}
         for name, report in reports.items()
     }
 

@@ -6,14 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..apply import check_can_extend, stage, stage_with_rows, view_and_model
-from ..auditing.scan import scan
-from ..corpus.corpus import Corpus
-from ..options import AnyModel, Options, checked
+from ..apply import Staged, view_and_model
+from ..options import AnyDataset, Options, checked
 from ..plan import PlanData
-from ..planning.given_plan import measured_on, part_not_applied
-from ..planning.planner import choose
-from ..planning.train_text import train_text
+from ..preparation import Context, draft, prepare
 from ..report.private import save_beside_weights
 from ..report.results import Extension, Trimming
 from ..saving.checkpoint import Checkpoint
@@ -22,7 +18,15 @@ from ..tokenizer.view import TokenizerView
 from ..trimming.steps import trim_in_place
 from ..undo import all_or_nothing
 from .data import load_data, subject_of
-from .models import copy_companions, load_model, load_tokenizer, lora_advice, prompts_of, without_made_up_fit
+from .models import (
+    copy_companions,
+    load_model,
+    load_tokenizer,
+    lora_advice,
+    prompts_of,
+    weightless_model,
+    without_made_up_fit,
+)
 from .output import writing
 from .reading import Reading
 
@@ -43,21 +47,22 @@ class Outcome(NamedTuple):
 
 
 def preview(sources: Sources, reading: Reading, options: Options) -> Outcome:
-    """What would be added. This loads no weights."""
-    view = TokenizerView(load_tokenizer(sources.tokenizer))
-    plan, _ = _planned(sources, reading, view, None, options | {"init": None})
-    return Outcome(plan, stage(plan, view, None, None).extension)
+    """What would be added. This loads the model's config, and no weights."""
+    tokenizer, model = load_tokenizer(sources.tokenizer), weightless_model(sources.model) if sources.model else None
+    context = Context.of(_data(sources, reading), tokenizer, model, options)
+    staged = _named(draft(replace(context, has_weights=False), sources.plan), sources)
+    return Outcome(staged.plan, staged.extension)
 
 
 def write_extended(sources: Sources, reading: Reading, options: Options, folder: Path, output: Path) -> Outcome:
     """Fill `folder`, which will become `output`."""
     tokenizer = load_tokenizer(sources.tokenizer)
     checkpoint = load_model(sources.model) if sources.model else None
-    view, model = view_and_model(tokenizer, checkpoint.model if checkpoint else None)
     if checkpoint:
         options = without_made_up_fit(options, checkpoint)
-    plan, corpus = _planned(sources, reading, view, model, options)
-    staged = stage_with_rows(plan, view, model, corpus, options)
+    context = Context.of(_data(sources, reading), tokenizer, checkpoint and checkpoint.model, options)
+    staged = _named(prepare(context, sources.plan), sources)
+    plan, view = staged.plan, context.view
     with all_or_nothing() as undo:
         staged.commit(undo)
     with writing(str(output)):
@@ -92,13 +97,9 @@ def _save(sources: Sources, view: TokenizerView, checkpoint: Checkpoint | None, 
         copy_companions(source, folder, of_model=source == sources.model)
 
 
-def _planned(
-    sources: Sources, reading: Reading, view: TokenizerView, model: AnyModel | None, options: Options
-) -> tuple[PlanData, Corpus | None]:
-    given = sources.plan and part_not_applied(sources.plan, view, options)
-    corpus = train_text(load_data(sources.data, reading) if sources.data else None, options)
-    check_can_extend(view, model, corpus, options, given)
-    counts = scan(corpus, view, options)
-    text = counts, corpus, view, options
-    plan = measured_on(given, *text) if given else choose(*text, model)
-    return replace(plan, subject=subject_of(sources.tokenizer, sources.data)), corpus
+def _data(sources: Sources, reading: Reading) -> AnyDataset | None:
+    return load_data(sources.data, reading) if sources.data else None
+
+
+def _named(staged: Staged, sources: Sources) -> Staged:
+    return replace(staged, plan=replace(staged.plan, subject=subject_of(sources.tokenizer, sources.data)))

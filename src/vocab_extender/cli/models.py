@@ -51,6 +51,20 @@ def load_model(name: str) -> "Checkpoint":
     return checkpoint
 
 
+def weightless_model(name: str) -> "transformers.PreTrainedModel":
+    """The model that `load_model` would give, built from its config on no device."""
+    import torch
+
+    try:
+        config = transformers.AutoConfig.from_pretrained(name)
+        with torch.device("meta"):
+            if config.architectures:
+                return getattr(transformers, config.architectures[0])(config)
+            return transformers.AutoModel.from_config(config)
+    except Exception as error:
+        raise _cannot_load("model", name, error) from error
+
+
 def without_made_up_fit(options: Options, checkpoint: "Checkpoint") -> Options:
     """Rows that are fitted through random weights are worse than means."""
     if not checkpoint.missing:

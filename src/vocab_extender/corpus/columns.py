@@ -9,6 +9,7 @@ from datasets import Dataset
 
 from ..characters import UNSPACED
 from ..errors import VocabExtenderError
+from ..messages import message
 from .batches import as_example
 from .cells import strings_in
 from .split import Split
@@ -137,7 +138,8 @@ def _only_quotes(column: Column, others: Collection[Column]) -> bool:
 
 
 def _which_columns(candidates: list[str], likely: list[str]) -> VocabExtenderError:
-    ask = f"Several columns hold text: {candidates}. Name those that the model reads, so that ids and labels do not "
-    error = VocabExtenderError(f"{ask}become tokens, as in columns={likely}.")
-    error.for_command = f"{ask}become tokens, as in {' '.join(f'--column {name!r}' for name in likely)}."
-    return error
+    text = (
+        "Several columns hold text: {candidates}. Name those that the model reads, so that ids and labels do not "
+        "become tokens, as in columns={likely}."
+    )
+    return VocabExtenderError(message(text, candidates=candidates, likely=likely))

@@ -41,8 +41,8 @@ def check_expressible(view: TokenizerView) -> None:
     steps = view.steps | {"pre_tokenizer": view.word_steps}
     if any(steps_of(from_json(name, old)) != steps[name] for r in view.rounds for name, old in r.pipeline.items()):
         cause = (
-            "kept marks or white space, byte_fallback or a phrase changed its steps. Extend with keep_marks=False, "
-            "keep_whitespace=False and none of the others"
+            "kept marks or white space, byte_fallback or a phrase changed its steps. Extend with --no-keep-marks, "
+            "--no-keep-whitespace and none of the others"
         )
     elif words := [
         t.text for t in tokens_of(view.rounds) if t.text in {a.content for a in view.added if a.single_word}

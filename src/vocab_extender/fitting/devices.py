@@ -32,7 +32,8 @@ def place_for(model: Any) -> tuple[torch.device, torch.dtype | None] | None:
 
 
 def is_on_cpu(model: Any) -> bool:
-    return all(parameter.device.type == "cpu" for parameter in model.parameters())
+    """A dry run's model has no weights, and the real one would be loaded there."""
+    return all(parameter.device.type in ("cpu", "meta") for parameter in model.parameters())
 
 
 def half_size(model: Any) -> int:

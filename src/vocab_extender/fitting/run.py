@@ -12,6 +12,7 @@ from ..embeddings.layers import is_tied
 from ..embeddings.rows import Rows
 from ..embeddings.starting_rows import mean_row
 from ..errors import VocabExtenderError
+from ..messages import message
 from ..options import AnyModel
 from ..plan import PlanData, RowPlan
 from ..progress import Progress
@@ -60,7 +61,9 @@ def fit_rows(
     size = max(len(data) for _, data in edit.grown)
     text = Text(with_some_cut(encoded, tokens, new) if is_measured else encoded, new_ids, size, new)
     if not text.counts[new_ids].any():
-        raise NothingToFitError("No new token occurs in the text, so there is nothing to fit. Pass init='mean'.")
+        raise NothingToFitError(
+            message("No new token occurs in the text, so there is nothing to fit. Pass init='mean'.")
+        )
     full = max(TOKENS_FOR_EACH_ROW * len(new_ids), MEASURED_FULL_TOKENS if held_out else LEAST_FULL_TOKENS)
     steps = max(min(full, limit or MOST_TOKENS, MOST_TOKENS, MOST_PASSES * int(text.counts.sum())) // BATCH_TOKENS, 1)
 
@@ -95,7 +98,7 @@ def fit_rows(
     description = f"The new rows were fitted on {steps * BATCH_TOKENS:,} tokens, with the model frozen."
     if limit and measures:
         description += " init='fitted' goes on until they no longer gain."
-    return Rows(new_ids, values, description, measures)
+    return Rows(new_ids, values, message(description), measures)
 
 
 def _until_good(

@@ -10,6 +10,7 @@ import torch
 from ..corpus.corpus import Corpus
 from ..embeddings.rows import Rows
 from ..errors import VocabExtenderError
+from ..messages import message
 from ..options import AnyModel, Options
 from ..plan import PlanData
 from ..planning.learning_sample import learning_sample
@@ -42,10 +43,12 @@ def start_rows(
     elif init == "fitted" or (init is None and shorten_text and is_causal(model)):
         rows = _fitted(model, plan, view, corpus, init is None, still_working)
     elif init is None and shorten_text and model.get_output_embeddings() is not None:
-        rows = Rows([], {}, f"{MEAN} init='fitted' would fit them to your text, which takes longer.")
+        rows = Rows([], {}, message(f"{MEAN} init='fitted' would fit them to your text, which takes longer."))
     if plan.rows.num_kept:
         kept = f"The model already had rows for {plan.rows.num_kept:,} new tokens. They may be trained, and were kept."
-        rows = replace(rows, description=f"{rows.description} {kept}".lstrip())
+        rows = replace(
+            rows, description=message("{start} {kept}", start=rows.description, kept=kept) if rows.description else kept
+        )
     return rows
 
 
@@ -74,10 +77,11 @@ def most_default_tokens(model: AnyModel) -> int:
     if (tokens := int(CPU_WORK / parameters)) >= LEAST_FULL_TOKENS:
         return tokens
     cause = f"The GPU has {found[1] / 1e9:.1f} GB free" if (found := accelerator()) else "There is no GPU"
-    raise VocabExtenderError(
+    text = (
         f"The rows for compress= must be fitted, which for {parameters / 1e9:.1f} billion parameters takes hours on a "
-        f"CPU. {cause}. {_what_fits(model)} Pass init='fitted' to wait for the CPU. {OR_MEAN}"
+        f"CPU. {cause}. {{fits}} Pass init='fitted' to wait for the CPU. {OR_MEAN}"
     )
+    raise VocabExtenderError(message(text, fits=_what_fits(model)))
 
 
 def _fitted(
@@ -90,7 +94,7 @@ def _fitted(
 ) -> Rows:
     task, texts = Task.of(model, view), learning_sample(corpus, plan.before).texts
     if not texts:
-        raise VocabExtenderError(f"There is no text to fit the rows to. Pass the dataset. {OR_MEAN}")
+        raise VocabExtenderError(message(f"There is no text to fit the rows to. Pass the dataset. {OR_MEAN}"))
     limit = most_default_tokens(model) if is_default else None
     try:
         return fit_rows(model, plan, view, task, texts, limit, still_working)
@@ -98,10 +102,10 @@ def _fitted(
         raise
     except Exception as error:  # A model can fail in any way on inputs that it was not made for.
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or "MPS backend out of memory" in str(error):
-            raise VocabExtenderError(f"Fitting the rows ran out of memory. {_what_fits(model)} {OR_MEAN}") from error
-        raise VocabExtenderError(
-            f"The rows cannot be fitted, since running the model on text raised {error!r:.200}. {OR_MEAN}"
-        ) from error
+            problem = f"Fitting the rows ran out of memory. {_what_fits(model)}"
+        else:
+            problem = f"The rows cannot be fitted, since running the model on text raised {error!r:.200}."
+        raise VocabExtenderError(message("{problem} " + OR_MEAN, problem=problem)) from error
 
 
 def _what_fits(model: AnyModel) -> str:

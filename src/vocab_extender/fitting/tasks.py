@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ..errors import VocabExtenderError
+from ..messages import message
 from ..options import AnyModel
 from ..tokenizer.view import TokenizerView
 from .text import NONE, Text
@@ -60,11 +61,12 @@ class Task:
                 return cls("causal", before, [], next(index for index in known if index is not None), [])
             elif marker is not None:
                 return cls("masked", before, after, marker, [])
-        raise VocabExtenderError(
+        text = (
             f"A {type(model).__name__} does not predict text, so there is nothing to fit rows to. "
             "Pass init='mean'. Or load it with its language modelling head, extend and save it, and load that for "
-            "your task.",
+            "your task."
         )
+        raise VocabExtenderError(message(text))
 
     def batch(self, text: Text, places: np.ndarray, weights: np.ndarray, generator: np.random.Generator) -> Batch:
         ids, real = text.ids[places], places > 0

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from ..auditing.counts import ColumnCounts
-from ..auditing.erasure import NEEDS_LAYOUT, NEEDS_MARKS, erases_layout, writes_text
+from ..auditing.erasure import LEAST_MARKED_SHARE, NEEDS_LAYOUT, NEEDS_MARKS, erases_layout, writes_text
 from ..auditing.findings import has_phrases_to_cut
 from ..characters import marks_of
+from ..messages import message
 from ..options import AnyModel, Options
 from ..record import Round
 from ..report.results import Report
@@ -17,6 +18,8 @@ from ..tokenizer.wordpiece import cut_at
 from .pipeline import changed_parts, pipeline_for
 
 PHRASES_ARE_CUT = "A phrase that is too long for WordPiece is cut into parts, and no longer becomes one UNK."
+MARKS_ERASED = "Accents and vowel signs are still erased, {why}. keep_marks=True asks for them."
+LAYOUT_ERASED = "White space is still erased, {why}. keep_whitespace=True asks for it."
 KEEP_NOTHING: Options = {"keep_marks": False, "keep_whitespace": False}
 
 
@@ -27,25 +30,29 @@ def settled(
     findings, sentences = {finding.code: finding.message for finding in report.findings}, []
     marks = sorted(set(marks_of(seen)))
     if options["keep_marks"] is None:
-        obstacle = "since few words of the text hold one"
+        obstacle = "since too few different words hold one"
         if NEEDS_MARKS in findings:
             obstacle = _obstacle(view, model, options | KEEP_NOTHING, marks, seen)
+        elif report.estimates.get("marked_share", 0) < LEAST_MARKED_SHARE:
+            obstacle = "since few words of the text hold one"
         options = options | {"keep_marks": not obstacle}
         if not obstacle:
-            sentences.append(f"Accents and vowel signs are kept. {findings[NEEDS_MARKS]} keep_marks=False erases them.")
+            text = "Accents and vowel signs are kept. {why} keep_marks=False erases them."
+            sentences.append(message(text, why=findings[NEEDS_MARKS]))
         elif NEEDS_MARKS in findings or (not view.is_mirror and not all(map(view.normalize, marks))):
-            sentences.append(f"Accents and vowel signs are still erased, {obstacle}. keep_marks=True asks for them.")
+            sentences.append(message(MARKS_ERASED, why=obstacle))
     if options["keep_whitespace"] is None:
         obstacle = "since the text is prose"
-        if NEEDS_LAYOUT in findings and writes_text(view) and (model is None or model.can_generate()):
+        if NEEDS_LAYOUT in findings and writes_text(view):
             obstacle = _obstacle(view, model, options | {"keep_whitespace": True}, [], seen)
         elif NEEDS_LAYOUT in findings:
             obstacle = "since this model only reads text"
         options = options | {"keep_whitespace": not obstacle}
         if not obstacle:
-            sentences.append(f"White space is kept. {findings[NEEDS_LAYOUT]} keep_whitespace=False erases it.")
+            text = "White space is kept. {why} keep_whitespace=False erases it."
+            sentences.append(message(text, why=findings[NEEDS_LAYOUT]))
         elif ("\n" in seen or "\t" in seen or NEEDS_LAYOUT in findings) and erases_layout(view):
-            sentences.append(f"White space is still erased, {obstacle}. keep_whitespace=True asks for it.")
+            sentences.append(message(LAYOUT_ERASED, why=obstacle))
     return options, tuple(sentences)
 
 
@@ -58,7 +65,7 @@ def _obstacle(view: TokenizerView, model: AnyModel | None, options: Options, mar
     edit = VocabularyEdit(pipeline=changed_parts(view, pipeline_for(view, options, marks, seen, [])))
     if "normalizer" not in dict(edit.pipeline):
         return "since this kind of tokenizer cannot give them back exactly"
-    if not _survives_saving(view, edit, model):
+    if not survives_saving(view, edit, model):
         return "since transformers would undo the change when it loads this model's tokenizer"
     return ""
 
@@ -75,10 +82,10 @@ def wants_cut(view: TokenizerView, counts: ColumnCounts, model: AnyModel | None)
     if not has_phrases_to_cut(view, counts):
         return False
     edit = VocabularyEdit(pipeline=changed_parts(view, cutting_long_words(view, view.steps)))
-    return _survives_saving(view, edit, model)
+    return survives_saving(view, edit, model)
 
 
-def _survives_saving(view: TokenizerView, edit: VocabularyEdit, model: AnyModel | None) -> bool:
+def survives_saving(view: TokenizerView, edit: VocabularyEdit, model: AnyModel | None) -> bool:
     rounds, config = (Round((), {}, dict(edit.pipeline)),), None if model is None else model.config
     try:
         tokenizer_edit(view, view.cutting_like(edit), rounds, (), config)

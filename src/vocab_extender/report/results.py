@@ -153,12 +153,17 @@ class Report(_Result):
     erased_words: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     untrained_tokens: Mapping[str, int] = field(default_factory=dict)
     estimates: Mapping[str, float] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict)
+    refusals: Mapping[str, str] = field(default_factory=dict)
 
     def metrics(self) -> dict[str, float]:
+        """There are none without examples."""
+        if not self.num_rows:
+            return {}
         characters = max(self.num_characters, 1)
         lost = sum(count for cause, count in self.causes.items() if cause != "too_long")
         return {
-            "row_coverage": 1 - (self.num_rows_with_loss + self.num_rows_with_erasure) / max(self.num_rows, 1),
+            "row_coverage": 1 - (self.num_rows_with_loss + self.num_rows_with_erasure) / self.num_rows,
             # A normalizer can turn one code point into several lost ones.
             "character_coverage": max(0.0, 1 - lost / characters),
             "unk_rate": self.num_unk_tokens / max(self.num_tokens, 1),

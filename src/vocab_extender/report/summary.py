@@ -8,6 +8,7 @@ from typing import Any
 import regex
 
 from ..characters import describe, script_of
+from ..messages import message
 
 Data = Mapping[str, Any]
 RARE = 20
@@ -39,6 +40,10 @@ def percent(share: float) -> str:
     return ">99.99%" if share > 0.9999 else "<0.01%" if share < 0.0001 else f"{share:.2%}"
 
 
+def loses_text(report: Data) -> bool:
+    return bool(report["num_rows_with_loss"] or report["num_rows_with_erasure"])
+
+
 def headline(report: Data) -> str:
     erased, rows = report["num_rows_with_erasure"], f"{report['num_rows']:,} row{'s' * (report['num_rows'] != 1)}"
     codes = {finding["code"] for finding in report["findings"]}
@@ -60,7 +65,7 @@ def unseen_loss(lost: Mapping[str, int], num_examples: int) -> str:
         return ""
     return (
         f"Since {once:,} of the lost characters occur only once, about {percent(min(once / num_examples, 1))} of "
-        "unseen rows will still lose text afterwards, unless you pass byte_fallback=True."
+        "unseen rows will still lose text afterwards. byte_fallback=True prevents that."
     )
 
 
@@ -120,7 +125,7 @@ def extension_headline(extension: Data) -> str:
     line = f"{count:,} new token{'s' * (count != 1)}" + (f", {parameters:,} new parameters" if parameters else "")
     if not (harm := harm_of(extension)):
         return line
-    return f"The model is now {harm}. Try compress={count // 4}. {line}"
+    return message(f"The model is now {harm}. Try compress={count // 4}. {line}")
 
 
 def harm_of(extension: Data) -> str:
@@ -184,7 +189,7 @@ def budget_advice(extension: Data) -> str:
         else "This corpus is too small for compress=."
     )
     too_rare = f", and {rare:,} of them are seen under {RARE} times, too rarely to be learned" if rare else ""
-    return f"{budget:,} tokens shorten the text by {saved:.0%}{too_rare}. {advice}"
+    return message(f"{budget:,} tokens shorten the text by {saved:.0%}{too_rare}. {advice}")
 
 
 def figures(report: Data) -> dict[str, str]:

@@ -48,10 +48,13 @@ def comparison(reports: Mapping[str, Data]) -> RenderableType:
 
 
 def _report(report: Data) -> Iterator[RenderableType]:
+    if not report["num_rows"]:
+        yield Text("No text was read.")
+        return
     yield Text(
         summary.headline(report),
         "bold red"
-        if report["metrics"]["row_coverage"] < 1
+        if summary.loses_text(report)
         else "bold yellow"
         if report["erasure_rate"] or report.get("untrained_tokens")
         else "bold green",
@@ -108,7 +111,7 @@ def _extension(extension: Data) -> Iterator[RenderableType]:
     labels += ["Words made alike"] if extension["before"]["erasure_rate"] else []
     lines = [[label, *(f"{before[label]} -> {after[label]}" for before, after in columns)] for label in labels]
     lines.append(["Change in length", *(summary.saving(*pair) for pair in changes.values())])
-    if changes and (extension["new_tokens"] or extension["before"]["metrics"]["row_coverage"] < 1):
+    if changes and (extension["new_tokens"] or any(summary.loses_text(r) for pair in changes.values() for r in pair)):
         yield _table(lines, ["", *map(visible, changes)])
     yield from _note(extension["before"])
     if extension["before"]["num_rows"]:

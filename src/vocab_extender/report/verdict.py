@@ -5,11 +5,15 @@ from typing import Any, NamedTuple
 
 from ..characters import REPLACEMENT
 from .summary import Data, percent
-from .syntax import COMMAND, line_for
+from .syntax import COMMAND, line_for, phrased
 
 MULTILINGUAL = "FacebookAI/xlm-roberta-base"
 WORTH_SHORTENING = 0.1  # Of the tokens.
-WORTH_BYTES = 0.01  # Words that are too long, for each row. Fewer are not worth spelling the vocabulary in bytes.
+ADDED_BY = {
+    "byte_fallback": "bytes, in which words that are too long are spelt",
+    "keep_marks": "the accented spellings",
+    "keep_whitespace": "white space",
+}
 
 
 class Step(NamedTuple):
@@ -29,6 +33,10 @@ def steps_for(report: Data) -> list[Step]:
                 "To combine them",
                 "Give each command the --output of the one before as its --model, and no --tokenizer.",
             )
+        )
+    if COMMAND in report and "-" in report[COMMAND].data and any(step.line for step in steps):
+        steps.insert(
+            0, Step("Keep the text at hand", "It came from standard input, so pipe it into each command again.")
         )
     if steps:
         return steps
@@ -59,34 +67,37 @@ def _other_model(report: Data, codes: set[str]) -> Iterator[Step]:
             f"This one has no tokens for {lost} of the characters, so it would learn the script from your data alone. "
             "A multilingual model may know it already, and is often larger. Compare one:"
         )
-        options = {"tokenizer": MULTILINGUAL} | _named_columns(report)
-        yield Step("Use another model", text, line_for(report, "audit", options))
+        yield Step("Use another model", text, line_for(report, "audit", {"tokenizer": MULTILINGUAL}))
 
 
 def _repair(report: Data) -> Iterator[Step]:
     train, options = _train_part(report)
     characters = train["lost_characters"].keys() - {REPLACEMENT}
-    cuts = "long_phrases" in train.get("estimates", {})
-    needs_bytes = not cuts and train["causes"].get("too_long", 0) >= WORTH_BYTES * train["num_rows"] > 0
-    if not (characters or cuts or needs_bytes or train["num_rows_with_erasure"]):
+    estimates, codes = train["estimates"], {finding["code"] for finding in train["findings"]}
+    cuts, refusals = "long_phrases" in estimates, report["refusals"]
+    needs = {
+        "extend": bool(characters),
+        "byte_fallback": "needs_bytes" in estimates,
+        "keep_marks": "needs_marks" in codes,
+        "keep_whitespace": "layout_to_keep" in estimates,
+    }
+    if not (characters or cuts or needs["byte_fallback"] or train["num_rows_with_erasure"]):
         return
-    codes = {finding["code"] for finding in train["findings"]}
+    if reason := next((refusals[name] for name in needs if needs[name] and name in refusals), ""):
+        yield Step("Use another tokenizer to keep all the text", phrased(report, reason))
+    needs = {name: is_needed and name not in refusals for name, is_needed in needs.items()}
+    if "extend" in refusals or not (cuts or any(needs.values())):
+        return
     columns = [name for name, part in train["columns"].items() if part["metrics"]["row_coverage"] < 1]
     options |= _columns_option(train, columns)
     added = (
         [f"{len(characters):,} character{'s' * (len(characters) > 1)} and the common lost words"] if characters else []
     )
-    if needs_bytes:
-        options["byte_fallback"] = True
-        added.append("bytes, in which words that are too long are spelt")
-    if "needs_marks" in codes:
-        options["keep_marks"] = True
-        added.append("the accented spellings")
-    if "layout_to_keep" in train.get("estimates", {}):
-        options["keep_whitespace"] = True
-        added.append("white space")
-    rows = train["num_rows_with_loss"] + train["num_rows_with_erasure"]
-    most = "Up to " if "too_long" in codes and not (cuts or needs_bytes) else ""
+    options |= {name: True for name in ADDED_BY if needs[name]}
+    added += [words for name, words in ADDED_BY.items() if needs[name]]
+    keeps_more = needs["keep_marks"] or needs["keep_whitespace"]
+    rows = train["num_rows_with_loss"] + (train["num_rows_with_erasure"] if keeps_more else 0)
+    most = "Up to " if reason or ("too_long" in codes and not (cuts or needs["byte_fallback"])) else ""
     text = f"{most}{rows:,} row{'s' * (rows > 1)} ({percent(rows / train['num_rows'])}) will stop losing text."
     if cuts:
         text += " Phrases that are too long are cut into parts."
@@ -110,11 +121,18 @@ def _shorten(report: Data) -> Iterator[Step]:
     train, options = _train_part(report)
     estimates = train.get("estimates", {})
     if (saving := estimates.get("compress_saving", 0)) >= WORTH_SHORTENING:
+        if reason := report["refusals"].get("compress"):
+            yield Step("The text is cut finely, and cannot be shortened as things stand", phrased(report, reason))
+            return
         texts = [name for name, part in train["columns"].items() if "is_label" not in part.get("estimates", {})]
         options |= _columns_option(train, texts)
         budget = int(estimates["compress_budget"])
         options |= {"compress": budget}
-        options |= {"keep_marks": True} if estimates.get("compress_needs_marks") else {}
+        options |= (
+            {"keep_marks": True}
+            if estimates.get("compress_needs_marks") and "keep_marks" not in report["refusals"]
+            else {}
+        )
         text = (
             f"The text gets about {saving:.0%} shorter, and often more, so the model runs faster. It adds up to "
             f"{budget:,} tokens. A model like GPT or Llama is fitted to them, in minutes on a CPU. One like BERT or T5 "
@@ -130,21 +148,15 @@ def _trim(report: Data) -> Iterator[Step]:
             f"tokens. Your text gives the same results. New text like it gets about "
             f"{percent(estimates['trim_growth'])} longer, and where it needs a token that is gone, its results change."
         )
-        yield Step("Trim", text, line_for(report, "trim", _named_columns(report)))
+        yield Step("Trim", text, line_for(report, "trim", {}))
 
 
 def _train_part(report: Data) -> tuple[Data, dict[str, Any]]:
     """The part that `extend` learns from, and the options that name it if it would not be found."""
-    options = _named_columns(report)
     if not (splits := report["splits"]):
-        return report, options
+        return report, {}
     name = min(splits, key=lambda name: (name != "train", "train" not in name))
-    return splits[name], options if name == "train" else {"split": name} | options
-
-
-def _named_columns(report: Data) -> dict[str, Any]:
-    """A line reads no column that the audit was told to leave out."""
-    return {"columns": list(report["columns"])} if "columns_named" in report.get("estimates", {}) else {}
+    return splits[name], {} if name == "train" else {"split": name}
 
 
 def _columns_option(report: Data, names: list[str]) -> dict[str, Any]:

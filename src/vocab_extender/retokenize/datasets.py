@@ -2,6 +2,7 @@
 
 import uuid
 from itertools import islice
+from typing import Any
 
 from datasets import Dataset, IterableDataset
 from datasets.fingerprint import Hasher
@@ -11,6 +12,7 @@ from ..corpus.split import iterate
 from ..errors import VocabExtenderError
 from ..options import TextData
 
+LAZY_EXAMPLES = 1000
 EXTEND_FIRST = (
     "Add this before your first dataset.map, once the tokenizer and the model are loaded:\n"
     "    from vocab_extender import extend\n"
@@ -24,14 +26,18 @@ def is_stream(dataset: TextData) -> bool:
     return isinstance(dataset, IterableDataset | torch.utils.data.IterableDataset)
 
 
-def table_of(dataset: TextData, limit: int | None) -> Dataset:
-    """The first examples of any dataset, with the fields that Arrow can hold."""
+def table_of(dataset: Any, wanted: int | list[int] | None) -> Dataset:
+    """Any dataset with the fields that Arrow can hold: all its examples, so many of the first, or those listed."""
     import torch
 
+    if isinstance(dataset, Dataset) and wanted is None:
+        return dataset
     with torch.random.fork_rng(devices=[]):
-        examples = [
-            example if hasattr(example, "items") else {"text": example} for example in islice(iterate(dataset), limit)
-        ]
+        if isinstance(wanted, list) and not is_stream(dataset) and wanted[-1] < len(dataset):
+            found = [dataset[index] for index in wanted]
+        else:
+            found = list(islice(iterate(dataset), 1 if isinstance(wanted, list) else wanted))
+    examples = [example if hasattr(example, "items") else {"text": example} for example in found]
     if not examples:
         raise VocabExtenderError("The dataset is empty. Pass one with at least one row of text.")
     columns = {}

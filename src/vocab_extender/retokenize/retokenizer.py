@@ -1,4 +1,7 @@
-"""Tokenizing a dataset again, in a way that has been proven to give its stored ids."""
+"""Tokenizing a dataset again, in a way that gives its stored ids for every example that is replaced.
+
+Nothing is taken on trust: word tags or answer spans that slip by one token would poison training silently.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -9,15 +12,22 @@ import numpy as np
 import pyarrow as pa
 from datasets import Dataset, concatenate_datasets
 
-from .._compat import fingerprint_of
+from .._compat import fingerprint_of, lend_backend
 from ..garbage import without_collecting
 from ..options import Preprocess
+from ..tokenizer.components import keeping_settings
+from ..undo import Undo
 from .datasets import derived_fingerprint
-from .guesses import Examples
-from .stored_ids import StoredIds
+from .history import History
+from .stored_ids import JUDGED_EXAMPLES, StoredIds
 
-PROOF_EXAMPLES = 64  # Of each kind: the first, the shortest, the longest, those with UNK and those with loss.
-ONE_BATCH_EXAMPLES = 100_000
+BATCH_EXAMPLES, ONE_BATCH_EXAMPLES = 1000, 100_000
+NEVER = -1
+Examples = Mapping[str, list[Any]]
+
+
+class Unrepeatable(Exception):
+    """Why the stored ids cannot be made again. It matters only if they are stale."""
 
 
 @dataclass(frozen=True)
@@ -26,12 +36,17 @@ class Retokenizer(ABC):
 
     stored: StoredIds
     text: Dataset
+    history: History
     columns: Sequence[str]
     outputs: Sequence[str]
 
     @abstractmethod
-    def rebuild(self, changed: np.ndarray, vocabulary: str) -> Dataset:
-        """The stored dataset with at least the `changed` examples encoded again. `vocabulary` is a cache key."""
+    def prove(self, examples: np.ndarray) -> bool:
+        """Raise unless this way made those examples. Returns whether an earlier state of the tokenizer made any."""
+
+    @abstractmethod
+    def rebuild(self, examples: np.ndarray, vocabulary: str) -> Dataset:
+        """The stored dataset with at least those examples encoded again. `vocabulary` is a cache key."""
 
 
 @dataclass(frozen=True)
@@ -45,55 +60,84 @@ class FunctionRetokenizer(Retokenizer):
         result = self.function(dict(examples))
         return {name: as_lists(result[name]) for name in self.outputs}
 
-    def rebuild(self, changed: np.ndarray, vocabulary: str) -> Dataset:
-        dataset = self.stored.dataset
-        examples = np.arange(len(dataset)) if self.pads_to_longest else np.flatnonzero(changed)
+    def prove(self, examples: np.ndarray) -> bool:
+        examples, is_old = self._with_neighbours(examples), False
+        for batch in np.array_split(examples, len(examples) // BATCH_EXAMPLES + 1):
+            for name, ages in self.ages(batch).items():
+                if NEVER in ages:
+                    raise Unrepeatable(f"row {batch[ages.argmin()]} has other {name!r}")
+                is_old |= bool(ages.any())
+        return is_old
+
+    @without_collecting()
+    def ages(self, examples: np.ndarray) -> dict[str, np.ndarray]:
+        """For each output and example, how many versions back the tokenizer gives the stored value, or `NEVER`."""
+        text, stored = self.text[examples.tolist()], self.stored.dataset.select_columns(self.outputs)[examples.tolist()]
+        ages, held = {name: np.full(len(examples), NEVER) for name in self.outputs}, self.history.held
+        for age, version in enumerate(self.history.versions()):
+            with Undo() as undo, keeping_settings(version.backend):
+                if version is not held:  # The user's function calls their own object, so no copy would do.
+                    lend_backend(held.wrapper, version.backend, undo)
+                result = self.encode(text)
+            for name, values in result.items():
+                if not self.stored.holds_integers(name):  # Floats are rounded as they are stored.
+                    values = pa.array(values, self.stored.types[name]).to_pylist()
+                is_same = [a == b or self._differ_in_padding(a, b) for a, b in zip(values, stored[name], strict=True)]
+                ages[name][(ages[name] == NEVER) & is_same] = age
+            if not any(NEVER in found for found in ages.values()):
+                break
+        return ages
+
+    def _differ_in_padding(self, one: Any, other: Any) -> bool:
+        if not (self.pads_to_longest and isinstance(one, list) and isinstance(other, list)):
+            return False
+        step = 1 if self.history.held.wrapper.padding_side == "right" else -1
+        short, long = sorted((one[::step], other[::step]), key=len)
+        return long == short + long[-1:] * (len(long) - len(short))
+
+    def _with_neighbours(self, examples: np.ndarray) -> np.ndarray:
+        return np.arange(len(self.text)) if self.pads_to_longest else examples
+
+    def rebuild(self, examples: np.ndarray, vocabulary: str) -> Dataset:
+        dataset, examples = self.stored.dataset, self._with_neighbours(examples)
         whole = len(examples) == len(dataset)
         part, text = (dataset, self.text) if whole else (_select(dataset, examples), _select(self.text, examples))
-        one_batch = (
-            self.pads_to_longest and self.stored.survey("input_ids").uniform and len(examples) <= ONE_BATCH_EXAMPLES
-        )
+        is_uniform = all(np.ptp(column.widths) == 0 for column in self.stored.columns)
+        one_batch = self.pads_to_longest and is_uniform and len(examples) <= ONE_BATCH_EXAMPLES
 
         @without_collecting()
         def renewed(table: pa.Table, indices: list[int]) -> pa.Table:
-            return _with_columns(table, self.encode(text[indices[0] : indices[-1] + 1]))
+            for name, values in self.encode(text[indices[0] : indices[-1] + 1]).items():
+                field = table.schema.field(name)
+                table = table.set_column(table.schema.get_field_index(name), field, pa.array(values, field.type))
+            return table
 
-        patch = (
-            part.with_format("arrow")
-            .map(
-                renewed,
-                batched=True,
-                batch_size=None if one_batch else 1000,
-                with_indices=True,
-                features=dataset.features,
-                new_fingerprint=derived_fingerprint(
-                    part, fingerprint_of(text), vocabulary, self.encode(text[:PROOF_EXAMPLES])
-                ),
-                desc="Re-encoding",
-            )
-            .with_format(None)
+        key = derived_fingerprint(part, fingerprint_of(text), vocabulary, self.encode(text[:JUDGED_EXAMPLES]))
+        patch = part.with_format("arrow").map(
+            renewed,
+            batched=True,
+            batch_size=None if one_batch else BATCH_EXAMPLES,
+            with_indices=True,
+            features=dataset.features,
+            new_fingerprint=key,
+            desc="Re-encoding",
         )
         if whole:
-            return patch
+            return patch.with_format(None)
         order = np.arange(len(dataset))
         order[examples] = len(dataset) + np.arange(len(examples))
-        return _select(concatenate_datasets([dataset, patch], split=dataset.split), order)
+        return _select(concatenate_datasets([dataset, patch.with_format(None)], split=dataset.split), order)
 
 
 def _select(dataset: Dataset, examples: np.ndarray) -> Dataset:
     return dataset.select(examples, keep_in_memory=True)
 
 
-def _with_columns(table: pa.Table, columns: Mapping[str, list[Any]]) -> pa.Table:
-    for name, values in columns.items():
-        field = table.schema.field(name)
-        table = table.set_column(table.schema.get_field_index(name), field, pa.array(values, field.type))
-    return table
-
-
 def as_lists(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
+    if isinstance(value, Mapping):
+        return {key: as_lists(item) for key, item in value.items()}
     if isinstance(value, list | tuple) and value and not isinstance(value[0], int):
         return [as_lists(item) for item in value]
     return list(value) if isinstance(value, tuple) else value

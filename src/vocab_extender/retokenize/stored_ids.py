@@ -1,110 +1,163 @@
-"""The ids that a dataset already holds."""
+"""The lists of integers in a dataset, and which of them are token ids."""
 
-import re
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from itertools import groupby, pairwise
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
 
+from .._compat import stored_rows
 from ..auditing.counts import added_up
 from ..corpus.cells import is_list
 from ..tokenizer.view import TokenizerView
+from .history import REMOVED, History, renumbered
 
 IGNORED = -100
 """The label that the loss skips."""
-MOST_CLASSES = 20
-_TOKEN_IDS = re.compile(r"(.*input|prompt|completion|chosen|rejected|token|target)_ids|ids")
+BATCH_EXAMPLES, JUDGED_EXAMPLES = 10_000, 64
+MOST_CLASSES = 100  # Or a quarter of a small vocabulary. Any text has a higher id than that.
+LEAST_FALLS = 0.2  # Text steps down to a lower id about half of the time. Positions and sorted lists never do.
+MOST_MISFITS = 0.25  # Ids from text differ from its encoding in a few places, as where two texts were joined.
 
 
-def holds_integers(kind: pa.DataType) -> bool:
-    return holds_integers(kind.value_type) if is_list(kind) else pa.types.is_integer(kind)
+class IntegerColumn:
+    """A column of lists of integers, at any depth. `path` is its name, and then the keys within its dicts."""
 
+    def __init__(self, dataset: Dataset, path: tuple[str, ...]) -> None:
+        self.dataset, self.path, self.name = dataset, path, ".".join(path)
 
-def holds_numbers(kind: pa.DataType) -> bool:
-    if is_list(kind):
-        return holds_numbers(kind.value_type)
-    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
+    def flat(self, array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+        """The integers end to end, and where each example's begin and the last one's end."""
+        keys, bounds = list(self.path[1:]), np.arange(len(array) + 1)
+        while not pa.types.is_integer(array.type):
+            if is_list(array.type):
+                bounds = np.append(0, pc.list_value_length(array).fill_null(0).to_numpy().cumsum())[bounds]
+                array = array.flatten()
+            else:
+                array = pc.struct_field(array, keys.pop(0))
+        return array.fill_null(IGNORED if pa.types.is_signed_integer(array.type) else 0).to_numpy(), bounds
 
+    def measure(self, function: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> np.ndarray:
+        """A value for each example, which `function` works out from a batch in its `flat` form."""
+        return per_example(self.dataset, self.path[0], lambda array: function(*self.flat(array)))
 
-@dataclass(frozen=True, slots=True)
-class Survey:
-    """For each example of a column of ids: its length with and without padding, and whether it holds UNK."""
+    def count(self, is_counted: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        return self.measure(lambda ids, bounds: np.diff(np.searchsorted(np.flatnonzero(is_counted(ids)), bounds)))
 
-    widths: np.ndarray
-    lengths: np.ndarray
-    has_unk: np.ndarray
-    highest: int
+    @cached_property
+    def widths(self) -> np.ndarray:
+        return self.measure(lambda _, bounds: np.diff(bounds))
 
-    @property
-    def padded(self) -> bool:
-        return bool((self.lengths < self.widths).any())
+    @cached_property
+    def highest(self) -> np.ndarray:
+        """Each example's highest integer, or 0."""
+        found = self.measure(
+            lambda ids, bounds: np.maximum.reduceat(np.append(ids, np.zeros(1, ids.dtype)), bounds)[:-1]
+        )
+        return np.where(self.widths > 0, found, 0)
 
-    @property
-    def uniform(self) -> bool:
-        return bool(self.widths.min() == self.widths.max())
+    def rows(self, examples: np.ndarray) -> list[list[int]]:
+        table = self.dataset.select_columns(self.path[0]).with_format("arrow")[examples.tolist()]
+        ids, bounds = self.flat(table.column(0).combine_chunks())
+        return [ids[start:end].tolist() for start, end in pairwise(bounds)]
 
 
 class StoredIds:
-    def __init__(self, dataset: Dataset, view: TokenizerView) -> None:
-        self.dataset = dataset.with_format(None)
+    """`columns` are those of the `integers` that hold token ids."""
+
+    def __init__(self, dataset: Dataset, history: History) -> None:
+        self.dataset, wrapper, unk = dataset.with_format(None), history.held.wrapper, history.held.family.unk_token
         self.types: dict[str, pa.DataType] = {field.name: field.type for field in dataset.features.arrow_schema}
-        self.integer_lists = [name for name, kind in self.types.items() if is_list(kind) and holds_integers(kind)]
-        self.id_columns = [name for name in self.integer_lists if _TOKEN_IDS.fullmatch(name)]
-        self.pad_id = view.wrapper.pad_token_id
-        unk_id = view.family.unk_token and view.backend.token_to_id(view.family.unk_token)
-        self._unk_id = None if unk_id in (self.pad_id, view.wrapper.eos_token_id) else unk_id
-        self._surveys: dict[str, Survey] = {}
+        paths = (path for name, kind in self.types.items() for path in _integer_lists((name,), kind))
+        self.integers = [IntegerColumn(self.dataset, path) for path in paths]
+        self.columns = [column for column in self.integers if _holds_ids(column, history)]
+        self.pad_id, unk_id = wrapper.pad_token_id, unk and history.held.backend.token_to_id(unk)
+        self._unk_id = None if unk_id in (self.pad_id, wrapper.eos_token_id) else unk_id
+
+    def holds_integers(self, name: str) -> bool:
+        return any(_integer_lists((name,), self.types[name], in_list=True))
+
+    def list_lengths(self, name: str) -> np.ndarray:
+        """Of any column. They are zeros if it is no list."""
+        if not is_list(self.types[name]):
+            return np.zeros(len(self.dataset), int)
+        return per_example(self.dataset, name, lambda array: pc.list_value_length(array).fill_null(0).to_numpy())
+
+    def unpadded_lengths(self, column: IntegerColumn) -> np.ndarray:
+        return column.count(lambda ids: (ids != IGNORED) & (ids != self.pad_id))
 
     @cached_property
-    def has_unk(self) -> np.ndarray:
-        """A mask of the examples whose ids hold UNK. Labels count where they cannot be class numbers."""
-        names = list(self.id_columns)
-        if "labels" in self.integer_lists:
-            labels = self.survey("labels")
-            own_length = not labels.uniform and (labels.widths != self.survey(names[0]).widths).any()
-            names += ["labels"] if labels.highest > 1000 or (own_length and labels.highest >= MOST_CLASSES) else []
-        return np.any([self.survey(name).has_unk for name in names], axis=0)
-
-    @cached_property
-    def highest(self) -> int:
-        return max(self.survey(name).highest for name in self.integer_lists if name in (*self.id_columns, "labels"))
+    def unks(self) -> dict[str, np.ndarray]:
+        """For each column, the UNK tokens in each example."""
+        return {column.name: column.count(lambda ids: ids == self._unk_id) for column in self.columns}
 
     def uses(self) -> np.ndarray:
-        """How often each id occurs, in the inputs and in labels that are a text of their own."""
-        names = list(self.id_columns)
-        if "labels" in self.integer_lists and (self.survey("labels").widths != self.survey(names[0]).widths).any():
-            names += ["labels"] if self.survey("labels").highest >= MOST_CLASSES else []
+        """How often each id occurs. A column that has the lengths of an earlier one is taken for its copy."""
         uses = np.zeros(0, np.int64)
-        for table in self.dataset.select_columns(names).with_format("arrow").iter(10_000):
-            for ids, _ in map(_flat, table.columns):
+        for column in {column.widths.tobytes(): column for column in reversed(self.columns)}.values():
+            for table in self.dataset.select_columns(column.path[0]).with_format("arrow").iter(BATCH_EXAMPLES):
+                ids, _ = column.flat(table.column(0).combine_chunks())
                 uses = added_up(uses, np.bincount(ids[ids >= 0]))
         return uses
 
-    def survey(self, name: str) -> Survey:
-        if name not in self._surveys:
-            masked = name == "input_ids" and "attention_mask" in self.integer_lists
-            tables = self.dataset.select_columns([name, *["attention_mask"] * masked]).with_format("arrow")
-            widths, lengths, has_unk, highest = zip(*map(self._survey, tables.iter(10_000)), strict=True)
-            self._surveys[name] = Survey(np.hstack(widths), np.hstack(lengths), np.hstack(has_unk), max(highest))
-        return self._surveys[name]
 
-    def _survey(self, table: pa.Table) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
-        ids, examples = _flat(table.column(0))
-        if table.num_columns > 1 and len(mask := _flat(table.column(1))[0]) == len(ids):
-            real = mask != 0
-        else:
-            real = (ids != IGNORED) & (ids != self.pad_id)
-        widths, lengths, unks = (
-            np.bincount(r, minlength=len(table)) for r in (examples, examples[real], examples[ids == self._unk_id])
-        )
-        return widths, lengths, unks > 0, int(ids.max(initial=0))
+def per_example(dataset: Dataset, name: str, function: Callable[[pa.Array], np.ndarray]) -> np.ndarray:
+    """The column is read in the order in which it is stored, which for a shuffled dataset is many times faster."""
+    column, rows = dataset.data.table.column(name), stored_rows(dataset)
+    batches = (column.slice(start, BATCH_EXAMPLES).combine_chunks() for start in range(0, len(column), BATCH_EXAMPLES))
+    values = np.concatenate(list(map(function, batches)))
+    return values if rows is None else values[rows]
 
 
-def _flat(column: pa.ChunkedArray) -> tuple[np.ndarray, np.ndarray]:
-    values, examples = column.combine_chunks(), np.arange(len(column))
-    while is_list(values.type):
-        values, examples = values.flatten(), np.repeat(examples, pc.list_value_length(values).fill_null(0).to_numpy())
-    return values.fill_null(0).to_numpy(), examples
+def spread(examples: np.ndarray, count: int = JUDGED_EXAMPLES) -> np.ndarray:
+    """Up to `count` of them, from the first to the last."""
+    return examples if len(examples) <= count else examples[np.linspace(0, len(examples) - 1, count).astype(int)]
+
+
+def misfits(view: TokenizerView, rows: Sequence[Sequence[int]]) -> np.ndarray:
+    """For each row, the neighbouring ids that `view` would not give for the text that they spell."""
+    markers = set(view.added_ids.values())
+    runs = [groupby(row, lambda index: 0 <= index < view.size and index not in markers) for row in rows]
+    parts = [(place, list(run)) for place, row in enumerate(runs) for is_text, run in row if is_text]
+    texts = view.backend.decode_batch([ids for _, ids in parts])
+    # A run can begin inside a word. A character that no vocabulary has puts its text there too.
+    encodings = (
+        view.encode(view.encoder, [lead + text for text in texts], ids_only=True) for lead in ("", "\U0010fffd")
+    )
+    counts = np.array([list(row).count(REMOVED) for row in rows])
+    for (place, ids), first, inner in zip(parts, *encodings, strict=True):
+        counts[place] += len(set(pairwise(ids)).difference(pairwise(first.ids), pairwise(inner.ids)))
+    return counts
+
+
+def _integer_lists(path: tuple[str, ...], kind: pa.DataType, in_list: bool = False) -> Iterator[tuple[str, ...]]:
+    if is_list(kind):
+        yield from _integer_lists(path, kind.value_type, in_list=True)
+    elif pa.types.is_struct(kind):
+        for field in kind:
+            yield from _integer_lists((*path, field.name), field.type, in_list)
+    elif in_list and pa.types.is_integer(kind):
+        yield path
+
+
+def _holds_ids(column: IntegerColumn, history: History) -> bool:
+    """Models read ids from `input_ids`. Any other column holds ids if its values spell text."""
+    view, highest = history.held, column.highest.max()
+    if column.path[-1] == "input_ids":
+        return True
+    largest = max([view.size, *map(len, history.renumberings), view.trim.original_size if view.trim else 0])
+    if not min(MOST_CLASSES, view.size // 4) <= highest < largest:
+        return False
+    rows = column.rows(spread(np.flatnonzero(column.highest > 0)))
+    padding = (IGNORED, view.wrapper.pad_token_id)
+    steps = [step for row in rows for step in pairwise(index for index in row if index not in padding)]
+    if sum(first > second for first, second in steps) < max(LEAST_FALLS * len(steps), 1):
+        return False
+    if view.is_mirror or (view.trim and not history.renumberings):  # Then there is no way to read them.
+        return True
+    readings = [rows, *([renumbered(row, new_ids) for row in rows] for new_ids in history.renumberings)]
+    most = MOST_MISFITS * len(steps)
+    return highest >= view.size or any(misfits(v, r).sum() <= most for v in history.versions() for r in readings)

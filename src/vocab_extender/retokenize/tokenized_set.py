@@ -1,15 +1,15 @@
-"""A dataset that may hold ids: the text behind it, and its ids once the vocabulary has grown."""
+"""A dataset that may hold ids: the text behind it, and its ids once the vocabulary has changed."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 from datasets import Dataset, IterableDataset
 
-from ..auditing.counts import Counts
 from ..corpus.columns import columns_to_learn_from
 from ..corpus.corpus import Corpus
 from ..corpus.split import Split, iterate
@@ -18,329 +18,268 @@ from ..options import Options, Preprocess, TextData
 from ..plan import PlanData
 from ..report.results import Report
 from ..tokenizer.components import keeping_settings
-from ..tokenizer.edit import rewound
 from ..tokenizer.view import TokenizerView
-from ..trimming.moves import has_old_places
-from .age import (
-    COMPARED_EXAMPLES,
-    LEAST_AGREEMENT,
-    check_unproven,
-    gets_new_ids,
-    predates_trim,
-    spells_new_tokens,
-    was_erased,
-)
-from .datasets import EXTEND_FIRST, formatted_like, is_stream, table_of
-from .proof import fed_columns, find_retokenizer
-from .retokenizer import FunctionRetokenizer, Retokenizer
-from .stored_ids import StoredIds
+from .calls import fed_columns, find_calls, users_function
+from .datasets import EXTEND_FIRST, LAZY_EXAMPLES, formatted_like, is_stream, table_of
+from .history import History
+from .retokenizer import FunctionRetokenizer, Retokenizer, Unrepeatable
+from .staleness import Evidence
+from .stored_ids import StoredIds, spread
+from .without_text import Circumstances, sign_of_age
 
-HEAD_EXAMPLES = 1000
-NONE = np.zeros(0, int)
+_POSITIONS, _COUNTS_TOKENS = re.compile(r"_positions?$"), re.compile(r"_(len|length|start|end|tokens)$")
+
+
+class StaleIds(VocabExtenderError):
+    """A set's ids would not be the tokenizer's, and cannot be made again."""
 
 
 @dataclass(frozen=True)
 class Setting:
     """What all the sets of one Trainer share."""
 
-    view: TokenizerView
+    history: History
     options: Options
     preprocess: Preprocess | None
     audit_only: bool
-    follows_extend: bool = False
-    """Whether the tokens were chosen before, so that a set without text is no obstacle."""
-    other_splits_lose_text: bool = False
-    """Whether that call saw other splits than `train` lose text still, which explains an UNK in their ids."""
 
 
 class TokenizedSet:
     """`dataset` is what the model is fed, and `raw` is the text behind it, if the user named any."""
 
     def __init__(self, name: str, dataset: TextData, raw: "TextData | None", setting: Setting) -> None:
-        self.name, self.dataset, self.raw, self.setting = name, dataset, raw, setting
+        self.dataset: Any = dataset
+        self.name, self.raw, self.setting = name, raw, setting
         self.is_train = name == "train_dataset"
         self.keyword = "dataset" if self.is_train else "eval_dataset"
-        # A stream or a torch dataset may tokenize as it is read. Only its first examples can be examined.
+        # A stream or a torch dataset may tokenize as it is read. Only some of its examples can be examined.
         self.lazy = not isinstance(dataset, Dataset | list | tuple)
-        table = dataset if isinstance(dataset, Dataset) else table_of(dataset, HEAD_EXAMPLES if self.lazy else None)
-        self._is_whole = not self.lazy or len(table) < HEAD_EXAMPLES
-        stored = StoredIds(table, setting.view)
-        self.stored = stored if stored.id_columns else None
+        self.stored: StoredIds
+        self._read(setting.history)
         text = dataset if raw is None else raw
-        if is_stream(text) and setting.options["max_rows"] is None and (raw is not None or Split(table).text_columns):
+        if (
+            is_stream(text)
+            and setting.options["max_rows"] is None
+            and (raw is not None or Split(self.stored.dataset).text_columns)
+        ):
             raise VocabExtenderError(
                 f"{name} is a stream, which may be endless. Say how many rows to read, as in "
                 "VocabExtender(max_rows=100_000)."
             )
-        self._table, self._split = table, Split(text, setting.options["max_rows"])
-        self._retokenizer: Retokenizer | None = None
-        self._changed = np.zeros(0, bool)
-        self.predates_extension = False
-        has_text = raw is not None or self._split.text_columns
-        columns = self.choose_columns(self._split) if has_text else []
+        self._split = Split(text, setting.options["max_rows"])
+        self._renewal: tuple[Retokenizer, np.ndarray] | None = None
+        for evidence in self._evidence(setting.history) if setting.history.held.trim else ():
+            self._check_trim(evidence)
+        columns = self.choose_columns(self._split) if raw is not None or self._split.text_columns else []
         self.corpus = Corpus(self._split, columns) if columns else None
-        if self.stored is not None and setting.view.trim and self._predates_trim(self.stored):
-            raise VocabExtenderError(
-                f"{name} seems to have been tokenized before the trim, so its ids would mean other tokens. Tokenize "
-                "it again with the trimmed tokenizer."
-            )
-
-    def _predates_trim(self, stored: StoredIds) -> bool:
-        """Fresh ids can be made again from their text, or else hold nearly all its tokens."""
-        view = self.setting.view
-        if self.corpus is None or stored.highest >= view.size:
-            return predates_trim(stored, view)
-        with suppress(VocabExtenderError):
-            self._find_as_it_is(NONE)
-            return False
-        if has_old_places(view, uses := stored.uses()):
-            return True
-        encodings = view.encode(view.encoder, islice(self._stored_texts(), COMPARED_EXAMPLES), ids_only=True)
-        ids = [index for encoding in encodings for index in encoding.ids[1:9]]  # The first may follow a prefix.
-        return bool(ids) and np.isin(ids, np.flatnonzero(uses)).mean() < LEAST_AGREEMENT
 
     @property
-    def holds_unk(self) -> bool:
-        return self.stored is not None and bool(self.stored.has_unk.any())
+    def is_stale(self) -> bool:
+        return self._renewal is not None
 
     def identity(self) -> tuple[int, str]:
         """Enough to tell whether two processes were given the same examples."""
         text = self._split.dataset
         first = text.with_format(None)[0] if isinstance(text, Dataset) else self._split.head[0]
-        return len(self._table), repr([first.get(name) for name in self._split.text_columns])[:1000]
-
-    def check_without_text(self, changes_all_ids: bool, after_extend: Report | None) -> None:
-        """A train set that cannot be audited is fine if `extend` has read its text, or if no ids would change."""
-        if after_extend is not None and not changes_all_ids:
-            if not self.check_age() and self.holds_unk:
-                self.check_unk(after_extend)
-        elif self.holds_unk or changes_all_ids:
-            raise self._no_text()
-        else:
-            self.warn_not_audited()
+        return len(self.stored.dataset), repr([first.get(name) for name in self._split.text_columns])[:1000]
 
     def warn_not_audited(self) -> None:
         warn(f"{self.name} holds no text, so it was not audited. Pass VocabExtender({self.keyword}=...).")
 
-    def _no_text(self) -> VocabExtenderError:
-        why = "holds UNK ids" if self.holds_unk else "must be encoded again for the new tokens"
-        return VocabExtenderError(
-            f"{self.name} {why}, and has no text to rebuild them from. Keep its text columns, or pass the raw "
-            f"dataset as VocabExtender({self.keyword}=...). Or extend first. {EXTEND_FIRST}"
-        )
-
     def choose_columns(self, split: Split) -> list[str]:
         """The columns that the model is fed."""
-        options = self.setting.options
+        options, history = self.setting.options, self.setting.history
         if options["columns"] and (self.is_train or set(options["columns"]) <= set(split.text_columns)):
             return columns_to_learn_from(split, options["columns"])
-        if self.stored is not None:
-            with suppress(VocabExtenderError):  # It matters only if there is something to add. `prove` says so then.
-                if columns := list(self._find(NONE).columns):
-                    return columns
-            if self.setting.follows_extend and self.raw is None and not self.lazy:
+        if self.stored.columns:
+            with suppress(Unrepeatable):
+                found = self.find_retokenizer(history)
+                if found.columns and all(column.path[0] in found.outputs for column in self.stored.columns):
+                    return list(found.columns)
+            if self.raw is None and not any(e.has_text for e in self._evidence(history)) and not history.held.is_mirror:
                 return []  # Such as the ids of questions, which a script keeps beside the windows of their contexts.
         elif isinstance(self.dataset, Dataset) and self.dataset.format["type"] == "custom":
             transform = self.dataset.format["format_kwargs"]["transform"]
-            with keeping_settings(self.setting.view.backend), torch.random.fork_rng(devices=[]):
+            with keeping_settings(history.held.backend), torch.random.fork_rng(devices=[]):
                 if columns := fed_columns(transform, self.dataset.with_format(None)[:32], split.text_columns):
                     return columns
         try:
             return columns_to_learn_from(split, None)
         except VocabExtenderError:
             # Stored ids will be proven or refused, so reading too much cannot put a label in the vocabulary.
-            if split.text_columns and (self.setting.audit_only or (self.stored is not None and not self.lazy)):
+            if split.text_columns and (self.setting.audit_only or (self.stored.columns and not self.lazy)):
                 return split.text_columns
             raise
 
-    def prove(self, plan: PlanData, counts: Counts, report: Report) -> None:
-        """Make sure, while the tokenizer is still the old one, that stale ids can be rebuilt."""
-        if self.stored is None:
-            return
-        self._retokenizer = None
-        goes_stale = plan.changes_tokenizer and (self.holds_unk or plan.changes_clean_text)
-        if goes_stale and self.corpus is None and not self.lazy:
-            raise self._no_text()
-        if self.check_age() or self.corpus is None:
-            return
-        size = len(self.stored.dataset)
-        if not plan.changes_tokenizer:
-            if self.holds_unk and not self._explains_unk(report):
-                self._find(NONE)  # The UNKs are from other text, unless this works.
-                self.check_unk(report)
-            return
-        lossy = np.zeros(size, bool)
-        if counts.lossy is not None:
-            lossy[: counts.num_examples] = counts.lossy[:size]
-        else:
-            lossy[[item.example for item in counts.sample.lossy_excerpts if item.example < size]] = True
-        # A user's function may rework the text, and only UNK ids show where that led to loss.
-        hidden = self.setting.preprocess is not None and self.setting.view.family.unk_token is None
-        everything = plan.changes_clean_text or hidden or counts.num_examples != size or counts.lossy is None
-        self._changed = np.ones(size, bool) if everything else lossy | self.stored.has_unk
-        if self._changed.any():
-            try:
-                self._retokenizer = self._find(np.flatnonzero(lossy))
-            except VocabExtenderError:
-                if not self.lazy:
-                    raise
+    def find_retokenizer(self, history: History) -> Retokenizer:
+        if len(self.text) != len(self.stored.dataset):
+            raise Unrepeatable(f"it and {self.keyword}= do not have the same number of rows, as after chunking")
+        if self.setting.preprocess is not None:
+            return users_function(self.stored, self.text, history, self.setting.preprocess)
+        return find_calls(self.stored, self.text, history)
 
-    def check_age(self) -> bool:
-        """Refuse ids from before an earlier extension, unless they can be rebuilt. Returns whether they will be."""
-        stored, view = self.stored, self.setting.view
-        if stored is None or (first := self.first_unused_new_id()) is None:
-            return False
-        if self._split.text_columns and not self.lazy and (older := self._find_before_extension(NONE)) is not None:
-            self._retokenizer, self._changed = older, np.ones(len(stored.dataset), bool)
-            self.predates_extension = True
-            return True
-        if self.corpus is not None:
-            with suppress(VocabExtenderError):
-                self._find_as_it_is(NONE)
-                return False
-            if (self.raw is not None or self.lazy) and not gets_new_ids(view, self._stored_texts(), first):
-                return False
-        columns = self._split.text_columns
-        texts = _texts_of(Corpus(self._split, columns)) if columns else None
-        unk_is_explained = self.setting.other_splits_lose_text and not self.is_train
-        check_unproven(
-            self.name,
-            stored,
-            view,
-            first,
-            texts,
-            is_train=self.is_train,
-            is_whole=self._is_whole,
-            unk_is_explained=unk_is_explained,
+    def prove(self, plan: PlanData | None, circumstances: Circumstances) -> None:
+        """Make sure, before the tokenizer changes, that the ids which are stale by then can be made again."""
+        self._circumstances, self._renewal = circumstances, None
+        if not self.lazy:
+            history = self.setting.history
+            self._plan_renewal(history.including(plan) if plan else history, bool(plan and plan.changes_clean_text))
+
+    def renewed(self, view: TokenizerView, lossy: Sequence[int] = ()) -> TextData:
+        """The dataset with the ids of `view`, the tokenizer as it is now. `lossy` are some examples that had loss."""
+        history = History(view)
+        if self.lazy and self.stored.columns:
+            return self._renewed_lazily(history, lossy)
+        if self._renewal is None:
+            return self.dataset
+        retokenizer, examples = self._renewal
+        result = retokenizer.rebuild(examples, view.fingerprint)
+        self.stored = StoredIds(result, history)
+        for evidence in self._evidence(history) if self.setting.preprocess else ():
+            if any(evidence.first_stale(change) is not None for change in history.changes):
+                raise StaleIds(
+                    f"The column {evidence.column.name!r} of {self.name} is still stale after encoding it again. "
+                    "preprocess= must call the same tokenizer object that the Trainer has as processing_class."
+                )
+        if isinstance(self.dataset, Dataset):
+            return formatted_like(self.dataset, result)
+        renewed = result.select_columns(retokenizer.outputs)
+        return [{**example, **new} for example, new in zip(iterate(self.dataset), renewed, strict=True)]
+
+    def check_without_text(self) -> None:
+        """A train set that cannot be audited must not lose text that no extension knows of."""
+        for evidence in self._evidence(self.setting.history):
+            if evidence.unks.any() and not self._circumstances.loses_text:
+                raise self._refusal(evidence, "holds UNK ids", "")
+
+    def as_fed(self, report: Report) -> Report:
+        """The report on its text, corrected if the ids that the model is fed lose more."""
+        unks, size = self.stored.unks, len(self.stored.dataset)
+        count = int(np.any(list(unks.values()), axis=0).sum()) if unks else 0
+        is_explained = report.num_rows_with_loss and (size != report.num_rows or count <= report.num_rows_with_loss)
+        if not count or is_explained or any(finding.code == "unk_marker" for finding in report.findings):
+            return report
+        warn(
+            f"{self.name} holds UNK ids in {[name for name in unks if unks[name].any()]} that do not come from the "
+            "audited text, but from a template, another column or rows past max_rows. Name that text in tokens=, or "
+            "the column in columns=."
         )
-        return False
+        rows, total = -(-count * report.num_rows // size), sum(int(found.sum()) for found in unks.values())
+        return replace(report, num_rows_with_loss=rows, num_unk_tokens=total)
 
-    def renewed(self, vocabulary: str) -> TextData:
-        """The dataset with the examples encoded again that `prove` or `check_age` found stale."""
-        if self._retokenizer is None:
-            return self.dataset
-        return self._like_the_original(self._retokenizer.rebuild(self._changed, vocabulary), self._retokenizer)
+    def _read(self, history: History, also: Sequence[int] = ()) -> None:
+        examples: int | list[int] | None = LAZY_EXAMPLES if self.lazy else None
+        if self.lazy and not is_stream(self.dataset) and hasattr(self.dataset, "__len__"):
+            size = len(self.dataset)
+            examples = sorted({*spread(np.arange(size), LAZY_EXAMPLES).tolist(), *(i for i in also if i < size)})
+        self.stored = StoredIds(table_of(self.dataset, examples), history)
+        self.text = self.stored.dataset
+        if self.raw is not None and self.stored.columns:
+            limit = examples or (None if isinstance(self.raw, Dataset) else len(self.text) + 1)
+            self.text = table_of(self.raw, limit).with_format(None)
 
-    def rebuilt(self, plan: PlanData, vocabulary: str) -> TextData:
-        """The dataset with fresh ids. The tokenizer must be extended by now."""
-        if self.stored is not None and self.lazy and plan.changes_tokenizer:
-            return self._rebuilt_lazily(plan)
-        if self._retokenizer is None or not self.is_train:
-            return self.renewed(vocabulary)
-        result = self._retokenizer.rebuild(self._changed, vocabulary)
-        self._check_new_ids(result, plan)
-        return self._like_the_original(result, self._retokenizer)
+    def _evidence(self, history: History) -> list[Evidence]:
+        names = Split(self.text).text_columns if len(self.text) == len(self.stored.dataset) else []
+        text = self.text.select_columns(names) if names else None
+        return [Evidence(column, self.stored.unks[column.name], text, history) for column in self.stored.columns]
 
-    def _like_the_original(self, result: Dataset, retokenizer: Retokenizer) -> TextData:
-        if not isinstance(self.dataset, Dataset):
-            renewed = result.select_columns(retokenizer.outputs)
-            return [{**example, **new} for example, new in zip(iterate(self.dataset), renewed, strict=True)]
-        return formatted_like(self.dataset, result)
-
-    def first_unused_new_id(self) -> int | None:
-        """Where the earlier extensions begin that left no trace in the stored ids, which may predate them."""
-        if self.stored is None:
-            return None
-        first = next((first for first in self.setting.view.first_ids if first > self.stored.highest), None)
-        # The first examples of a long set need hold no lost character. But kept marks or white space are everywhere.
-        if first and not self._is_whole and not self.holds_unk:
-            return first if was_erased(self.setting.view, first) else None
-        return first
-
-    def _find(self, lossy: np.ndarray) -> Retokenizer:
-        return self._find_before_extension(lossy) or self._find_as_it_is(lossy)
-
-    def _find_before_extension(self, lossy: np.ndarray) -> Retokenizer | None:
-        """A second Trainer, as in a seed loop or a notebook cell that is run again, gets the first one's stale ids."""
-        if not (self.lazy or self.setting.view.is_mirror) and (first := self.first_unused_new_id()) is not None:
-            with rewound(self.setting.view, first), suppress(VocabExtenderError):
-                return self._find_as_it_is(lossy)
-        return None
-
-    def _find_as_it_is(self, lossy: np.ndarray) -> Retokenizer:
-        assert self.stored is not None
-        text = self._table if self.raw is None else self.raw
-        if self.lazy or not isinstance(text, Dataset):
-            text = table_of(text, len(self._table) + (not self.lazy))
-        with keeping_settings(self.setting.view.backend):
-            return self.find_retokenizer(self.stored, text, lossy)
-
-    def find_retokenizer(self, stored: StoredIds, text: Dataset, lossy: np.ndarray) -> Retokenizer:
-        if len(text) != len(stored.dataset):
-            raise VocabExtenderError(
-                f"{self.name} and {self.keyword}= do not have the same number of rows, as after chunking, packing "
-                f"or filtering, so its ids cannot be rebuilt. {EXTEND_FIRST}"
+    def _check_trim(self, evidence: Evidence) -> None:
+        if (is_older := evidence.predates_trim()) is not False:
+            raise StaleIds(
+                f"The column {evidence.column.name!r} of {self.name} {'was' if is_older else 'may have been'} "
+                "tokenized before the trim, so its ids would mean other tokens. Tokenize it with the trimmed "
+                f"tokenizer, and keep its text column or pass the text as VocabExtender({self.keyword}=...)."
             )
-        return find_retokenizer(self.name, stored, text, self.setting.view.wrapper, self.setting.preprocess, lossy)
 
-    def _rebuilt_lazily(self, plan: PlanData) -> TextData:
-        assert self.stored is not None
-        names = [name for name in (*self.stored.id_columns, "labels") if name in self.stored.types]
-        now = table_of(self.dataset, HEAD_EXAMPLES)
-        if now.select_columns(names)[:] != self.stored.dataset.select_columns(names)[:] and (
-            not (self.is_train and plan.new_tokens)
-            or StoredIds(now, self.setting.view).highest >= plan.new_tokens[0].id
-        ):
-            return self.dataset
-        if (
-            isinstance(self.dataset, IterableDataset)
-            and isinstance(self._retokenizer, FunctionRetokenizer)
-            and self.raw is None
-        ):
-            return self.dataset.map(self._retokenizer.encode, batched=True)
-        view, first = TokenizerView(self.setting.view.tokenizer), plan.new_tokens[0].id if plan.new_tokens else 1 << 31
-        unexplained = self.holds_unk and not plan.after.num_rows_with_loss
-        if (
-            (self.is_train and unexplained)
-            or spells_new_tokens(self.stored, view, first)
-            or ((self.holds_unk or plan.changes_clean_text) and gets_new_ids(view, self._stored_texts(), first))
-        ):
-            raise VocabExtenderError(
-                f"{self.name} is a {type(self.dataset).__name__} whose ids were made beforehand, and cannot be "
-                f"rebuilt. Use a datasets.Dataset. Or extend first. {EXTEND_FIRST}"
+    def _plan_renewal(self, history: History, changes_all: bool) -> None:
+        all_evidence, size = self._evidence(history), len(self.stored.dataset)
+        suspects = np.full(size, changes_all and bool(all_evidence))
+        for change in history.changes:
+            suspects = np.any([suspects, *(evidence.suspects(change) for evidence in all_evidence)], axis=0)
+        if not suspects.any():
+            return
+        made, problem = [], "no plain call gives it"
+        try:
+            retokenizer, examples = self.find_retokenizer(history), np.flatnonzero(suspects)
+            if retokenizer.prove(examples) or history.newest is not history.held:
+                if not suspects.all() and not all(change.only_repairs for change in history.changes):
+                    retokenizer.prove(np.flatnonzero(~suspects))  # Truncation can hide the end of a new token.
+                    examples = np.arange(size)
+                self._check_what_stays(retokenizer)
+                self._renewal = retokenizer, examples
+            made = list(retokenizer.outputs)
+        except Unrepeatable as error:
+            problem = str(error)
+        for evidence in (evidence for evidence in all_evidence if evidence.column.path[0] not in made):
+            if sign := self._sign_of_age(evidence, changes_all):
+                raise self._refusal(evidence, sign, problem)
+
+    def _sign_of_age(self, evidence: Evidence, changes_all: bool) -> str:
+        if changes_all:
+            return "must be encoded again for the new tokens"
+        for change in evidence.history.changes:
+            if (example := evidence.first_stale(change)) is not None:
+                return f"was tokenized before the extension, as row {example} shows"
+            if sign := sign_of_age(self.stored, evidence, change, self._circumstances):
+                return sign
+        return ""
+
+    def _refusal(self, evidence: Evidence, sign: str, problem: str) -> StaleIds:
+        start = f"The column {evidence.column.name!r} of {self.name} {sign}"
+        if self.corpus is None:
+            cause = f", and has no text to rebuild it from. Keep its text, or pass VocabExtender({self.keyword}=...)."
+        elif self.setting.preprocess is None:
+            cause = (
+                f". The way that it was tokenized could not be repeated: {problem}. Pass the function that you gave "
+                "to dataset.map as VocabExtender(preprocess=...)."
             )
-        if self.holds_unk or self.is_train or plan.changes_clean_text:
+        else:
+            cause = f". preprocess= must be the batched function that made it from this text, but {problem}."
+        return StaleIds(f"{start}{cause} Or tokenize after extending. {EXTEND_FIRST}")
+
+    def _check_what_stays(self, retokenizer: Retokenizer) -> None:
+        """A column that is not made again must not depend on where the tokens fall."""
+        stored = self.stored
+        renewed = [column for column in stored.columns if column.path[0] in retokenizer.outputs]
+        for name in (name for name in stored.types if name not in retokenizer.outputs):
+            widths = stored.list_lengths(name)
+            is_aligned = any(np.array_equal(widths, stored.list_lengths(column.path[0])) for column in renewed)
+            is_other_text = any(column.path[0] == name for column in stored.columns) and name != "labels"
+            if (widths.any() and is_aligned and not is_other_text) or (
+                _POSITIONS.search(name) and stored.holds_integers(name)
+            ):
+                raise Unrepeatable(f"its {name!r} depend on where the tokens fall")
+            if _COUNTS_TOKENS.search(name) and stored.holds_integers(name):
+                warn(
+                    f"The column {name!r} of {self.name} is kept as it is. If it counts tokens, it is now stale: "
+                    "compute it in the function that you pass as preprocess=."
+                )
+
+    def _renewed_lazily(self, history: History, lossy: Sequence[int]) -> TextData:
+        """One that tokenizes as it is read has followed by itself. Of the others, only a stream can be mapped."""
+        before = [column.rows(np.arange(len(column.widths))) for column in self.stored.columns]
+        self._read(history)
+        if before != [column.rows(np.arange(len(column.widths))) for column in self.stored.columns]:
+            return self.dataset
+        has_changed = history.held.fingerprint != self.setting.history.held.fingerprint
+        if lossy:
+            self._read(history, lossy)
+        self._plan_renewal(history, changes_all=False)
+        if isinstance(self.dataset, IterableDataset) and self.raw is None and (has_changed or self.is_stale):
+            with suppress(Unrepeatable):
+                if isinstance(retokenizer := self.find_retokenizer(history), FunctionRetokenizer):
+                    self._check_what_stays(retokenizer)
+                    stream = self.dataset.map(retokenizer.encode, batched=True)
+                    self.stored = StoredIds(table_of(stream, LAZY_EXAMPLES), history)
+                    return stream
+        if self.is_stale:
+            raise StaleIds(
+                f"{self.name} is a {type(self.dataset).__name__} whose {[c.name for c in self.stored.columns]} were "
+                f"made beforehand, and cannot be rebuilt. Use a datasets.Dataset. Or extend first. {EXTEND_FIRST}"
+            )
+        if has_changed and len(self.stored.dataset) >= LAZY_EXAMPLES:
             warn(
-                f"The first rows of {self.name} did not change with the vocabulary. If its ids were made beforehand, "
-                f"they lack the new tokens. {EXTEND_FIRST}"
+                f"The rows of {self.name} that were examined did not change with the vocabulary. If its ids were made "
+                f"beforehand, the others may lack the new tokens. {EXTEND_FIRST}"
             )
         return self.dataset
-
-    def _stored_texts(self) -> Iterator[str]:
-        """The text behind the ids that were examined."""
-        return islice(_texts_of(self.corpus), len(self._table) if self.lazy else None)
-
-    def _explains_unk(self, report: Report) -> bool:
-        spelt = any(finding.code == "unk_marker" for finding in report.findings)
-        return bool(report.num_rows_with_loss or spelt or self.setting.options["max_rows"])
-
-    def check_unk(self, report: Report) -> None:
-        if self._explains_unk(report):
-            return
-        warn(
-            f"{self.name} holds UNK ids that do not come from the audited text, but from a template or another "
-            "column. Name that text in tokens=, or the column in columns=."
-        )
-
-    def _check_new_ids(self, result: Dataset, plan: PlanData) -> None:
-        examples = np.flatnonzero(self._changed) if len(result) == len(self._changed) else np.arange(len(result))
-        renewed = StoredIds(result.select(examples, keep_in_memory=True), self.setting.view)
-        if not any(token.count for token in plan.new_tokens) or renewed.highest >= plan.new_tokens[0].id:
-            if renewed.has_unk.any():
-                self.check_unk(plan.after)
-            return
-        problem = f"No new token appears in {self.name} after encoding it again"
-        preprocess = self.setting.preprocess
-        if preprocess is not None and (
-            plan.options["compress"] or (self.holds_unk and not plan.after.num_rows_with_loss)
-        ):
-            raise VocabExtenderError(
-                f"{problem}. preprocess= must call the same tokenizer object that the Trainer has as processing_class."
-            )
-        warn(f"{problem}, so the new rows will not train. Truncation may cut that text off.")
-
-
-def _texts_of(corpus: Corpus | None) -> Iterator[str]:
-    for batch in corpus.batches() if corpus else ():
-        for cells in batch.columns.values():
-            yield from cells.texts.to_pylist()

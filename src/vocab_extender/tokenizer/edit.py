@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 
 from .._compat import add_special_tokens, set_state, state_of, wrap_method
 from ..errors import VocabExtenderError, warn
-from ..record import KEY, Round, Trim, tokenizer_record, with_trim
+from ..record import KEY, Round, Trim, carried_over, tokenizer_record, with_trim
 from ..undo import Undo
 from .components import PARTS, has_python, steps_of
 from .family import RESERVED
@@ -48,9 +48,9 @@ class TokenizerEdit:
             renumber_wrapper(wrapper, self.old_ids, undo)
         if wrapper is None or not (self.rounds or self.excluded or self.old.rounds or self.trim):
             return
-        if (record := with_trim(tokenizer_record(self.rounds, self.excluded), self.trim)) != wrapper.init_kwargs.get(
-            KEY
-        ):
+        record = with_trim(tokenizer_record(self.rounds, self.excluded), self.trim)
+        record |= carried_over(wrapper.init_kwargs, self.old_ids)
+        if record != wrapper.init_kwargs.get(KEY):
             undo.set(wrapper, "init_kwargs", wrapper.init_kwargs | {KEY: record})
         if self.needs_generic_class:
             make_generic(wrapper, undo)
@@ -139,20 +139,6 @@ def state_before(view: TokenizerView, first_id: int) -> str:
         pairs = vocabulary.get("merges", ())
         vocabulary["merges"] = [(a, b) for a, b in pairs if {a, b, a + b.removeprefix(prefix)} <= vocab.keys()]
     return json.dumps(spec)
-
-
-@contextmanager
-def rewound(view: TokenizerView, first_id: int) -> Iterator[None]:
-    """Inside the block, the user's tokenizer is as it was before the extension that began at `first_id`.
-
-    This is the one place that tries another vocabulary on it. Their function calls their object, so no copy would do.
-    """
-    backend = view.backend
-    with Undo() as undo:
-        undo.callback(setattr, backend, "model", backend.model)
-        undo.callback(_restore, backend, _saved(backend))
-        _restore(backend, state_before(view, first_id).encode())
-        yield
 
 
 def save_without_python(view: TokenizerView, undo: Undo) -> None:

@@ -42,6 +42,8 @@ class TokenizerView:
         pipeline: Mapping[str, Any] | None = None,
     ) -> None:
         self.tokenizer = tokenizer
+        self.model_writes = True
+        """False if it is known to serve a model that only reads text."""
         self.wrapper, backend = unwrap(tokenizer)
         self.is_mirror = backend is None
         """Whether `backend` only stands in for a tokenizer that is written in Python."""
@@ -188,7 +190,9 @@ class TokenizerView:
             for a in edit.added
         ]
         pipeline = {name: from_json(name, state) for name, state in edit.pipeline}
-        return TokenizerView(self.tokenizer, vocabulary, extra, pipeline)
+        preview = TokenizerView(self.tokenizer, vocabulary, extra, pipeline)
+        preview.model_writes = self.model_writes
+        return preview
 
     def replaced(self, tokenizer_json: str) -> "TokenizerView":
         """A preview of the tokenizer with all its state replaced."""

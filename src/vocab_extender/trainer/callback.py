@@ -175,8 +175,6 @@ def _log(trainer: Trainer, link: Link) -> None:
     if (extension := link.extension) is None:
         return
     metrics = extension.metrics()
-    if not extension.before.num_rows:
-        metrics = {name: value for name, value in metrics.items() if name.startswith("eval")}
     if link.request.audit_only:
         metrics = {name: value for name, value in metrics.items() if name.endswith("_before")}
     trainer.log({f"vocab/{name}": value for name, value in metrics.items()})

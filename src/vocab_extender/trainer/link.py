@@ -34,7 +34,7 @@ class Link:
     """What the model went through, to do again on each one that `model_init` builds."""
     fresh_sets: dict[str, TextData] = field(default_factory=dict)
     """The fresh form of each `Dataset` that has been looked at, by its fingerprint."""
-    other_splits_lose_text: bool = False
+    train_was_stale: bool = False
     has_mean_rows: bool = False
 
     @property

@@ -4,30 +4,32 @@ import sys
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from transformers import Trainer
 
-from ..apply import check_can_extend, stage_with_rows, view_and_model
+from ..apply import Staged, view_and_model
 from ..auditing.build_report import report_of
-from ..auditing.counts import Counts
 from ..auditing.scan import scan
 from ..embeddings.layers import text_model
 from ..embeddings.rows import Rows
 from ..errors import VocabExtenderError, warn
-from ..finishing import Note, read_note
+from ..finishing import Note, may_give_unk, read_note, record_loss
 from ..fitting.start import start_teachers_rows
 from ..options import AnyModel, Options, changes_clean_text
 from ..plan import PlanData, RowPlan
 from ..planning.defaults import KEEP_NOTHING
-from ..planning.given_plan import audits_around, measured_on, part_not_applied
-from ..planning.planner import choose, empty_plan
+from ..planning.given_plan import audits_around
+from ..planning.planner import empty_plan
 from ..planning.train_text import without_learning
+from ..preparation import Context, prepare
 from ..ranks import Ranks
+from ..record import read_still_loses
 from ..report.private import save_beside_weights
 from ..report.results import Extension, Report
 from ..report.summary import headline
-from ..retokenize.tokenized_set import Setting, TokenizedSet
+from ..retokenize.history import History
+from ..retokenize.tokenized_set import Setting, StaleIds, TokenizedSet
+from ..retokenize.without_text import Circumstances
 from ..tokenizer.view import TokenizerView
 from ..undo import all_or_nothing
 from ..untrained import untrained_uses, with_finding
@@ -36,46 +38,26 @@ from .link import Link
 from .trainer_sets import own_sets, replace_sets, tokenizer_of
 
 STILL_ERASED = "Marks or white space that the text needs are still erased, since the ids cannot be made again."
+Audits = dict[str, tuple[Report, Report]]
+"""Those of each eval set, before and after."""
 
 
 def extend_trainer(trainer: Trainer, link: Link, of_checkpoint: PlanData | None = None) -> None:
     """`of_checkpoint` is the plan that gives an extended Trainer a checkpoint's tokens in place of its own."""
-    request, ranks = link.request, _ranks_of(trainer)
+    given, ranks = of_checkpoint or link.request.plan, _ranks_of(trainer)
     with all_or_nothing() as undo, ranks.together():
         view, model = view_and_model(tokenizer_of(trainer), trainer.model)
-        note = None if request.plan or of_checkpoint else read_note(view)
-        options = _options(trainer, link, note)
-        given = of_checkpoint or (request.plan and part_not_applied(request.plan, view, options))
-        changes_all = given.changes_tokenizer if given else changes_clean_text(options)
-        sets = _open_sets(trainer, link, view, options, None if changes_all else note)
-        corpus = sets["train"].corpus if "train" in sets else None
-        if "train" in sets and corpus is None:
-            sets["train"].check_without_text(changes_all, note.extension.after if note else None)
-        check_can_extend(view, model, corpus, options, given)
-
-        counts = {name: scan(item.corpus, view, options, ranks) for name, item in sets.items()}
-        seen = counts["train"] if "train" in sets else scan(None, view, options)
-        if given:
-            plan = measured_on(given, seen, corpus, view, options, ranks)
-        else:
-            plan = choose(seen, corpus, view, options, model, ranks)
-        ranks.require_same(plan.edit, "The processes chose different tokens. Is the segmenter deterministic?")
-        try:
-            evals = _proven(plan, sets, counts, view, options, ranks)
-        except VocabExtenderError as error:
-            if given or changes_all or not plan.changes_clean_text:
-                raise
-            # Only a default wanted all the ids to change, and that must not stop a script that ran before.
-            plan = replace(choose(seen, corpus, view, options | KEEP_NOTHING, model, ranks), decisions=(STILL_ERASED,))
-            evals = _proven(plan, sets, counts, view, options, ranks)
-            warn(f"{STILL_ERASED} The cause: {error}")
-        stored = sets["train"].stored if "train" in sets else None
-        staged = stage_with_rows(plan, view, model, corpus, options, ranks, stored.uses if stored else None)
+        note, options = None if given else read_note(view), _options(trainer, link)
+        sets = _open_sets(trainer, link, view, options)
+        train = sets.get("train")
+        corpus = train.corpus if train else None
+        stored_uses = train.stored.uses if train and train.stored.columns else None
+        staged, evals = _prepared(Context(view, model, corpus, options, ranks, stored_uses), given, sets)
         plan = staged.plan
+        if train and not corpus and not note:
+            train.warn_not_audited()
 
         def start_teacher(teacher: AnyModel, rows: RowPlan) -> Rows | None:
-            if note and note.has_mean_rows and not plan.changes_tokenizer:  # So `extend` gave the student means.
-                return None
             return ranks.on_first(
                 partial(start_teachers_rows, teacher, replace(plan, rows=rows), view, corpus, options)
             )
@@ -84,43 +66,76 @@ def extend_trainer(trainer: Trainer, link: Link, of_checkpoint: PlanData | None 
         with bring_along(trainer, link, staged, start_teacher, undo):
             ranks.gather(None)
             staged.commit(undo)
-        replace_sets(trainer, link, sets, plan, staged.extension.fingerprint, undo)
-        link.other_splits_lose_text = bool(note and note.other_splits_lose_text and not plan.changes_tokenizer)
+        if corpus and plan.edit:
+            record_loss(
+                staged, options, undo, others_lose_text=any(may_give_unk(a, options) for _, a in evals.values())
+            )
+        link.train_was_stale |= bool(train and train.is_stale)
+        replace_sets(trainer, link, sets, plan, undo)
         link.has_mean_rows = staged.has_mean_rows or bool(note and note.has_mean_rows)
         ranks.gather(None)  # Nothing is published until every rank has come this far.
 
-        extension = replace(staged.extension, evals=evals)
+        extension, line = replace(staged.extension, evals=evals), ""
         if of_checkpoint and link.extension:
             extension = replace(extension, before=link.extension.before, evals=link.extension.evals)
-            _publish(trainer, link, plan, extension, "vocab-extender: the run goes on with the checkpoint's tokens.")
+            line = "vocab-extender: the run goes on with the checkpoint's tokens."
         elif note and not plan.changes_tokenizer:
-            if found := plan.before.untrained_tokens:  # The stored ids show those of a template, too.
-                note = replace(
-                    note,
-                    extension=replace(note.extension, before=replace(note.extension.before, untrained_tokens=found)),
-                )
-            _publish_note(trainer, link, plan, note, evals)
-        else:
-            _publish(trainer, link, plan, extension)
+            extension, line = _continued(note, extension)
+        _publish(trainer, link, plan, _as_fed(extension, sets), line)
 
 
-def _proven(
-    plan: PlanData,
-    sets: dict[str, TokenizedSet],
-    counts: dict[str, Counts],
-    view: TokenizerView,
-    options: Options,
-    ranks: Ranks,
-) -> dict[str, tuple[Report, Report]]:
-    """The eval sets' audits before and after the plan, once it is sure that each set's stale ids can be rebuilt."""
-    evals = {}
+def _prepared(context: Context, given: PlanData | None, sets: dict[str, TokenizedSet]) -> tuple[Staged, Audits]:
+    """It is staged only once it is sure that each set's stale ids can be made again."""
+    evals: Audits = {}
+    plans: list[PlanData] = []
+
+    def prove_sets(plan: PlanData) -> None:
+        plans.append(plan)
+        evals.update(_proven(plan, sets, context))
+
+    try:
+        return prepare(context, given, prove_sets), evals
+    except StaleIds as error:
+        if given or changes_clean_text(context.options) or not plans[0].changes_clean_text:
+            raise
+        # Only a default wanted all the ids to change, and that must not stop a script that ran before.
+        staged = prepare(replace(context, options=context.options | KEEP_NOTHING), None, prove_sets)
+        warn(f"{STILL_ERASED} The cause: {error}")
+        return replace(staged, plan=replace(staged.plan, decisions=(STILL_ERASED,))), evals
+
+
+def _proven(plan: PlanData, sets: dict[str, TokenizedSet], context: Context) -> Audits:
+    view, options, ranks, evals = context.view, context.options, context.ranks, {}
+    still_loses = read_still_loses(view.wrapper.init_kwargs)
     for name, item in sets.items():
-        if name != "train" and item.corpus:
-            evals[name] = audits_around(plan, counts[name], item.corpus, view, options, ranks)
-        if "train" in sets and sets["train"].predates_extension:  # Then an UNK in the other sets is likely old too.
-            item.setting = replace(item.setting, other_splits_lose_text=False)
-        item.prove(plan, counts[name], evals[name][0] if name in evals else plan.before)
+        loses_text = ("train" if item.is_train else "other") in still_loses
+        if item.corpus and item.is_train:
+            loses_text = may_give_unk(plan.after, options)
+        elif item.corpus:
+            evals[name] = audits_around(
+                plan, scan(item.corpus, view, options, ranks), item.corpus, view, options, ranks
+            )
+            loses_text = may_give_unk(evals[name][1], options)
+        item.prove(plan, Circumstances(item.name, loses_text, "train" in sets and sets["train"].is_stale))
+        if item.is_train and not item.corpus:
+            item.check_without_text()
     return evals
+
+
+def _as_fed(extension: Extension, sets: dict[str, TokenizedSet]) -> Extension:
+    """The figures must be those of the ids that training will see, and not only of the text."""
+    after = sets["train"].as_fed(extension.after) if "train" in sets and extension.after.num_rows else extension.after
+    evals = {name: (before, sets[name].as_fed(after)) for name, (before, after) in extension.evals.items()}
+    return replace(extension, after=after, evals=evals)
+
+
+def _continued(note: Note, now: Extension) -> tuple[Extension, str]:
+    """What `extend` found, with what only the Trainer shows: its eval sets, and the untrained tokens of a template."""
+    before = note.extension.before
+    before = replace(before, untrained_tokens=now.before.untrained_tokens or before.untrained_tokens)
+    after = now.after if now.after.num_rows else note.extension.after
+    line = f"vocab-extender: the Trainer goes on with the {len(note.extension.new_tokens):,} new tokens of extend."
+    return replace(note.extension, before=before, after=after, evals=now.evals, subject=now.subject), line
 
 
 def audit_trainer(trainer: Trainer, link: Link) -> None:
@@ -128,7 +143,7 @@ def audit_trainer(trainer: Trainer, link: Link) -> None:
     with ranks.together():
         view, options = TokenizerView(tokenizer_of(trainer)), link.request.options
         note = read_note(view)
-        sets = _open_sets(trainer, link, view, options, note)
+        sets = _open_sets(trainer, link, view, options)
         corpora = {name: item.corpus for name, item in sets.items() if item.corpus}
         corpus = corpora.pop("train", None)
         if "train" in sets and corpus is None and note is None:
@@ -140,15 +155,18 @@ def audit_trainer(trainer: Trainer, link: Link) -> None:
             )
         reports = {name: report_of(scan(item, view, options, ranks), view) for name, item in corpora.items()}
         evals = {name: (report, report) for name, report in reports.items()}
-        if note and corpus is None:
-            _publish_note(trainer, link, plan, note, evals)
-        else:
-            extension = Extension((), (), plan.before, plan.after, view.fingerprint, evals=evals, subject=plan.subject)
-            _publish(trainer, link, plan, extension)
+        extension = Extension((), (), plan.before, plan.after, view.fingerprint, evals=evals, subject=plan.subject)
+        extension, line = _continued(note, extension) if note and corpus is None else (extension, "")
+        extension = _as_fed(extension, sets)
+        if not line:  # Nothing changes, so what is fed is also the state before.
+            evals = {name: (after, after) for name, (_, after) in extension.evals.items()}
+            fed = {name: getattr(extension.after, name) for name in ("num_rows_with_loss", "num_unk_tokens")}
+            extension = replace(extension, before=replace(extension.before, **fed), evals=evals)
+        _publish(trainer, link, plan, extension, line)
 
 
 def _with_untrained(report: Report, model: AnyModel, view: TokenizerView, train: TokenizedSet, ranks: Ranks) -> Report:
-    stored_uses, options = train.stored.uses if train.stored else None, train.setting.options
+    stored_uses, options = train.stored.uses if train.stored.columns else None, train.setting.options
     try:
         return with_finding(report, view, untrained_uses(model, view, train.corpus, options, ranks, stored_uses)[1])
     except VocabExtenderError:  # An audit needs no model that we can read.
@@ -159,33 +177,27 @@ def _ranks_of(trainer: Trainer) -> Ranks:
     return Ranks(trainer.accelerator.process_index, trainer.accelerator.num_processes)
 
 
-def _options(trainer: Trainer, link: Link, note: Note | None) -> Options:
-    options = link.request.options
-    if note and options["max_rows"] is None:
-        options = options | {"max_rows": note.max_rows}
-    return options if trainer.train_dataset is not None else without_learning(options)
+def _options(trainer: Trainer, link: Link) -> Options:
+    if trainer.train_dataset is not None:
+        return link.request.options
+    if trainer.eval_dataset is not None:
+        warn(
+            "The Trainer has no train_dataset, so no tokens were learned. That is right for a run that only evaluates."
+        )
+    return without_learning(link.request.options)
 
 
-def _open_sets(
-    trainer: Trainer, link: Link, view: TokenizerView, options: Options, follows: Note | None
-) -> dict[str, TokenizedSet]:
-    """`follows` is the note of an `extend` that has chosen the tokens already."""
+def _open_sets(trainer: Trainer, link: Link, view: TokenizerView, options: Options) -> dict[str, TokenizedSet]:
     if trainer.model_wrapped is not trainer.model:
         raise VocabExtenderError("This Trainer has already wrapped its model. Attach before the first train().")
-    request, lose_text = link.request, follows is not None and follows.other_splits_lose_text
-    setting = Setting(view, options, request.preprocess, request.audit_only, follows is not None, lose_text)
+    request = link.request
+    setting = Setting(History(view), options, request.preprocess, request.audit_only)
     sets = own_sets(trainer, request.dataset, request.eval_dataset, setting)
     _ranks_of(trainer).require_same(
         [view.fingerprint, *(item.identity() for item in sets.values())],
         "The processes hold different tokenizers or data. Give each the same whole dataset, not a shard.",
     )
     return sets
-
-
-def _publish_note(trainer: Trainer, link: Link, plan: PlanData, note: Note, evals: Any) -> None:
-    extension = replace(note.extension, evals=evals, subject=plan.subject)
-    line = f"vocab-extender: the Trainer goes on with the {len(extension.new_tokens):,} new tokens of extend."
-    _publish(trainer, link, plan, extension, line)
 
 
 def _publish(trainer: Trainer, link: Link, plan: PlanData, extension: Extension, line: str = "") -> None:
@@ -197,23 +209,18 @@ def _publish(trainer: Trainer, link: Link, plan: PlanData, extension: Extension,
         return
     shown, folder = plan.shareable(extension), Path(str(trainer.args.output_dir))
     trains = trainer.train_dataset is not None
-    only_audits = link.request.audit_only and trains
+    only_audits = link.request.audit_only and extension.before.num_rows > 0
     try:
         if trains or not (folder / "vocab_report.json").exists():  # An evaluation must not replace a training's report.
             save_beside_weights(shown, folder, audit_only=only_audits)
     except VocabExtenderError as error:
         warn(f"The report was not saved, and callback.extension holds it. {error}")
+    is_clean = all(report.metrics().get("row_coverage") == 1 for report in (shown.before, shown.after))
     if line:
         text = line
     elif only_audits:
         text = str(shown.before)
-    elif (
-        shown.new_tokens
-        or shown.before.metrics()["row_coverage"] < 1
-        or shown.start
-        or shown.before.untrained_tokens
-        or not trains
-    ):
+    elif shown.new_tokens or shown.start or shown.before.untrained_tokens or not is_clean:
         text = str(shown)
     else:
         text = f"vocab-extender: {headline(shown.before.to_dict())}, and there are no tokens to add."

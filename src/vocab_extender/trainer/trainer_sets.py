@@ -14,7 +14,11 @@ from ..embeddings.static import StaticModel
 from ..errors import VocabExtenderError
 from ..options import AnyTokenizer, checked
 from ..plan import PlanData
-from ..retokenize.tokenized_set import HEAD_EXAMPLES, Setting, TokenizedSet
+from ..record import read_still_loses
+from ..retokenize.datasets import LAZY_EXAMPLES
+from ..retokenize.history import History
+from ..retokenize.tokenized_set import Setting, TokenizedSet
+from ..retokenize.without_text import Circumstances
 from ..tokenizer.view import TokenizerView
 from ..undo import Undo
 from .link import Link
@@ -67,13 +71,11 @@ def own_sets(trainer: Trainer, raw: Any, raw_eval: Any, setting: Setting) -> dic
     return {key: kind(*entry, setting) for key, entry in sets.items()}
 
 
-def replace_sets(
-    trainer: Trainer, link: Link, sets: Mapping[str, TokenizedSet], plan: PlanData, vocabulary: str, undo: Undo
-) -> None:
+def replace_sets(trainer: Trainer, link: Link, sets: Mapping[str, TokenizedSet], plan: PlanData, undo: Undo) -> None:
     """Give the Trainer fresh ids in place of those of `own_sets` that are stale. The tokenizer is extended by now."""
-    fresh, link.fresh_sets = {}, {}
+    fresh, link.fresh_sets, view = {}, {}, TokenizerView(tokenizer_of(trainer))
     for name, item in sets.items():
-        dataset = item.rebuilt(plan, vocabulary)
+        dataset = item.renewed(view, [example.row for example in plan.before.examples if item.is_train])
         if dataset is not item.dataset:
             fresh[name] = dataset
         link.fresh_sets |= {fingerprint_of(d): dataset for d in (item.dataset, dataset) if isinstance(d, Dataset)}
@@ -109,10 +111,10 @@ def _fresh(trainer: Trainer, link: Link, name: str, dataset: Any) -> Any:
     key = fingerprint_of(dataset) if isinstance(dataset, Dataset) else None
     if key in link.fresh_sets:
         return link.fresh_sets[key]
-    view, options = TokenizerView(tokenizer_of(trainer)), checked({"max_rows": HEAD_EXAMPLES})
-    setting = Setting(view, options, link.request.preprocess, True, True, link.other_splits_lose_text)
-    found = kind_of(trainer)(name, dataset, None, setting)
-    fresh = found.renewed(view.fingerprint) if found.check_age() else dataset
+    view, options = TokenizerView(tokenizer_of(trainer)), checked({"max_rows": LAZY_EXAMPLES})
+    found = kind_of(trainer)(name, dataset, None, Setting(History(view), options, link.request.preprocess, True))
+    found.prove(None, Circumstances(name, "other" in read_still_loses(view.wrapper.init_kwargs), link.train_was_stale))
+    fresh = found.renewed(view)
     if key is not None:
         link.fresh_sets |= dict.fromkeys((key, fingerprint_of(fresh)), fresh)
     return fresh

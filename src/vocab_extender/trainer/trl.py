@@ -1,7 +1,9 @@
 """TRL's trainers tokenize before any callback runs, so their own preparation is what rebuilds their ids."""
 
 import copy
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,8 +12,9 @@ from datasets import Dataset, IterableDataset
 from .._compat import formatting_func_of, prepare_like_trl
 from ..corpus.split import Split
 from ..options import TextData
-from ..retokenize.retokenizer import PROOF_EXAMPLES, Retokenizer
-from ..retokenize.stored_ids import StoredIds
+from ..retokenize.history import History
+from ..retokenize.retokenizer import Retokenizer, Unrepeatable
+from ..retokenize.stored_ids import spread
 from ..retokenize.tokenized_set import Setting, TokenizedSet
 
 _ENCODED = (
@@ -31,18 +34,22 @@ class TrlSet(TokenizedSet):
         columns = [] if self.setting.options["columns"] else self.columns_read(split.text_columns)
         return columns or super().choose_columns(split)
 
-    def find_retokenizer(self, stored: StoredIds, text: Dataset, lossy: np.ndarray) -> Retokenizer:
-        if self.setting.preprocess is None and not self.lazy and (columns := self.columns_read(text.column_names)):
-            raw = "train" if self.is_train else "eval"
-            how = self.trainer, self.packed(stored), None if self.raw is None else raw
-            if (found := TrlRetokenizer(stored, text, columns, _ENCODED, *how)).reproduces(lossy):
+    def find_retokenizer(self, history: History) -> Retokenizer:
+        columns = self.columns_read(self.text.column_names)
+        if self.setting.preprocess is None and not self.lazy and columns:
+            split = None if self.raw is None else "train" if self.is_train else "eval"
+            found = TrlRetokenizer(
+                self.stored, self.text, history, columns, _ENCODED, self.trainer, self.packed(), split
+            )
+            with suppress(Unrepeatable):  # The user may have tokenized it.
+                found.prove(np.arange(len(self.stored.dataset)))
                 return found
-        return super().find_retokenizer(stored, text, lossy)
+        return super().find_retokenizer(history)
 
     def columns_read(self, names: list[str]) -> list[str]:
         return [name for name in ("prompt", "chosen", "rejected", "completion") if name in names]
 
-    def packed(self, stored: StoredIds) -> bool | None:
+    def packed(self) -> bool | None:
         return None
 
 
@@ -61,10 +68,10 @@ class SftSet(TrlSet):
         choices = ["prompt", "completion"], ["messages"], ["conversations"], [self.trainer.args.dataset_text_field]
         return next((choice for choice in choices if set(choice) <= set(names)), [])
 
-    def packed(self, stored: StoredIds) -> bool:
+    def packed(self) -> bool:
         args = self.trainer.args
         packing = args.packing if self.is_train or args.eval_packing is None else args.eval_packing
-        return "seq_lengths" in stored.types or packing
+        return "seq_lengths" in self.stored.types or packing
 
 
 @dataclass(frozen=True)
@@ -75,23 +82,23 @@ class TrlRetokenizer(Retokenizer):
     packed: bool | None
     raw: str | None
 
-    def reproduces(self, lossy: np.ndarray) -> bool:
-        """Whether preparing the text with the tokenizer as it is gives what the Trainer holds."""
-        dataset = self.stored.dataset
-        if self.raw:
-            ours = self._prepare(self.text)
-            if len(ours) != len(dataset):
-                return False
-            examples = list(range(0, len(ours), len(ours) // (4 * PROOF_EXAMPLES) + 1))
-            ours = ours.select(examples, keep_in_memory=True)
-        else:
-            examples = sorted({*range(min(PROOF_EXAMPLES, len(dataset))), *lossy[:PROOF_EXAMPLES].tolist()})
-            ours = self._prepare(self.text.select(examples, keep_in_memory=True))
-        theirs = dataset[examples]
-        compared = (name for name in _ENCODED if name in theirs and name != "KL_completion_ids")  # A neighbour's.
-        return all(ours[:].get(name) == theirs[name] for name in compared)
+    def prove(self, examples: np.ndarray) -> bool:
+        """TRL prepared all of them at once, with the tokenizer as it is, so some are proof enough."""
+        dataset, some = self.stored.dataset, spread(examples).tolist()
+        ours = self._prepared if self.raw else self._prepare(self.text.select(some, keep_in_memory=True))
+        if self.raw and len(ours) != len(dataset):
+            raise Unrepeatable("TRL makes another number of rows from that text")
+        made, held = ours[some] if self.raw else ours[:], dataset[some]
+        for name in (name for name in _ENCODED if name in held and name != "KL_completion_ids"):  # A neighbour's.
+            if made.get(name) != held[name]:
+                raise Unrepeatable(f"TRL makes other {name!r} from that text")
+        return False
 
-    def rebuild(self, changed: np.ndarray, vocabulary: str) -> Dataset:
+    @cached_property
+    def _prepared(self) -> Dataset:
+        return self._prepare(self.text)
+
+    def rebuild(self, examples: np.ndarray, vocabulary: str) -> Dataset:
         # Truncation can drop examples and packing joins them, so all of them are prepared again.
         return self._prepare(self.text)
 

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..apply import stage
+from ..apply import stage_model, stage_tokenizer
 from ..auditing.build_report import subject_of
-from ..auditing.counts import added_up
 from ..auditing.scan import scan_splits
 from ..embeddings.configs import config_ids
 from ..embeddings.matching import plan_rows
 from ..errors import warn
 from ..garbage import without_collecting
+from ..messages import message
 from ..options import AnyModel, Options, TextData
 from ..report.results import Trimming
 from ..tokenizer.view import TokenizerView
 from ..undo import Undo
 from .choice import LEAST_HELD_OUT_TOKENS
-from .moves import note_moves
 from .same_outputs import check_same, probe_ids, states_of
 from .trim_plan import check_can_trim, choice_for, plan_trim
 
@@ -38,17 +37,15 @@ def trim_in_place(
     scans = list(scan_splits(dataset, view, options, count_ids=True).values())
     choice = choice_for(view, model, scans, keep, size, prompts)
     if size is None and choice.num_held_out_tokens < LEAST_HELD_OUT_TOKENS:
-        warn("There is too little text to tell which tokens unseen text will need. Pass more of it, or size=.")
+        warn(message("There is too little text to tell which tokens unseen text will need. Pass more of it, or size=."))
     plan = plan_rows(plan_trim(choice, view, model, scans[0][1], options), view, model, options)
-    staged = stage(plan, view, model, None)
+    staged = stage_model(stage_tokenizer(plan, view, model), model, None)
 
     old_ids = choice.old_ids
     probe = probe_ids(old_ids, {*view.added_ids.values(), *config_ids(model, view.size)})
     states, (parameters, megabytes) = states_of(model, [old_ids[index] for index in probe]), _size_of(model)
     staged.commit(undo)
     check_same(model, states, probe)
-    if plan.replacement:
-        note_moves(view, old_ids, added_up(*(counts.uses for _, counts in scans)), undo)
     return Trimming(
         old_ids=old_ids,
         num_tokens_before=view.size,

@@ -1,0 +1,90 @@
+"""What a tokenizer cannot take. The same checks refuse a call and keep a report from advising it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from ..auditing.erasure import NEEDS_MARKS
+from ..auditing.findings import BUDGET
+from ..errors import VocabExtenderError
+from ..messages import message, without_advice
+from ..options import AnyModel, Options, TokenOptions, checked
+from ..report.results import Report
+from ..tokenizer.components import replacing
+from ..tokenizer.family import VocabularyEdit
+from ..tokenizer.python_tokenizers import check_extendable
+from ..tokenizer.reloading import can_be_generic, loaded_wrongly
+from ..tokenizer.view import TokenizerView
+from .defaults import survives_saving
+from .pipeline import changed_parts
+
+CHANGE_STEPS = "keep_marks", "keep_whitespace", "byte_fallback"
+ADVISED: dict[str, dict[str, Any]] = {"extend": {}, "tokens": {"tokens": "<tag>"}, "compress": {"compress": BUDGET}}
+ADVISED |= {name: {name: True} for name in CHANGE_STEPS}
+"""All that a report can advise, each with options that stand for it."""
+
+
+def check_tokenizer(view: TokenizerView, options: TokenOptions, *, has_model: bool) -> None:
+    if problem := loaded_wrongly(view):
+        raise VocabExtenderError(problem)
+    if view.is_mirror:
+        check_extendable(view.wrapper, options)
+    if view.wrapper is None and (has_model or options["compress"]):
+        raise VocabExtenderError(
+            f"A bare {type(view.tokenizer).__name__} has nowhere to keep the record that "
+            f"{'a model' if has_model else 'compress='} needs. Wrap it for transformers first:\n"
+            "    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(tokenizer.to_str()))\n"
+            "Python components cannot be copied: set stock ones in their place for that line, and then put yours "
+            "on tokenizer.backend_tokenizer."
+        )
+    if "<|notimestamps|>" in view.added_ids and (options["tokens"] or options["compress"] or options["special_tokens"]):
+        raise VocabExtenderError(
+            message(
+                "Whisper decodes every id above its vocabulary as a timestamp, so new tokens would be read as "
+                "times. Its byte-level tokenizer loses nothing: train it without tokens= or compress=."
+            )
+        )
+
+
+def refusals_for(
+    report: Report, view: TokenizerView, model: AnyModel | None, check_model: Callable[[Options], None] | None = None
+) -> dict[str, str]:
+    """For each of `ADVISED` that would be refused, the reason."""
+    refusals = {"model": "A bare tokenizer takes no model."} if view.wrapper is None else {}
+    for name, options in ADVISED.items():
+        try:
+            check_tokenizer(view, checked(options), has_model=False)
+            if check_model and name in ("extend", "compress"):
+                check_model(checked(options))
+        except VocabExtenderError as error:
+            refusals[name] = error.args[0]
+    if "extend" in refusals:
+        return refusals | dict.fromkeys(ADVISED, refusals["extend"])
+    if not _can_change_steps(report, view, model):
+        reason = "This tokenizer's steps cannot change: they are in Python, or transformers rebuilds them as it loads."
+        refusals = dict.fromkeys(CHANGE_STEPS, reason) | refusals
+    return refusals
+
+
+def with_refusals(report: Report, refusals: Mapping[str, str]) -> Report:
+    """The report without the advice that would be refused."""
+    findings = (replace(item, message=without_advice(item.message, refusals)) for item in report.findings)
+    columns, splits = (
+        {n: with_refusals(p, refusals) for n, p in parts.items()} for parts in (report.columns, report.splits)
+    )
+    return replace(report, findings=tuple(findings), refusals=refusals, columns=columns, splits=splits)
+
+
+def _can_change_steps(report: Report, view: TokenizerView, model: AnyModel | None) -> bool:
+    """Saving and loading takes longer than most audits. So it is tried only where the verdict depends on it."""
+    if view.has_python or (view.wrapper is not None and not can_be_generic(view.wrapper)):
+        return False
+    parts = [report, *report.splits.values()]
+    signs = {name for part in parts for name, value in part.estimates.items() if value}
+    signs |= {finding.code for part in parts for finding in part.findings}
+    if signs.isdisjoint({NEEDS_MARKS, "layout_to_keep", "compress_needs_marks", "needs_bytes"}):
+        return True
+    steps = view.steps | {"normalizer": [*view.steps["normalizer"], replacing("\uffff", "")]}
+    return survives_saving(view, VocabularyEdit(pipeline=changed_parts(view, steps)), model)

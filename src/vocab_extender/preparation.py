@@ -1,0 +1,135 @@
+"""The one way from text to a change that is ready to commit. A dry run takes its first half."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from .apply import Staged, stage_model, stage_tokenizer, view_and_model
+from .auditing.counts import Counts
+from .auditing.scan import scan
+from .corpus.corpus import Corpus
+from .corpus.split import Split
+from .embeddings.configs import check_id_ranges
+from .embeddings.edit import check_can_grow
+from .embeddings.matching import plan_rows
+from .errors import VocabExtenderError
+from .fitting.start import most_default_tokens, start_rows
+from .fitting.tasks import Task, is_causal
+from .messages import message, without_advice
+from .options import AnyModel, AnyTokenizer, Options, TextData
+from .plan import PlanData
+from .planning.given_plan import measured_on, part_not_applied
+from .planning.planner import choose
+from .planning.refusals import check_tokenizer, refusals_for, with_refusals
+from .planning.train_text import train_text, what_to_learn_from
+from .ranks import ONE_PROCESS, Ranks
+from .record import read_model_record, tokens_of
+from .tokenizer.view import TokenizerView
+from .untrained import plan_untrained
+
+FIRST_EXAMPLES = 500
+
+
+@dataclass(frozen=True)
+class Context:
+    """What an extension works from. `corpus` is the text that it may learn from."""
+
+    view: TokenizerView
+    model: AnyModel | None
+    corpus: Corpus | None
+    options: Options
+    ranks: Ranks = ONE_PROCESS
+    stored_uses: Callable[[], np.ndarray] | None = None
+    """How often a Trainer's train set holds each id."""
+    has_weights: bool = True
+    """False if the model was built from its config alone, for a dry run."""
+
+    @classmethod
+    def of(cls, dataset: TextData | None, tokenizer: AnyTokenizer, model: Any, options: Options) -> Context:
+        view, model = view_and_model(tokenizer, model)
+        text, options = what_to_learn_from(dataset, options)
+        return cls(view, model, train_text(text, options), options)
+
+    @cached_property
+    def counts(self) -> Counts:
+        return scan(self.corpus, self.view, self.options, self.ranks)
+
+
+def draft(context: Context, given: PlanData | None = None) -> Staged:
+    """The first half: all that can be known without reading a weight. A `given` plan replaces choosing tokens."""
+    view, model, corpus, options = context.view, context.model, context.corpus, context.options
+    if given and not given.replacement:
+        given = part_not_applied(given, view, options)
+    _check_before_scan(context, given)
+    if given:
+        plan = measured_on(given, context.counts, corpus, view, options, context.ranks)
+    else:
+        plan = choose(context.counts, corpus, view, options, model, context.ranks)
+    context.ranks.require_same(plan.edit, "The processes chose different tokens. Is the segmenter deterministic?")
+    refusals = refusals_for(plan.after, view, model)
+    plan = replace(
+        plan,
+        before=with_refusals(plan.before, refusals),
+        after=with_refusals(plan.after, refusals),
+        decisions=tuple(without_advice(sentence, refusals) for sentence in plan.decisions),
+    )
+    return stage_tokenizer(plan_rows(plan, view, model, options), view, model)
+
+
+def prepare(
+    context: Context, given: PlanData | None = None, check: Callable[[PlanData], None] = lambda _: None
+) -> Staged:
+    """Both halves. `check` may refuse the plan between them, before any time goes into a fit."""
+    staged = draft(context, given)
+    check(staged.plan)
+    view, model, corpus, options = context.view, context.model, context.corpus, context.options
+    plan = plan_untrained(staged.plan, view, model, corpus, options, context.ranks, context.stored_uses)
+    # One rank fits for all, since two GPUs need not round alike.
+    rows = context.ranks.on_first(partial(start_rows, model, plan, view, corpus, options))
+    return stage_model(replace(staged, plan=plan), model, rows)
+
+
+def check_fit(view: TokenizerView, model: AnyModel, options: Options) -> None:
+    """Refuse a fit that these options call for and the model cannot have."""
+    if options["init"] == "fitted":
+        Task.of(model, view)
+    if options["init"] is None and options["compress"] and not view.rounds and is_causal(model):
+        most_default_tokens(model)
+
+
+def _check_before_scan(context: Context, given: PlanData | None) -> None:
+    view, model, options = context.view, context.model, context.options
+    check_tokenizer(view, given.options if given else options, has_model=model is not None)
+    if options["compress"] and context.corpus is None and given is None:
+        raise VocabExtenderError(message("compress= learns from text, and there is no dataset. Pass one."))
+    if model is None:
+        if options["init"] == "fitted":
+            raise VocabExtenderError(message("init='fitted' fits a model's rows, and there is no model. Pass one."))
+        return
+    check_fit(view, model, options)
+    try:
+        if context.has_weights:
+            check_can_grow(model, view.size + 1, view.wrapper.eos_token_id)
+        else:
+            check_id_ranges(model, view.size)
+    except VocabExtenderError:
+        # Such a model is fine while it needs no rows, as when it was extended and saved before it was sharded.
+        may_have_rows = read_model_record(model.config)[0] > len(tokens_of(view.rounds))
+        if not may_have_rows and (given.new_tokens if given else _surely_adds_tokens(context)):
+            raise
+
+
+def _surely_adds_tokens(context: Context) -> bool:
+    """Judged by the first examples, so that a model that cannot grow is refused without a long scan."""
+    view, corpus = context.view, context.corpus
+    if context.options["compress"] and not view.rounds:
+        return True
+    options = context.options | {"compress": 0, "num_proc": None, "segmenter": None}
+    limit = min(options["max_rows"] or FIRST_EXAMPLES, FIRST_EXAMPLES)
+    first = corpus and Corpus(Split(corpus.split.dataset, limit), corpus.columns)
+    return bool(choose(scan(first, view, options), first, view, options, context.model).new_tokens)

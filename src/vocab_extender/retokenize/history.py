@@ -1,0 +1,118 @@
+"""The states that a tokenizer has been in. Stored ids were made by one of them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+from tokenizers import Tokenizer
+
+from ..plan import PlanData
+from ..record import Round, read_kept
+from ..tokenizer.byte_level import symbols_to_bytes
+from ..tokenizer.components import PARTS, has_python
+from ..tokenizer.edit import state_before
+from ..tokenizer.family import BYTE_TOKEN
+from ..tokenizer.view import TokenizerView
+
+REMOVED = -2
+"""In place of an id whose token a trim removed."""
+
+
+@dataclass(frozen=True)
+class Change:
+    """One extension. `held` is the user's tokenizer, which lacks it still if it `is_planned`."""
+
+    entry: Round
+    first_id: int
+    held: TokenizerView
+    is_planned: bool = False
+
+    @cached_property
+    def before(self) -> TokenizerView:
+        if self.is_planned or self.held.is_mirror:  # A tokenizer that is written in Python cannot be turned back.
+            return self.held
+        backend = Tokenizer.from_str(state_before(self.held, self.first_id))
+        backend.encode_special_tokens = self.held.backend.encode_special_tokens
+        for name in PARTS:
+            if has_python(self.held.steps[name]):
+                setattr(backend, name, getattr(self.held, name))
+        return TokenizerView(backend)
+
+    @property
+    def repairs(self) -> bool:
+        """Whether some text that was lost is kept since."""
+        return bool(self.entry.pipeline) or any(token.basis != "spelling" for token in self.entry.tokens)
+
+    @property
+    def only_keeps_white_space(self) -> bool:
+        return "normalizer" in self.entry.pipeline and all(token.basis != "copy" for token in self.entry.tokens)
+
+    @property
+    def only_repairs(self) -> bool:
+        """Whether only text with loss got other ids."""
+        return not self.entry.pipeline and all(token.basis != "spelling" for token in self.entry.tokens)
+
+
+class History:
+    """`changes` are the extensions of `held`, oldest first. `newest` is the tokenizer that will train."""
+
+    def __init__(self, held: TokenizerView) -> None:
+        self.held = self.newest = held
+        self.changes = [Change(entry, first, held) for entry, first in zip(held.rounds, held.first_ids, strict=True)]
+
+    def including(self, plan: PlanData) -> "History":
+        history = History(self.held)
+        history.changes, history.newest = list(self.changes), plan.preview(self.held)
+        if plan.edit or plan.replacement:
+            history.changes.append(
+                Change(Round(plan.new_tokens, {}, dict(plan.edit.pipeline)), self.held.size, self.held, is_planned=True)
+            )
+        return history
+
+    def versions(self) -> Iterator[TokenizerView]:
+        """The tokenizer as it is held, and then as it was. A large one is slow to build, so each waits its turn."""
+        yield self.held
+        yield from (change.before for change in reversed(self.changes) if change.before is not self.held)
+
+    @cached_property
+    def framing_ids(self) -> set[int]:
+        """The special tokens that a call or a template puts around text. They are all older than any extension."""
+        view, first_id = self.held, min([self.held.size, *self.held.first_ids])
+        special = {view.added_ids[t.content] for t in view.added if t.special and t.content != view.family.unk_token}
+        return {index for index in special if index < first_id} | {view.wrapper.pad_token_id}
+
+    @cached_property
+    def letters(self) -> pa.LargeBinaryArray:
+        """The text of each id, and one empty entry more."""
+        tokens = (self.held.backend.id_to_token(index) or "" for index in range(self.held.size + 1))
+        return pa.array(letters_of(self.held, tokens), pa.large_binary())
+
+    @cached_property
+    def renumberings(self) -> list[np.ndarray]:
+        """For each trim, today's id of each id from before it."""
+        maps: list[np.ndarray] = []
+        for is_kept in reversed(read_kept(self.held.wrapper.init_kwargs)):
+            new_ids = np.where(is_kept, np.cumsum(is_kept) - 1, REMOVED)
+            maps.append(np.array(renumbered(new_ids.tolist(), maps[-1])) if maps else new_ids)
+        return maps
+
+
+def renumbered(ids: Sequence[int], new_ids: np.ndarray) -> list[int]:
+    return [index if index < 0 else int(new_ids[index]) if index < len(new_ids) else REMOVED for index in ids]
+
+
+def letters_of(view: TokenizerView, tokens: Iterable[str]) -> Iterator[bytes]:
+    """Each token as the UTF-8 of normalized text. It has spaces only if the vocabulary spells them."""
+    added, family = {token.content for token in view.added}, view.family
+    spells_spaces = " " in view.readable("".join(view.words("a a")))
+    for token in tokens:
+        if byte := BYTE_TOKEN.fullmatch(token):
+            letters = bytes.fromhex(byte[1])
+        elif token in added:
+            letters = view.readable(view.spell(view.normalize(token))).strip(" ").encode()
+        else:
+            symbols = token.removeprefix(family.prefix).removesuffix(family.suffix)
+            letters = symbols_to_bytes(symbols) if view.byte_level else view.readable(symbols).encode()
+        yield letters if spells_spaces else letters.replace(b" ", b"")

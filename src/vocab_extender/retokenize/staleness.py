@@ -1,0 +1,210 @@
+"""Whether a column's ids are those that the newest tokenizer gives, found by comparing."""
+
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import chain, islice, pairwise
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from datasets import Dataset
+
+from ..auditing.erasure import ERASED_LAYOUT
+from ..corpus.cells import cells_of, offsets_of, strings_in
+from ..tokenizer.view import TokenizerView
+from .history import Change, History, letters_of, renumbered
+from .stored_ids import MOST_MISFITS, IntegerColumn, misfits, per_example, spread
+
+EDGE = -1  # Stands for a special token, or for either end of an example.
+LEAST_TRIM_EXAMPLES, TRIM_SHARE = 2000, 0.01  # A trim moves ids everywhere, so no quick pass can narrow it down.
+COMPARED_AT_ONCE, SEARCHED_AT_ONCE = 1000, 2000
+LEAST_FROM_TEXT = 0.25  # Of the examples. Truncation can leave little of the others' text.
+Grams = set[tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What a column shows of its age. `text` has the dataset's text columns, example for example, if there are any."""
+
+    column: IntegerColumn
+    unks: np.ndarray
+    text: Dataset | None
+    history: History
+
+    @cached_property
+    def has_text(self) -> bool:
+        """Whether the column as a whole was made from `text`."""
+        examples = spread(np.flatnonzero(self.column.widths))
+        return len(examples) > 0 and self._from_text(examples).mean() >= LEAST_FROM_TEXT
+
+    def first_unk_without_text(self) -> int | None:
+        found = (batch[~self._from_text(batch)] for batch in _batches(self.unks > 0))
+        return next(chain.from_iterable(found), None)
+
+    def suspects(self, change: Change) -> np.ndarray:
+        """A mask of the only examples that can be stale. One that holds a new id is younger than the change."""
+        is_older = self.column.highest < change.first_id
+        if not is_older.any():
+            return is_older
+        found = (self.unks > 0) | self._spells(change, special=False) | self._spells(change, special=True)
+        if pattern := self.erased_text(change):
+            if self.text is None:
+                return is_older
+            for name in self.text.column_names:
+                found |= per_example(self.text, name, partial(_holds_text, pattern))
+        return is_older & found
+
+    def erased_text(self, change: Change) -> str:
+        """A pattern for the text that left no trace in the ids before the change, if there is such text."""
+        if "normalizer" in change.entry.pipeline:
+            patterns = [ERASED_LAYOUT, r"\p{M}"]
+        elif self.history.held.family.unk_token is None:
+            patterns = [r"\p{M}"] if change.entry.pipeline else []
+        else:
+            return ""
+        newest, tokens = self.history.newest, (token for token in change.entry.tokens if token.basis != "spelling")
+        surfaces = [newest.surface(token.text) for token in tokens]
+        if None in surfaces:  # Part of a character, which can be in any character beyond ASCII.
+            patterns.append(r"[^\x00-\x7f]")
+        characters = sorted(set(unicodedata.normalize("NFC", "".join(filter(None, surfaces)))))
+        probes = [f"a{character}a" for character in characters]
+        old, new = (_encode(view, probes) for view in (change.before, newest))
+        if changed := [c for c, was, now in zip(characters, old, new, strict=True) if was != now]:
+            patterns.append("(?i:[" + "".join(rf"\x{{{ord(character):x}}}" for character in changed) + "])")
+        return "|".join(patterns)
+
+    def first_stale(self, change: Change) -> int | None:
+        """An example that is proven to be older than the change."""
+        if (spelt := self._spells(change, special=True) & (self.column.highest < change.first_id)).any():
+            return int(spelt.argmax())
+        for batch in _batches(self.suspects(change)):
+            from_text = self._from_text(batch)
+            found = (
+                self._unlike_their_text(change, batch[from_text]),
+                self._unlike_their_spelling(change, batch[~from_text]),
+            )
+            for example in chain(*found):
+                return example
+        return None
+
+    def predates_trim(self) -> bool | None:
+        """Whether some ids make more sense in a numbering from before a trim. None if they make as much in both."""
+        view, size = self.history.held, len(self.unks)
+        if self.column.highest.max() >= view.size:
+            return True
+        examples = spread(np.arange(size), max(LEAST_TRIM_EXAMPLES, int(TRIM_SHARE * size)))
+        rows = self.column.rows(examples)
+        if not self.history.renumberings:  # An earlier release did not record which ids it kept.
+            return all(misfits(v, rows).sum() > MOST_MISFITS * sum(map(len, rows)) for v in self.history.versions())
+        readings = [rows, *([renumbered(row, new_ids) for row in rows] for new_ids in self.history.renumberings)]
+        # For each reading and example, how far the ids are from its text, or else from the text that they spell.
+        faults = np.zeros((len(readings), len(rows)), int)
+        if self.text is not None:
+            expected = [self._grams(*encoded) for encoded in self._encoded(view, examples)]
+            faults += [[len(a - self._grams(b)) for a, b in zip(expected, ids, strict=True)] for ids in readings]
+        from_text = np.any([self._from_text(examples, reading) for reading in readings], axis=0)
+        if (faults[1:, from_text] < faults[0, from_text]).any():
+            return True
+        if len(others := np.flatnonzero(~from_text)):
+            faults[:, others] = [misfits(view, [reading[place] for place in others]) for reading in readings]
+        # Texts that were joined or cut have misfits too, but the old numbering seldom mends those.
+        now, is_better = faults[0, others], (faults[1:, others] < faults[0, others]).any(axis=0)
+        if is_better.sum() > ((now > 0) & ~is_better).sum():
+            return True
+        is_clear = ((old > faults[0]).any() or ids == rows for old, ids in zip(faults, readings, strict=True))
+        return False if from_text.all() or all(is_clear) else None
+
+    def _from_text(self, examples: np.ndarray, rows: list[list[int]] | None = None) -> np.ndarray:
+        """A mask of those whose ids hold the first tokens of one of their strings, by any version of the tokenizer."""
+        found = np.zeros(len(examples), bool)
+        if self.text is None or self.history.held.is_mirror:
+            return found
+        held = [self._grams(row) for row in rows or self.column.rows(examples)]
+        for view in self.history.versions():
+            for place, encoded in enumerate(self._encoded(view, examples)):
+                for ids in encoded:
+                    # A prefix can change how the text's first word is split.
+                    start: Grams = set(pairwise(ids[:16])) if len(ids) > 3 else set(zip(ids[-2:]))
+                    found[place] |= len(start & held[place]) >= max(len(start) - len(ids[:16]) // 4, 1)
+            if found.all():
+                break
+        return found
+
+    def _unlike_their_text(self, change: Change, examples: np.ndarray) -> Iterator[int]:
+        """Those that hold something of the old encoding of their text, and nothing of the new."""
+        if not len(examples):
+            return
+        newest, widest = self.history.newest, self.column.widths.max()
+        both = (self._encoded(view, examples) for view in (change.before, newest))
+        for example, row, before, after in zip(examples.tolist(), self.column.rows(examples), *both, strict=True):
+            if changed := [ids for ids, now in zip(before, after, strict=True) if ids != now]:
+                old, new, held = self._grams(*before), self._grams(*after), self._grams(row)
+                if len(row) == widest and not any(set(pairwise(ids)) <= held for ids in changed):
+                    # It may be truncated. Then its end means nothing, and a single id can be a template's.
+                    held = {gram for gram in held if gram[1:] not in ((), (EDGE,))}
+                if held & (old - new) and not held & (new - old):
+                    yield example
+
+    def _unlike_their_spelling(self, change: Change, examples: np.ndarray) -> Iterator[int]:
+        """Those that spell out in pieces what is now one token."""
+        held, spelt = self.history.held, {token.id for token in change.entry.tokens if token.basis == "spelling"}
+        if held.is_mirror or not spelt or not len(examples):
+            return
+        rows, markers = self.column.rows(examples), set(held.added_ids.values())
+        texts = held.backend.decode_batch([[index for index in row if index >= 0] for row in rows], False)
+        # In a set of chunks, a word that was cut in two can look like a new token.
+        chunk_width = self.column.widths.max() if self.column.highest.max() >= change.first_id else None
+        for example, row, ids in zip(examples.tolist(), rows, _encode(self.history.newest, texts), strict=True):
+            words = [index for index in ids if index in spelt or index not in markers]
+            if not spelt.isdisjoint(words[1:-1] if len(row) == chunk_width else words):
+                yield example
+
+    def _spells(self, change: Change, *, special: bool) -> np.ndarray:
+        """A mask of the examples whose tokens, joined, hold the text of a new token that is `special` or is not."""
+        view, found = self.history.newest, np.zeros(len(self.unks), bool)
+        specials = {token.content for token in view.added if token.special}
+        tokens = [t.text for t in change.entry.tokens if t.basis == "spelling" and (t.text in specials) == special]
+        patterns = ("".join(rf"\x{byte:02x}" for byte in letters) for letters in letters_of(view, tokens))
+        while pattern := "|".join(islice(patterns, SEARCHED_AT_ONCE)):
+            found |= self.column.measure(partial(_holds_letters, self.history.letters, pattern))
+        return found
+
+    def _grams(self, *rows: Sequence[int]) -> Grams:
+        """The single ids, and the pairs of neighbours."""
+        grams = Grams()
+        for row in rows:
+            ids = [EDGE if index < 0 or index in self.history.framing_ids else index for index in row]
+            grams.update(zip(ids), pairwise([EDGE, *ids, EDGE]))
+        return grams - {(EDGE,), (EDGE, EDGE)}
+
+    def _encoded(self, view: TokenizerView, examples: np.ndarray) -> list[list[list[int]]]:
+        """The ids of each string of each example."""
+        assert self.text is not None
+        strings = [strings_in(list(cells)) for cells in zip(*self.text[examples.tolist()].values(), strict=True)]
+        encoded = iter(_encode(view, list(chain(*strings))))
+        return [list(islice(encoded, len(texts))) for texts in strings]
+
+
+def _batches(mask: np.ndarray) -> Iterator[np.ndarray]:
+    examples = np.flatnonzero(mask)
+    return (examples[start : start + COMPARED_AT_ONCE] for start in range(0, len(examples), COMPARED_AT_ONCE))
+
+
+def _encode(view: TokenizerView, texts: Iterable[str]) -> list[list[int]]:
+    return [encoding.ids for encoding in view.encode(view.encoder, texts, ids_only=True)]
+
+
+def _holds_text(pattern: str, array: pa.Array) -> np.ndarray:
+    cells, found = cells_of(array)[0], np.zeros(len(array), bool)
+    found[cells.examples[pc.match_substring_regex(cells.texts, pattern).to_numpy(zero_copy_only=False)]] = True
+    return found
+
+
+def _holds_letters(letters: pa.LargeBinaryArray, pattern: str, ids: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    """The last of `letters` is empty, and stands for any id that is no token."""
+    tokens = letters.take(np.where((ids >= 0) & (ids < len(letters)), ids, len(letters) - 1))
+    buffers = [None, pa.py_buffer(offsets_of(tokens)[bounds]), tokens.buffers()[2]]
+    examples = pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, buffers)
+    return pc.match_substring_regex(examples, pattern).to_numpy(zero_copy_only=False)
