@@ -4,7 +4,7 @@ import pytest
 from datasets import Dataset
 from helpers import make_tokenizer
 
-from vocab_extender import audit, extend
+from vocab_extender import VocabExtenderError, audit, extend
 
 KINDS = [list, Dataset.from_list, lambda examples: Dataset.from_list(examples).to_iterable_dataset()]
 CALL = {"type": "function", "function": {"name": "go", "arguments": {"city": "plzeň", "days": 2}}}
@@ -48,3 +48,14 @@ def test_an_image_is_no_text(kind):
     data = kind([{"text": "ž", "image": {"bytes": b"PNG", "path": "ň.png"}}])
     extension = extend(data, make_tokenizer("bpe"))
     assert [token.text for token in extension.new_tokens] == ["ž"] and not extension.after.findings
+
+
+@pytest.mark.parametrize("call", [audit, extend])
+@pytest.mark.parametrize("wrap", [lambda cell: [cell], lambda cell: {"a": cell}], ids=["list", "dict"])
+@pytest.mark.parametrize(("rows_above", "columns"), [(0, None), (0, "text"), (1000, None)])
+def test_a_cell_that_is_nested_too_deep_gets_our_error(call, wrap, rows_above, columns):
+    cell = "ž"
+    for _ in range(2000):
+        cell = wrap(cell)
+    with pytest.raises(VocabExtenderError, match="nested more than 100 deep"):
+        call([{"text": "a"}] * rows_above + [{"text": cell}], make_tokenizer("bpe"), columns=columns)

@@ -8,10 +8,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..errors import VocabExtenderError
+
 # Beside one of the first, as in a chat message, the second only say what kind of text it is.
 TEXT_KEYS = {"content", "reasoning_content", "thinking", "value", "text", "translation"}
 LABEL_KEYS = {"role", "type", "from"}
 MEDIA_KEYS = {"bytes", "path"}  # How `datasets` stores an image or a sound.
+MAX_DEPTH = 100
+TOO_DEEP = f"A cell holds lists or dicts that are nested more than {MAX_DEPTH} deep. Flatten it, or remove it."
 
 
 class Cells(NamedTuple):
@@ -85,20 +89,22 @@ def strings_in(value: object) -> list[str]:
     return [leaf for leaf in leaves_of(value) if leaf is not None]
 
 
-def leaves_of(value: object) -> Iterator[str | None]:
+def leaves_of(value: object, depth: int = 0) -> Iterator[str | None]:
     """The strings that `cells_of` finds, in a Python value. None stands for something unread that could be text."""
     if isinstance(value, str):
         yield value
+    elif depth > MAX_DEPTH:
+        raise VocabExtenderError(TOO_DEEP)
     elif isinstance(value, Mapping):
         labels = _labels(value)
         for key, item in () if value.keys() == MEDIA_KEYS else value.items():
             if key not in labels or not isinstance(item, str):
-                yield from leaves_of(item)
+                yield from leaves_of(item, depth + 1)
             elif not item.isascii():
                 yield None
     elif isinstance(value, list | tuple | set) or (isinstance(value, np.ndarray) and value.dtype.kind in "OU"):
         for item in sorted(value, key=str) if isinstance(value, set) else value:
-            yield from leaves_of(item)
+            yield from leaves_of(item, depth + 1)
     elif isinstance(value, bytes) or (hasattr(value, "__dict__") and not hasattr(value, "size")):
         yield None  # What has a size is an array or an image.
 
@@ -125,7 +131,10 @@ def _flatten(array: pa.Array, examples: np.ndarray, unread: list[bool]) -> Cells
     if array.null_count:
         array, examples = array.drop_null(), examples[array.is_valid().to_numpy(zero_copy_only=False)]
     if isinstance(array.type, pa.JsonType):
-        found = [list(leaves_of(json.loads(value))) for value in array.storage.to_pylist()]
+        try:
+            found = [list(leaves_of(json.loads(value))) for value in array.storage.to_pylist()]
+        except RecursionError:
+            raise VocabExtenderError(TOO_DEEP) from None
         unread.append(any(None in leaves for leaves in found))
         array = pa.array(found, pa.large_list(pa.large_string()))
     if is_list(array.type):
