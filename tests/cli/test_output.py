@@ -12,7 +12,7 @@ import pytest
 from helpers import make_model, make_tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from vocab_extender.cli import models, output
+from vocab_extender.cli import models, scratch
 
 
 def files(folder="."):
@@ -204,14 +204,14 @@ def test_companions_come_from_the_hub_too(run):
 
 
 def test_a_failure_between_two_files_puts_the_old_ones_back(run, monkeypatch):
-    put, before = output._put, files()
+    move, before = scratch._move, files()
 
-    def failing(source, *rest):
-        put(source, *rest)
-        if source.name == "tokenizer.json":
+    def failing(source, target):
+        move(source, target)
+        if source.parts[-2:] == ("new", "tokenizer.json"):
             raise OSError("gone")
 
-    monkeypatch.setattr(output, "_put", failing)
+    monkeypatch.setattr(scratch, "_move", failing)
     assert run("extend data.txt --model tok --output tok --overwrite")[0] == 2 and files() == before
 
 

@@ -3,15 +3,13 @@
 import filecmp
 import gc
 import json
-import shutil
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ..errors import VocabExtenderError, warn
 from ..plan import FORMAT
-from ..undo import Undo, all_or_nothing
+from .scratch import GATES, PREFIX, scratch_folder, swap, tidy
 
 # The files that a loader reads, and our reports on them. Any that the new model lacks would be mixed into it.
 WEIGHT_FILES = [
@@ -91,31 +89,6 @@ def module_folders(folder: Path) -> list[Path]:
 
 
 @contextmanager
-def scratch_folder(inside: Path | None = None) -> Iterator[Path]:
-    """Windows cannot delete a file that is open or mapped, so the block must hold its data in a function of its own."""
-    folder = Path(tempfile.mkdtemp(prefix=".vocab-extender-", dir=inside))
-    try:
-        yield folder
-    except VocabExtenderError as error:
-        _drop_frames(error)
-        raise
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-        if folder.exists():
-            gc.collect()
-            shutil.rmtree(folder, ignore_errors=True)
-
-
-def _drop_frames(error: BaseException | None) -> None:
-    """A traceback keeps the data of every call alive, and the command prints only the message."""
-    while error:
-        entry = error.__traceback__
-        while entry:
-            entry.tb_next, entry = None, entry.tb_next
-        error.__traceback__, error = None, error.__context__
-
-
-@contextmanager
 def writing(what: str) -> Iterator[None]:
     try:
         yield
@@ -128,9 +101,11 @@ def writing(what: str) -> Iterator[None]:
 def new_folder(target: Path, overwrite: bool, inputs: Sequence[Path]) -> Iterator[Path]:
     """An empty folder whose files go to `target` if the block succeeds."""
     place = target.resolve()
-    if place.is_file() or (place.is_dir() and any(place.iterdir()) and not overwrite):
-        raise VocabExtenderError(f"{target} exists already. Choose another --output, or pass --overwrite for a folder.")
+    for folder in place.parent, place:
+        tidy(folder)
     at_start = _stamps(place)
+    if place.is_file() or (at_start and not overwrite):
+        raise VocabExtenderError(f"{target} exists already. Choose another --output, or pass --overwrite for a folder.")
     is_model = bool(_matching(place, [*WEIGHT_FILES, "tokenizer_config.json", "adapter_config.json"]))
     not_a_model = VocabExtenderError(
         f"--overwrite replaces only a saved model or tokenizer, and {target} is none. Choose another --output."
@@ -140,11 +115,11 @@ def new_folder(target: Path, overwrite: bool, inputs: Sequence[Path]) -> Iterato
     with ExitStack() as stack:
         try:
             # On the same file system, so that renaming puts the files in place.
-            nearby = next(parent for parent in ([place] if at_start else place.parents) if parent.exists())
+            nearby = next(parent for parent in (place, *place.parents) if parent.exists())
             staging = stack.enter_context(scratch_folder(nearby))
         except OSError as error:
             raise VocabExtenderError(f"Cannot write {target}: {error.strerror}. Choose another --output.") from error
-        new, old = staging / "new", staging / "old"
+        new = staging / "new"
         new.mkdir()
         yield new
         if is_model:  # Windows cannot replace the files that a model is still mapped from.
@@ -164,7 +139,7 @@ def new_folder(target: Path, overwrite: bool, inputs: Sequence[Path]) -> Iterato
                     return
         if not is_model and tops & now.keys():
             raise not_a_model
-        files = [f for f in files if not ((place / f).is_file() and filecmp.cmp(new / f, place / f, shallow=False))]
+        files = [file for file in files if file.name in GATES or not _is_same(new / file, place / file)]
         for file in files + stale:
             check_not_input(place / file, inputs)
         if "config.json" in now.keys() - tops:
@@ -173,12 +148,11 @@ def new_folder(target: Path, overwrite: bool, inputs: Sequence[Path]) -> Iterato
             )
         if Path("tokenizer.json") in files:
             _warn_of_converted(target)
-        with all_or_nothing() as undo:
-            for file in stale + files:
-                _put(new / file, place / file, old / file, undo)
-        for folder in {file.parent for file in stale if file.parent.parts}:
-            with suppress(OSError):  # It still holds something.
-                (place / folder).rmdir()
+        swap(staging, place, stale + files)
+
+
+def _is_same(new: Path, old: Path) -> bool:
+    return old.is_file() and filecmp.cmp(new, old, shallow=False)
 
 
 def _warn_of_converted(folder: Path) -> None:
@@ -199,25 +173,4 @@ def _loaded_files(folder: Path, *, with_model: bool) -> set[Path]:
 
 def _stamps(folder: Path) -> dict[str, tuple[int, int]]:
     entries = folder.iterdir() if folder.is_dir() else ()
-    return {
-        p.name: (p.lstat().st_ino, p.lstat().st_mtime_ns) for p in entries if not p.name.startswith(".vocab-extender-")
-    }
-
-
-def _put(source: Path, target: Path, backup: Path, undo: Undo) -> None:
-    """Move `target` away, and `source` into its place if there is one."""
-    if target.is_dir():
-        raise VocabExtenderError(f"Cannot write {target}: it is a folder. Move it away, or choose another --output.")
-    for folder in reversed([parent for parent in target.parents if not parent.exists()]):
-        folder.mkdir()
-        undo.callback(folder.rmdir)
-    backup.parent.mkdir(parents=True, exist_ok=True)
-    for was, now in (target, backup), (source, target):
-        if was.exists() or was.is_symlink():
-            undo.callback(_move_back, now, was)
-            was.rename(now)
-
-
-def _move_back(now: Path, was: Path) -> None:
-    with suppress(FileNotFoundError):  # A signal can come before the move itself.
-        now.rename(was)
+    return {p.name: (p.lstat().st_ino, p.lstat().st_mtime_ns) for p in entries if not p.name.startswith(PREFIX)}
