@@ -19,7 +19,9 @@ def run(tmp_path, monkeypatch, capsys):
     Path("data.txt").write_text(LINES, encoding="utf-8")
 
     def run(command):
-        monkeypatch.setattr(sys, "argv", ["vocab-extender", *command.split()])
+        monkeypatch.setattr(
+            sys, "argv", ["vocab-extender", *(command.split() if isinstance(command, str) else command)]
+        )
         with pytest.raises(SystemExit) as exit:
             main()
         return exit.value.code, *capsys.readouterr()

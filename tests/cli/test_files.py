@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 import sys
 import zipfile
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 from datasets import Dataset
-from helpers import make_tokenizer, python
+from helpers import make_model, make_tokenizer, python
 
 from vocab_extender import audit
 from vocab_extender.cli.data import _blaming
@@ -72,13 +73,17 @@ def test_each_way_of_saving_gives_the_same_counts(run, name):
 @pytest.mark.parametrize(
     ("name", "content", "flags", "texts"),
     [
-        ("a.tsv", 'text\n"ř\nplain\nñ"\n', "", ['"ř', "plain", 'ñ"']),
+        ("a.tsv", 'text\n"ř\nplain\nñ"\n', "--no-quotes", ['"ř', "plain", 'ñ"']),
         ("a.tsv", 'text\n"ř\nplain\nñ"\n', "--quotes", ["ř\nplain\nñ"]),
-        ("a.tsv", 'text\tn\n"ř\t1\nplain\t0\nñ"\t1\n', "", ['"ř', "plain", 'ñ"']),
         ("a.tsv", 'n\ttext\n1\t"ř" he said\n0\ta, b\n', "", ['"ř" he said', "a, b"]),
-        ("a.csv", "1,Dvořák wrote it\n0,plain words\n", "", ["Dvořák wrote it", "plain words"]),
-        ("a.csv", "Dvořák wrote it\nplain words\n", "--no-header", ["Dvořák wrote it", "plain words"]),
-        ("a.csv", "věta\nplain words\n", "--header", ["plain words"]),
+        ("a.csv", "the dog ran\nthe ž dog\n", "", ["the dog ran", "the ž dog"]),
+        ("a.csv", "ž,NA\ndog,1\nfox,0\n", "", [["ž", "NA"], ["dog", "1"], ["fox", "0"]]),
+        (
+            "a.csv",
+            "the dog | the fox\nthe fox | ž\n",
+            "--delimiter , --no-header",
+            ["the dog | the fox", "the fox | ž"],
+        ),
         ("a.csv", "句子,标签\nž,1\n", "", ["ž"]),
         ("a.tsv", "good day\tahoj\nthank you\tdík\n", "--no-header", [["good day", "ahoj"], ["thank you", "dík"]]),
         ("a.tsv", "source\ttarget\nthank you\tdík\n", "", [["thank you", "dík"]]),
@@ -90,7 +95,7 @@ def test_each_way_of_saving_gives_the_same_counts(run, name):
         ("a.csv", "Review\ngood\nř is fine\n", "--header", ["good", "ř is fine"]),
         ("a.csv", "My export\nReview\n我去\n你好\n", "", ["我去", "你好"]),
         ("a.tsv", "Said\na, b\nc, ř\ne, f\n", "--header", ["a, b", "c, ř", "e, f"]),
-        ("a.csv", "My export\nvěta\nř is fine\nso is this\n", "--header", ["ř is fine", "so is this"]),
+        ("a.csv", "My export\nvěta\nř is fine\nso is this\n", "--column věta", ["ř is fine", "so is this"]),
         ("a.csv", "My export\nreview\nř\nfine\n", "--column review", ["ř", "fine"]),
         ("a.csv", "My export\n\nreview\nř\nfine\n", "", ["ř", "fine"]),
         ("a.csv", "text,n\na,१२३\nb,٤٥\n", "", [["a", "१२३"], ["b", "٤٥"]]),
@@ -105,7 +110,7 @@ def test_each_way_of_saving_gives_the_same_counts(run, name):
         ("a.json", '{"review": ["ř", "a"], "train": [true, false]}', "", ["ř", "a"]),
         ("a.json", '{"train": ["ř", "a"], "test": ["ñ", "b"]}', "--split train", ["ř", "a"]),
         ("a.json", '{"version": "1", "said": ["ř", "a"]}', "--split said --column said", ["ř", "a"]),
-        ("a.json", '{"labels": ["ñ"], "data": [{"q": "ř"}, {"q": "a"}]}', "", ["ř", "a"]),
+        ("a.json", '{"labels": ["ñ"], "data": [{"q": "ř"}, {"q": "a"}]}', "--split data", ["ř", "a"]),
         ("a.csv", ",count\nř is fine,2\nso is this,1\n", "", ["ř is fine", "so is this"]),
         ("a.csv", ",text\n0,007\n1,008\n", "", ["007", "008"]),
         ("a.csv", ",0\n0,007\n1,008\n", "", ["007", "008"]),
@@ -125,9 +130,16 @@ def test_a_file_is_read_as_it_was_meant(run, name, content, flags, texts):
     ("name", "content", "says"),
     [
         ("a.csv", "Dvořák wrote it\nplain words\n", "--no-header"),
-        ("a.csv", "good film,pos\nfine,pos\n", "--no-header"),
+        ("a.csv", "the dog | the fox\nthe fox | ž\n", "--delimiter"),
+        ("a.csv", "My export\nvěta\nř is fine\nso is this\n", "--column"),
+        ("a.csv", "ž ran over the dog\n\nfine\nthe dog ran far\nthe fox ran far\n", "--no-header"),
+        ("a.csv", "ž\nř\ntext\ndog\nfox\n", "--no-header"),
+        ("a.csv", 'n,text\n1,"ř\n0,plain\n1,ñ"\n', "--no-quotes"),
+        ("a.tsv", 'text\n"ř\nplain\nñ"\n', "--no-quotes"),
+        ("a.tsv", 'text\tn\na\t1\n"ř\nplain\nñ"\t1\n', "--no-quotes"),
+        ("a.json", '{"labels": ["ñ"], "data": [{"q": "ř"}, {"q": "a"}]}', "--split"),
         ("a.tsv", "good morning\tguten Morgen\nthank you\tdanke schön\n", "--no-header"),
-        ("a.tsv", "hello\tahoj\ngood morning\tdobré ráno\nyes\tano\n", "--no-header"),
+        ("a.tsv", "hello\tčau\ngood morning\tdobré ráno\nyes\tano\n", "--no-header"),
         ("a.csv", "Dvořák wrote it\nplain\nmore words\n", "--no-header"),
         ("a.json", '{"train": [{"q": "ř"}], "test": [{"q": "a"}]}', "--split"),
         ("a.json", '{"x": {"q": "ř"}, "y": {"q": "a"}}', "--column"),
@@ -153,10 +165,10 @@ def test_a_long_list_in_one_example_is_pointed_out(run):
     assert code == 0 and "If 'said' holds the examples, name it with --split" in errors
 
 
-def test_a_split_that_the_file_lacks_is_pointed_out(run):
+def test_a_split_that_the_file_lacks_is_refused(run):
     Path("a.json").write_text('{"test": [{"q": "a"}]}')
-    assert "its only one was read: ['test']" in run("audit a.json --split train --tokenizer tok")[2]
-    assert "only one" not in run("audit a.json --split test --tokenizer tok")[2]
+    code, _, errors = run("audit a.json --split train --tokenizer tok")
+    assert code == 2 and "['test']" in errors and run("audit a.json --split test --tokenizer tok")[0] == 0
 
 
 @pytest.mark.parametrize("data", ["data", "data/*"])
@@ -225,41 +237,70 @@ def test_a_clone_of_a_hub_dataset_is_read_as_its_card_says(run):
     assert audited(run, "data --streaming")["num_rows"] == len(TEXTS)
 
 
-TITLES = {
-    "plain": [["My export"]],
-    "word": [["Reviews"]],
-    "comma": [["Reviews, March; draft"]],
-    "spaced": [["My export"], ["Made on 2024-03-01"], []],
-    "cells": [["Made by", "Jan Novák"], []],
-}
-TABLES = {
-    "text": [["text", "label"], *([text, 1] for text in TEXTS)],
-    "other": [["stars", "Věta", "score"], *([1, text, 2] for text in TEXTS)],
-    "one": [["text"], *([text] for text in TEXTS)],
-}
+@pytest.mark.parametrize("note", ["notes.txt", "test-notes.txt", "copy.xlsx"])
+def test_a_folder_of_several_formats_is_read_only_as_the_flag_says(run, note):
+    Path("data").mkdir()
+    FRAME.to_csv("data/reviews.csv", index=False)
+    for name in "license.txt", note:
+        Path("data", name).write_text("the dog ran")
+    code, _, errors = run("audit data --tokenizer tok")
+    assert code == 2 and "--format csv" in errors
+    assert counts(audited(run, "data --format csv")) == counts(audit(TEXTS, make_tokenizer("bpe")).to_dict())
 
 
-@pytest.mark.parametrize("separator", [",", ";", "\t", "workbook"])
-@pytest.mark.parametrize("table", TABLES)
-@pytest.mark.parametrize("title", TITLES)
-def test_a_title_above_the_header_changes_no_count(run, title, table, separator):
-    lines = TITLES[title] + TABLES[table]
-    name = {"workbook": "a.xlsx", "\t": "a.tsv"}.get(separator, "a.csv")
-    if separator == "workbook":
-        pd.DataFrame(lines, dtype=object).to_excel(name, header=False, index=False)
-    else:
-        with open(name, "w", encoding="utf-8", newline="") as file:
-            quoting = csv.QUOTE_ALL if (table, separator) == ("one", ";") else csv.QUOTE_MINIMAL
-            csv.writer(file, delimiter=separator, quoting=quoting).writerows(lines)
-    expected = counts(audit(TEXTS, make_tokenizer("bpe")).to_dict())
-    assert counts(audited(run, name)) == counts(audited(run, f"{name} --header")) == expected
+def test_shards_that_the_flag_chooses_are_read_though_other_files_are_more(run):
+    Path("data").mkdir()
+    FRAME.to_parquet("data/a.parquet")
+    for name in "abc":
+        Path(f"data/{name}.csv").write_text("text\nthe dog")
+    assert audited(run, "data --format parquet")["num_rows"] == len(TEXTS)
+
+
+@pytest.mark.downloads
+def test_t5_loses_the_first_line_of_a_table_without_a_header(run):
+    lines = ["žluť dog ran far,NA", *(f"the dog ran far {number} times,{number % 2}" for number in range(30))]
+    Path("a.csv").write_text("\n".join(lines), encoding="utf-8")
+    command = "audit a.csv --tokenizer google-t5/t5-small --min-coverage 1 --json"
+    code, _, errors = run(command)
+    assert code == 2 and "--no-header" in errors
+    code, output, _ = run(f"{command} --no-header")
+    assert (code, json.loads(output)["num_rows"], json.loads(output)["num_rows_with_loss"]) == (1, 31, 1)
+
+
+@pytest.mark.parametrize("command", ["extend --compress 5 --dry-run --tokenizer tok", "trim --model tok --output out"])
+def test_a_line_in_doubt_stops_a_command_that_learns_from_all_text(run, command):
+    make_model(make_tokenizer("bpe")).save_pretrained("tok")
+    Path("a.csv").write_text("the dog ran\nthe ž dog\n", encoding="utf-8")
+    assert run("extend a.csv --dry-run --tokenizer tok")[0] == 0
+    code, _, errors = run(f"{command} a.csv")
+    assert code == 2 and "--no-header" in errors and run(f"{command} a.csv --no-header")[0] == 0
+
+
+def test_a_line_in_doubt_matters_if_any_of_the_tokenizers_loses_it(run):
+    make_tokenizer("fallback").save_pretrained("other")
+    Path("a.csv").write_text("the ž dog\nthe dog ran\n", encoding="utf-8")
+    assert run("audit a.csv --tokenizer other")[0] == 0 and run("audit a.csv --tokenizer other --tokenizer tok")[0] == 2
+
+
+def test_parquet_from_a_newer_writer_is_read(run):
+    """pandas 3.1 wrote it with pyarrow 27. pyarrow 19.0.0 cannot read its size statistics."""
+    shutil.copy(Path(__file__).with_name("from-pandas.parquet"), "a.parquet")
+    assert counts(audited(run, "a.parquet")) == [2, 1, 8, {"ř": 1}]
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+@pytest.mark.parametrize("depth", [200, 2000])
+def test_json_that_is_nested_too_deep_gets_its_cause(run, name, depth):
+    Path(name).write_text(f'{{"text": {"[" * depth}"a"{"]" * depth}}}\n' * 2)
+    code, _, errors = run(f"audit {name} --tokenizer tok")
+    assert (code, errors.count("\n")) == (2, 1) and "nested more than 100 deep" in errors
 
 
 @pytest.mark.parametrize(
     ("content", "says"),
     [
-        ("My export\ntext\na\n", "for a title: ['My export']"),
-        ("hello\tahoj\nhow are you today\tjak se dnes máš\n", "--no-header"),
+        ("My export\ntext\na\n", "['My export'] is not data"),
+        ("hello\tčau\nhow are you today\tjak se dnes máš\n", "--no-header"),
     ],
 )
 def test_a_line_that_is_skipped_on_a_guess_is_named(run, content, says):

@@ -22,6 +22,9 @@ WORDS = ["quux", "Dvořák", "lazy dog"]
         ("w.txt", "12\tquux\n3\tDvořák\n1\tlazy dog\n"),
         ("w.csv", 'word,count\r\nquux,12\r\nDvořák,3\r\n"lazy dog",1\r\n,\r\n'),
         ("w.csv", ";slovo;podíl\n0;quux;0,5\n1;Dvořák;0,3\n2;lazy dog;0,2\n"),
+        ("w.csv", "word|count\nquux|12\nDvořák|3\nlazy dog|1\n"),
+        ("w.csv", "quux,NA\nDvořák,3\nlazy dog,1\n"),
+        ("w.txt", "\nquux\n\nDvořák\n\nlazy dog\n"),
         ("w.csv", "word\nquux\nDvořák\nlazy dog\n"),
         ("w.csv", "quux\nDvořák\nlazy dog\n"),
         ("w.csv", "0,1\nquux,12\nDvořák,3\nlazy dog,1\n"),
@@ -30,6 +33,15 @@ WORDS = ["quux", "Dvořák", "lazy dog"]
 def test_a_list_or_a_table_gives_its_words(run, name, content):
     Path(name).write_text(content, encoding="utf-8", newline="")
     assert read_words(Path(name)) == WORDS
+
+
+@pytest.mark.parametrize("header", ["", "token\n"])
+@pytest.mark.parametrize(
+    "words", [["iPhone 15", "Pixel 8", "Windows 11"], ["iPhone 15", "quux"], ["New York", "Los Angeles"]]
+)
+def test_a_cell_of_a_csv_is_one_token_whatever_it_ends_with(run, header, words):
+    Path("w.csv").write_text(header + "\n".join(words))
+    assert read_words(Path("w.csv")) == words
 
 
 def test_a_json_list_of_symbols_is_known_without_its_suffix(run):
@@ -49,7 +61,13 @@ def test_words_with_brackets_or_numbers_stay_as_they_are(run):
         ("w.txt", b"zorbamycin 12\nquux 3\n", "words with their counts"),
         ("w.txt", b"     12 zorbamycin\n      3 quux\n", "words with their counts"),
         ("w.txt", b"word,count\nzorbamycin,12\nquux,3\n", "words with their counts"),
-        ("w.csv", b"word|count\nzorbamycin|12\nquux|3\n", "words with their counts"),
+        ("w.txt", b"My words\nquux\nzorb\nlazy dog\n", "could be a title"),
+        ("w.txt", b"my list of words\nquux\nlazy dog\n", "could be a title"),
+        ("w.txt", b"Slova\n\nquux\nzorb\n", "could be a title"),
+        ("w.txt", "新词：\n你好\n我去".encode(), "could be a title"),
+        ("w.txt", b"Tokens\nquux\nzorb\n", "could be a title"),
+        ("w.csv", b"My words\nword\nquux\nzorb\n", "could be a title"),
+        ("w.csv", b"My words,\nquux,1\nzorb,2\n", "could be a title"),
         ("w.txt", b"zorbamycin 0.53\nquux 0.2\n", "words with their counts"),
         ("w.txt", b"zorbamycin 12 n\nquux 3 nz\n", "words with their counts"),
         ("w.txt", b'[\n"quux",\n"zorb",\n]', "not valid JSON"),

@@ -2,27 +2,35 @@
 
 import glob
 import re
-import sys
-import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+import uuid
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import chain, islice, tee
 from pathlib import Path
-from typing import Any
 
 import datasets
+import pyarrow as pa
+import pyarrow.dataset
 
+from ..audit_api import audit
 from ..errors import VocabExtenderError
-from ..options import AnyDataset
-from .files import FORMATS, expand, files_by_split, format_of, has_dataset_card, kind_of_data, open_text
+from ..options import AnyDataset, AnyTokenizer
+from .files import FORMATS, expand, files_by_split, format_of, has_dataset_card, in_batches, open_text, stored
 from .json_files import read_json
 from .reading import Reading
 from .tables import read_delimited, read_workbook
 from .word_lists import words_in
 
 
-def load_data(arguments: Sequence[str], reading: Reading) -> AnyDataset:
+def load_data(arguments: Sequence[str], reading: Reading, tokenizers: Collection[AnyTokenizer] = ()) -> AnyDataset:
+    """A line that could be a header or data stops the run, unless there are `tokenizers` and none loses any of it."""
+
+    def is_lost(texts: list[str]) -> bool:
+        return any(audit(texts, tokenizer).metrics()["row_coverage"] < 1 for tokenizer in tokenizers)
+
+    if tokenizers:
+        reading = replace(reading, matters=is_lost)
     parts = []
     for name in chain.from_iterable(map(expand, arguments)):
         with _blaming(name, reading.encoding):
@@ -55,7 +63,8 @@ def subject_of(tokenizer: str, arguments: Sequence[str] | None) -> str:
 def _load(name: str, reading: Reading) -> AnyDataset:
     path = Path(name)
     if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
-        return _chosen_split(datasets.load_from_disk(name), reading.split)
+        saved = datasets.load_from_disk(name)
+        return reading.choose_split(saved, "split") if reading.split and isinstance(saved, dict) else saved
     if name != "-" and (not path.exists() or has_dataset_card(path)):
         return datasets.load_dataset(name, split=reading.split, streaming=reading.streaming)
     if path.is_dir():
@@ -66,81 +75,59 @@ def _load(name: str, reading: Reading) -> AnyDataset:
         raise VocabExtenderError(
             f"{name} is of no known format ({suffix}). Pass --format with one of: {', '.join(FORMATS)}."
         )
-    copy = Path(tempfile.mkdtemp(dir=reading.scratch), "copy")
-    match FORMATS[suffix]:
-        case "workbook":
-            return read_workbook(path, copy, reading)
-        case "text":
-            return _load_text(name, copy, reading)
-        case "csv":
-            with open_text(name, reading.encoding) as file:
-                _write_utf8(file, copy)
-            return read_delimited(copy, reading, "\t" if suffix == "tsv" else ",")
-        case "json":
-            with open_text(name, reading.encoding) as file:
-                _write_utf8(file, copy)
-            return read_json(copy, reading, by_line=suffix != "json")
-        case kind:
-            return _load_with_datasets(kind, path, cache=copy.parent)
+    if (kind := FORMATS[suffix]) == "workbook":
+        return read_workbook(path, reading)
+    if kind in ("parquet", "arrow"):
+        return _load_arrow(path, kind, reading)
+    with open_text(name, reading.encoding) as file:
+        lines, ahead = tee(file)
+        first = next(filter(str.strip, ahead), "")
+        del ahead  # Else it would hold every line.
+        if not first:
+            raise VocabExtenderError("it is empty. Pass a file with at least one row of text.")
+        if kind == "text" and (reading.file_format or not _is_excels_text(first, file.encoding, reading)):
+            return _load_text(lines, reading)
+        with (copy := reading.scratch / uuid.uuid4().hex).open("w", encoding="utf-8", newline="") as utf8:
+            utf8.writelines(lines)
+    if kind == "json":
+        return read_json(copy, reading, by_line=suffix != "json")
+    return read_delimited(copy, reading, "," if suffix == "csv" else "\t")
 
 
 def _load_folder(folder: Path, reading: Reading) -> AnyDataset:
-    splits = files_by_split(folder)
+    splits = files_by_split(folder, reading.file_format)
     is_expression = bool(re.search(r"[\[+]", reading.split or ""))  # Such as train[:100].
-    if is_expression or all(kind_of_data(names[0]) in ("parquet", "arrow") for names in splits.values()):
-        return datasets.load_dataset(str(folder), split=reading.split, streaming=reading.streaming)
+    if is_expression or all(FORMATS[format_of(names[0])] in ("parquet", "arrow") for names in splits.values()):
+        files = {split: list(map(glob.escape, names)) for split, names in splits.items()}
+        return datasets.load_dataset(str(folder), data_files=files, split=reading.split, streaming=reading.streaming)
 
     def load(names: list[str]) -> AnyDataset:
-        if kind_of_data(names[0]) == "text" and len(names) > 1 and reading.file_format is None:
-            return _load(_joined(names, reading), replace(reading, encoding="utf-8"))
+        if len(names) > 1 and FORMATS.get(reading.file_format or format_of(names[0])) == "text":
+            return _load_text(_lines_of_all(names, reading.encoding), reading)  # Much quicker than one by one.
         return load_data(names, replace(reading, split=None))
 
-    if isinstance(chosen := _chosen_split(splits, reading.split), list):
-        return load(chosen)
-    return datasets.DatasetDict({split: load(names) for split, names in chosen.items()})
+    if reading.split:
+        return load(reading.choose_split(splits, "split"))
+    return datasets.DatasetDict({split: load(names) for split, names in splits.items()})
 
 
-def _joined(names: list[str], reading: Reading) -> str:
-    """One text file in place of a file for each document, which is much quicker to load."""
-    whole = Path(tempfile.mkdtemp(dir=reading.scratch), "joined.txt")
-    with whole.open("w", encoding="utf-8", newline="") as joined:
-        for name in names:
-            with _blaming(name, reading.encoding), open_text(name, reading.encoding) as file:
-                joined.writelines(chain(file, "\n"))
-    return str(whole)
+def _lines_of_all(names: list[str], encoding: str) -> Iterator[str]:
+    for name in names:
+        with _blaming(name, encoding), open_text(name, encoding) as file:
+            yield from file
 
 
-def _chosen_split(splits: Any, split: str | None) -> Any:
-    if not split or not isinstance(splits, dict):
-        return splits
-    if split not in splits:
-        raise VocabExtenderError(f"it has no split {split!r}. It has {list(splits)}.")
-    return splits[split]
+def _load_text(lines: Iterable[str], reading: Reading) -> AnyDataset:
+    texts = islice((line.rstrip("\r\n") for line in lines if line.strip()), reading.max_rows)
+    return stored((pa.table({"text": batch}) for batch in in_batches(texts)), reading.scratch)
 
 
-def _load_text(name: str, copy: Path, reading: Reading) -> AnyDataset:
-    with open_text(name, reading.encoding) as file:
-        first = next(filter(str.strip, file), "")
-        lines = chain([first], file)
-        if reading.file_format is None and _is_excels_text(first, file.encoding, reading):
-            _write_utf8(lines, copy)
-            return read_delimited(copy, reading, "\t")
-        _write_utf8(islice(filter(str.strip, lines), reading.max_rows), copy)
-    return _load_with_datasets("text", copy, cache=copy.parent)
-
-
-def _load_with_datasets(kind: str, path: Path, cache: Path) -> AnyDataset:
-    pattern = glob.escape(str(path.resolve()))
-    with _quietly():
-        return datasets.load_dataset(kind, data_files=pattern, split="train", cache_dir=str(cache))
-
-
-def _write_utf8(lines: Iterable[str], copy: Path) -> None:
-    with copy.open("w+", encoding="utf-8", newline="") as file:
-        file.writelines(lines)
-        file.seek(0)
-        if not any(map(str.strip, file)):
-            raise VocabExtenderError("it is empty. Pass a file with at least one row of text.")
+def _load_arrow(path: Path, kind: str, reading: Reading) -> AnyDataset:
+    with path.open("rb") as file:
+        is_stream = kind == "arrow" and file.read(6) != b"ARROW1"
+    if is_stream:  # As `datasets` saves it.
+        return datasets.Dataset.from_file(str(path))
+    return stored(pyarrow.dataset.dataset(path, format=kind).to_batches(batch_readahead=1), reading.scratch)
 
 
 def _is_excels_text(first_line: str, encoding: str, reading: Reading) -> bool:
@@ -157,21 +144,6 @@ def _with_plain_names(dataset: AnyDataset, wanted: Sequence[str]) -> AnyDataset:
     names = {name: spellings.get(name.strip().lower(), name.strip().lower()) for name in dataset.column_names or ()}
     changes = {old: new for old, new in names.items() if old != new and new}
     return dataset.rename_columns(changes) if changes and len(set(names.values())) == len(names) else dataset
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Hide the reader's own bars and logs, so that an error is one line."""
-    level, bars = datasets.logging.get_verbosity(), datasets.is_progress_bar_enabled()
-    datasets.logging.set_verbosity(datasets.logging.CRITICAL)
-    if bars and not sys.stderr.isatty():
-        datasets.disable_progress_bars()
-    try:
-        yield
-    finally:
-        datasets.logging.set_verbosity(level)
-        if bars:
-            datasets.enable_progress_bars()
 
 
 @contextmanager

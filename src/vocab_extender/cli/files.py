@@ -1,16 +1,19 @@
-"""The files that an argument names, their format, and their text."""
+"""The files that an argument names, their format, their text, and the copies that are made of them."""
 
 import glob
 import io
 import json
 import re
+import uuid
 import zipfile
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import fsspec
+import pyarrow as pa
+from datasets import Dataset
 from datasets.data_files import FILES_TO_IGNORE, DataFilesDict, get_data_patterns
 from fsspec.utils import infer_compression
 
@@ -25,6 +28,7 @@ FORMATS = {
     **dict.fromkeys(("arrow", "feather"), "arrow"),
     "parquet": "parquet",
 }
+_ABOUT = re.compile(r"(readme|licen[cs]e|copying|notice|changelog)\.txt|.*\.md|(stats|meta(data)?|info)\.json", re.I)
 
 
 def paths_of(arguments: Sequence[str] | None) -> list[Path]:
@@ -48,16 +52,19 @@ def has_dataset_card(folder: Path) -> bool:
     return (folder / ".huggingface.yaml").is_file() or (card.is_file() and card.read_bytes().startswith(b"---"))
 
 
-def files_by_split(folder: Path) -> dict[str, list[str]]:
+def files_by_split(folder: Path, chosen: str | None) -> dict[str, list[str]]:
     """The data files in a folder, in the splits that `datasets` would make of them. Each split has one format."""
     folder = folder.resolve()
     files = {str(path) for path in folder.rglob("*") if _may_be_data(path, folder) and kind_of_data(str(path))}
     if not files:
         raise VocabExtenderError("it holds no file of a known format. Name its files, and pass --format.")
+    wanted = {name for name in files if kind_of_data(name) == FORMATS.get(str(chosen).lower())} or files
     root = glob.escape(folder.as_posix())
     found = DataFilesDict.from_patterns(get_data_patterns(root), root)
-    in_splits = {str(split): files.intersection(map(str, map(Path, names))) for split, names in found.items()}
-    splits = {split: _of_commonest_kind(names) for split, names in in_splits.items() if names}
+    in_splits = {str(split): wanted.intersection(map(str, map(Path, names))) for split, names in found.items()}
+    if all(kind_of_data(name) == "text" for names in in_splits.values() for name in names):
+        _of_one_kind(wanted)  # Text files that are named like splits could be notes on a table.
+    splits = {split: _of_one_kind(names) for split, names in in_splits.items() if names} or {"train": sorted(wanted)}
     if left_out := sorted(Path(name).name for name in files.difference(*splits.values())):
         warn(f"The files {left_out!r:.100} are in no split, or of another format. To read them, name them as DATA.")
     return splits
@@ -89,6 +96,21 @@ def open_text(name: str, encoding: str) -> io.TextIOWrapper:
     return io.TextIOWrapper(data, encoding, newline="")
 
 
+def in_batches(rows: Iterator[Any]) -> Iterator[list[Any]]:
+    while batch := list(islice(rows, 1000)):
+        yield batch
+
+
+def stored(tables: Iterator[pa.Table], scratch: Path) -> Dataset:
+    """The tables as one dataset, which lies on the disk and not in memory."""
+    if (first := next(tables, None)) is None:
+        raise VocabExtenderError("it is empty. Pass a file with at least one row of text.")
+    with pa.ipc.new_stream(path := str(scratch / f"{uuid.uuid4()}.arrow"), first.schema) as writer:
+        for table in chain([first], tables):
+            writer.write(table)
+    return Dataset.from_file(path)
+
+
 def _suffix(path: Path) -> str:
     return Path(path.stem if infer_compression(path.name) else path.name).suffix.lower().lstrip(".")
 
@@ -100,11 +122,13 @@ def _zipped_files(name: str) -> list[str]:
         return [item.filename for item in archive.infolist() if not item.is_dir() and not _is_hidden(item.filename)]
 
 
-def _of_commonest_kind(names: set[str]) -> list[str]:
-    """Markdown beside other files is about them. In a tie, the text file is a licence, and the workbook a copy."""
-    counts = Counter(kind_of_data(name) for name in names if format_of(name) != "md")
-    main = max(counts, key=lambda kind: (counts[kind], kind not in ("text", "workbook"), kind), default="text")
-    return sorted(name for name in names if kind_of_data(name) == main)
+def _of_one_kind(names: set[str]) -> list[str]:
+    """A licence, a readme or the like is about the files beside it. Any other file could be the data."""
+    formats = {kind_of_data(name): format_of(name) for name in sorted(names) if not _ABOUT.fullmatch(Path(name).name)}
+    if len(formats) > 1:
+        flags = " or ".join(f"--format {suffix}" for suffix in formats.values())
+        raise VocabExtenderError(f"it holds files of several formats. Choose with {flags}, or name the files as DATA.")
+    return sorted(name for name in names if not formats or kind_of_data(name) in formats)
 
 
 def _may_be_data(path: Path, folder: Path) -> bool:

@@ -1,166 +1,145 @@
 """Where a table's header is: on its first line, below a title, or nowhere."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from enum import IntEnum
+from statistics import fmean, median
 from typing import NamedTuple
 
+import regex
+
+from ..characters import UNSPACED
 from ..corpus.columns import is_usual_name
 from ..errors import VocabExtenderError, warn
 from .reading import Reading
 
-HEAD_LINES = 100  # Of a table, to judge its layout by.
 TITLE_LINES = 10
-_FIGURE = re.compile(r"\s*([-+]?\d+([.,]\d+)?(e[-+]?\d+)?|true|false|\d{4}-\d\d-\d\d([ T][\d:.+Z-]+)?)?\s*", re.I)
-_ASCII_NAME = re.compile(r"[a-z_][\w./()#:?-]*( [\w./()#:?-]+){0,2}", re.I | re.ASCII)
+FIGURE = regex.compile(r"([-+]?\d+([.,]\d+)?(e[-+]?\d+)?|true|false|\d{4}-\d\d-\d\d([ T][\d:.+Z-]+)?)?", regex.I)
+_NO_VALUE = regex.compile(r"#?n/?a|nan|null|none|unknown|missing|[-?.]+", regex.I)
+_NAME = regex.compile(r"\w[\w ./()#:%'-]*(?<!\.)")
 _MORE_NAMES = {"source", "target", "word", "title", "review", "comment", "content", "body"}
 
 
 class Line(NamedTuple):
     number: int
     cells: Sequence[str]
+    follows_a_gap: bool
 
     def cell(self, index: int) -> str:
         return self.cells[index] if index < len(self.cells) else ""
 
-    def is_filled(self) -> bool:
-        return bool("".join(self.cells).strip())
-
     def texts(self) -> list[str]:
         return [cell.strip() for cell in self.cells if cell.strip()]
 
-    def width(self) -> int:
-        """The number of cells up to the last one that is filled."""
-        return max(index for index, cell in enumerate(self.cells, 1) if cell.strip())
+
+class Looks(IntEnum):
+    """How much a cell, or a whole line, looks like column names, going by what stands below it."""
+
+    DATA = 0  # A number above numbers, or a label that comes again.
+    TEXT = 1  # Too long for a name, or not spelt like one.
+    EITHER = 2  # It could be a name, but so could the cells below it.
+    LIKELY = 3  # A short name above longer text, or above labels that repeat.
+    CERTAIN = 4  # A usual name, or a word above numbers.
 
 
-def is_figure(cell: str) -> bool:
-    """Whether a cell is a number, a date, true or false, or empty."""
-    return _FIGURE.fullmatch(cell) is not None
+def filled_lines(rows: Iterable[tuple[int, Sequence[str]]]) -> Iterator[Line]:
+    follows_a_gap = False
+    for number, cells in rows:
+        if is_filled := bool("".join(cells).strip()):
+            yield Line(number, cells, follows_a_gap)
+        follows_a_gap = not is_filled
 
 
-def is_column_name(cell: str, reading: Reading) -> bool:
-    """Whether --column gives this name, or it is a usual one, such as `text`, `id` or `label`."""
-    name = cell.strip().lower()
-    return reading.names_text([name]) or (_is_word(name) and (is_usual_name(name) or name in _MORE_NAMES))
+def is_value(cell: str) -> bool:
+    """Whether a cell is a number, a date, true or false, or stands for a missing one."""
+    return bool(FIGURE.fullmatch(cell) or _NO_VALUE.fullmatch(cell))
 
 
-def are_column_names(cells: Sequence[str], reading: Reading) -> bool:
-    """Whether these are several words, with a usual name among them."""
-    return len(cells) > 1 and all(map(_is_word, cells)) and any(is_column_name(cell, reading) for cell in cells)
-
-
-def title_end(head: list[Line], reading: Reading) -> int:
-    """The number of the last line of a title above the header, or 0 if there is none."""
-    head = [line for line in head if line.is_filled()]
-    if reading.header is False or len(head) < 2 or _is_no_title(head[0], head[1], reading):
-        return 0
-    for index, line in enumerate(head[1 : TITLE_LINES + 1], 1):
-        if _is_header_below(head[:index], line, head[index + 1 :], reading):
-            warn(
-                f"Line {line.number} was taken for the header, and what is above it for a title: "
-                f"{head[0].texts()!r:.60}. If that is wrong, pass --column with a name on the header, or --no-header."
+def find_header(lines: list[Line], reading: Reading) -> Line | None:
+    """The line that names the columns, if any. Where that is in doubt and the answer matters, the user must say."""
+    if reading.header is False:
+        return None
+    looks = looks_of(lines, reading)
+    best = max(looks)
+    index = looks.index(best) if best >= Looks.EITHER else 0
+    if best < Looks.LIKELY and not reading.header:
+        last = max((index for index, look in enumerate(looks) if look > Looks.DATA), default=-1)
+        texts = [text for line in lines[: last + 1] for text in line.texts()]
+        if texts and reading.matters(texts):
+            raise VocabExtenderError(
+                f"it starts with {texts!r:.80}, which could be column names or data. Pass --header or --no-header. "
+                "If the header is below a title, pass --column with a name on it."
             )
-            return head[index - 1].number
-    return 0
+        return None
+    if best == Looks.EITHER and len(lines[index].cells) == 1:  # --header means the first line, unless it is too narrow.
+        index = 0
+    skipped = [text for line in lines[: index + 1] for text in line.texts() if not _is_usual(text, reading)]
+    if index or (skipped and not reading.header and reading.matters(skipped)):
+        warn(f"Line {lines[index].number} is the header, so {skipped!r:.80} is not data. If wrong, pass --no-header.")
+    return lines[index]
 
 
-def has_header(head: list[Line], reading: Reading) -> bool:
-    """Whether the first of these lines names the columns."""
-    if reading.header is not None:
-        return reading.header
-    first, *body = head
-    if reading.names_text(first.cells) or _numbers_the_columns(first):
-        return True
-    columns = _columns_below(first, body)
-    for name, column in columns:
-        if _are_figures(column):
-            return not is_figure(name)
-    is_one_phrase = len(first.cells) == 1 and " " in columns[0][0]
-    if not is_one_phrase and all(_ASCII_NAME.fullmatch(name) and name not in column for name, column in columns):
-        usual = [is_column_name(name.replace(" ", "_"), reading) for name, _ in columns]
-        stands_out = any(_is_unlike_names(column) for _, column in columns)
-        if all(usual) or (any(usual) and stands_out):
-            return True
-        if any(usual) or stands_out:
-            warn(f"The line {first.texts()!r:.80} was taken for column names. Pass --header or --no-header to be sure.")
-            return True
-    raise VocabExtenderError(
-        f"its first line, {first.texts()!r:.80}, could be column names or data. Pass --header or --no-header."
-    )
+def looks_of(lines: list[Line], reading: Reading) -> list[Looks]:
+    """For the first line, and for each that could have a title above it."""
+    looks = [_looks_of_line(lines[0], lines[1:], reading)]
+    for index, line in enumerate(lines[1:-1][:TITLE_LINES], 1):
+        look = _looks_below_title(lines[:index], line, lines[index + 1 :], reading)
+        is_rival = look > Looks.DATA if index == 1 else look >= Looks.EITHER and line.follows_a_gap
+        if is_rival:  # Then what passed for a header above it could be a title.
+            looks = [Looks.EITHER if above == Looks.LIKELY else above for above in looks]
+        looks.append(look)
+    return looks
 
 
-def _is_no_title(first: Line, second: Line, reading: Reading) -> bool:
-    names = first.texts()
-    if reading.names_text(names) or _numbers_the_columns(first):
-        return True
-    if len(names) < len(second.texts()) or not all(map(_is_word, names)):
-        return False
-    # A word for each column. Above one column, a title could be that too, but would have a capital letter.
-    return len(names) > 1 or (names[0].islower() and not reading.names_text(second.cells))
+def _looks_below_title(title: list[Line], line: Line, body: list[Line], reading: Reading) -> Looks:
+    look, is_named = _looks_of_line(line, body, reading), reading.columns and reading.names_text(line.cells)
+    if all(len(above.texts()) < len(line.texts()) for above in title) or is_named:
+        return look
+    usual_size = median(_size(" ".join(other.cells)) for other in body)
+    if line.follows_a_gap and not body[-1].follows_a_gap:
+        reads_like_data = any(_size(" ".join(above.cells)) >= usual_size for above in title)
+        return Looks.EITHER if look == Looks.LIKELY and reads_like_data else look
+    if look == Looks.CERTAIN and (len(title) == 1 or usual_size > 1):  # A list of words can hold the word "text".
+        return look if all(_is_usual(name, reading) for name in line.texts()) else Looks.EITHER
+    # With one column, a title, a header and an example all have the same shape.
+    return Looks.EITHER if look >= Looks.LIKELY and len(line.cells) == 1 else Looks.DATA
 
 
-def _is_header_below(title: list[Line], line: Line, body: list[Line], reading: Reading) -> bool:
-    if not body or any(other.width() > line.width() for other in body):
-        return False
-    if line.width() > 1 and _numbers_the_columns(line):
-        return True
-    columns = _columns_below(line, body)
-    if any(is_figure(name) or name in column for name, column in columns):
-        return False
-    is_set_apart = line.number > title[-1].number + 1  # By a blank line.
-    if line.width() == 1:
-        return _heads_one_column(title, *columns[0], reading, is_set_apart=is_set_apart)
-    is_narrower = all(above.width() < line.width() for above in title)
-    is_sparser = all(len(above.texts()) < len(line.texts()) for above in title)
-    if is_narrower and all(len(above.texts()) == 1 for above in title):
-        return True
-    if reading.names_text(line.cells) and (is_sparser or is_set_apart):
-        return True
-    if all(is_column_name(name, reading) for name, _ in columns):
-        return True
-    is_above_figures = any(_are_figures(column) for _, column in columns)
-    return all(map(_is_short, line.texts())) and (is_above_figures or (is_narrower and is_set_apart))
+def _looks_of_line(line: Line, body: list[Line], reading: Reading) -> Looks:
+    names = {index: cell.strip() for index, cell in enumerate(line.cells) if cell.strip()}
+    below = {index: [other.cell(index).strip() for other in body if other.cell(index).strip()] for index in names}
+    if any(reading.names_text([name]) and (reading.columns or name not in below[i]) for i, name in names.items()):
+        return Looks.CERTAIN
+    if 2 * sum(len(other.texts()) > max(names) + 1 for other in body) > len(body):  # Too narrow for a header.
+        return Looks.TEXT
+    if line.texts() == list(map(str, range(len(names)))):  # As pandas names columns.
+        return Looks.CERTAIN
+    looks = [_looks_of_cell(name, below[index], reading) for index, name in names.items()]
+    if min(looks) == Looks.DATA:
+        return Looks.DATA if max(looks) < Looks.LIKELY else Looks.TEXT
+    return Looks.TEXT if min(looks) == Looks.TEXT else max(looks)
 
 
-def _heads_one_column(title: list[Line], name: str, column: list[str], reading: Reading, *, is_set_apart: bool) -> bool:
-    """With one column, a title, a header and an example have the same shape, so only their words tell them apart."""
-    if all(_is_word(" ".join(above.texts())) for above in title):  # This could be a header and a list of words.
-        return len(title) == 1 and is_column_name(name, reading)
-    if reading.names_text([name]) or (is_set_apart and _is_word(name)):
-        return True
-    is_unlike_the_rest = _is_cased_word(name) and 2 * sum(map(_is_cased_word, column)) < len(column)
-    return is_unlike_the_rest and (is_column_name(name, reading) or (bool(reading.header) and len(title) == 1))
+def _looks_of_cell(name: str, column: list[str], reading: Reading) -> Looks:
+    if column and all(map(is_value, column)):
+        return Looks.DATA if is_value(name) else Looks.CERTAIN
+    if name in column:
+        return Looks.DATA
+    if _is_usual(name, reading):
+        return Looks.CERTAIN
+    if not _NAME.fullmatch(name) or _size(name) > 4:
+        return Looks.TEXT
+    longer = fmean([_size(cell) > _size(name) for cell in column] or [0])
+    if longer >= 0.9 or 0 < 4 * len(set(column)) <= len(column):
+        return Looks.LIKELY
+    return Looks.EITHER if _size(name) <= 2 or longer > 0.5 else Looks.TEXT
 
 
-def _columns_below(line: Line, body: list[Line]) -> list[tuple[str, list[str]]]:
-    """Each filled cell of the line, with the cells below it."""
-    names = [name.strip() for name in line.cells]
-    return [(name, [other.cell(index).strip() for other in body]) for index, name in enumerate(names) if name]
+def _is_usual(name: str, reading: Reading) -> bool:
+    """Whether --column gives this name, or datasets often do, as with `text`, `id` or `label`."""
+    is_word = name.isascii() and name.replace("-", "_").isidentifier()
+    return reading.names_text([name]) or (is_word and (is_usual_name(name) or name.lower() in _MORE_NAMES))
 
 
-def _numbers_the_columns(line: Line) -> bool:
-    """pandas names columns 0, 1, 2 if they have no other names, after an empty cell for its index."""
-    count = len(line.cells) if line.cells[0] else len(line.cells) - 1
-    return line.texts() == [str(number) for number in range(count)]
-
-
-def _are_figures(column: list[str]) -> bool:
-    return any(column) and all(map(is_figure, column))
-
-
-def _is_unlike_names(column: list[str]) -> bool:
-    """Whether most of its cells are long, or are numbers."""
-    return 2 * sum(_is_short(cell) and not (cell and is_figure(cell)) for cell in column) < len(column)
-
-
-def _is_short(cell: str) -> bool:
-    return len(cell.split()) <= 3 and len(cell.encode()) <= 30
-
-
-def _is_word(cell: str) -> bool:
-    return cell.strip().replace("-", "_").isidentifier()
-
-
-def _is_cased_word(cell: str) -> bool:
-    """In a script without spaces, a whole sentence would pass for a word. Those scripts have no capitals."""
-    return _is_word(cell) and cell.lower() != cell.upper()
+def _size(cell: str) -> float:
+    """In words, with three characters to a word in a script without spaces."""
+    return max(len(cell[:200].split()), len(UNSPACED.findall(cell[:200])) / 3)

@@ -8,7 +8,7 @@ import json
 import pickle
 import re
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,9 @@ from typing import Any
 import pyarrow as pa
 from datasets import Dataset
 
-from ..corpus.cells import is_chat, leaves_of, role_of
+from ..corpus.cells import TOO_DEEP, is_chat, leaves_of, role_of
 from ..errors import VocabExtenderError, warn
+from .files import in_batches, stored
 from .reading import Reading
 
 # An escaped backslash, a whole surrogate pair, or (in the group) half of one.
@@ -27,47 +28,27 @@ _CHAT = pa.list_(pa.struct({"role": pa.string(), "content": pa.string()}))
 
 
 def read_json(path: Path, reading: Reading, *, by_line: bool) -> Dataset:
-    try:
-        return _to_dataset(islice(_examples(path, reading, by_line), reading.max_rows), path)
-    except UnicodeEncodeError:
-        with path.open(encoding="utf-8") as file:
-            check_escapes(file)
-        raise
+    return stored(_tables(islice(_examples(path, reading, by_line), reading.max_rows), reading), reading.scratch)
 
 
-def check_escapes(lines: Iterable[str]) -> None:
-    """JSON can spell half of a character, which no text can hold."""
-    for number, line in enumerate(lines, 1):
-        if half := next(filter(None, _ESCAPES.findall(line)), None):
-            raise VocabExtenderError(
-                f"line {number} holds the lone surrogate {half}, which is half of a character, as when an emoji "
-                "is cut in two. Remove it."
-            )
-
-
-def _to_dataset(examples: Iterator[object], path: Path) -> Dataset:
+def _tables(examples: Iterator[object], reading: Reading) -> Iterator[pa.Table]:
     kinds: dict[str, pa.DataType] = {}
-    with tempfile.TemporaryFile(dir=path.parent) as held:  # A key can first appear on the last line.
-        count = 0
-        while batch := [_flat(example, kinds) for example in islice(examples, 1000)]:
+    with tempfile.TemporaryFile(dir=reading.scratch) as held:  # A key can first appear on the last line.
+        for batch in in_batches(_flat(example, kinds) for example in examples):
             pickle.dump(batch, held)
-            count += 1
-        if not kinds:
-            raise VocabExtenderError("it is empty of text. Pass a file with at least one string.")
         held.seek(0)
-        with pa.ipc.new_stream(f"{path}.arrow", schema := pa.schema(kinds)) as writer:
-            for batch in (pickle.load(held) for _ in range(count)):
-                columns = {name: [example.get(name) for example in batch] for name in kinds}
-                for name in (name for name, kind in kinds.items() if pa.types.is_list(kind)):
-                    columns[name] = [[cell] if isinstance(cell, str) else cell for cell in columns[name]]
-                    if kinds[name] == _CHAT:
-                        columns[name] = [cell and list(map(_as_message, cell)) for cell in columns[name]]
-                writer.write_table(pa.table(columns, schema))
-    return Dataset.from_file(f"{path}.arrow")
+        while kinds and held.peek(1):
+            batch = pickle.load(held)
+            columns = {name: [_as_kind(row.get(name), kind) for row in batch] for name, kind in kinds.items()}
+            yield pa.table(columns, pa.schema(kinds))
 
 
-def _as_message(item: object) -> object:
-    return item if isinstance(item, dict) else {"content": item}
+def _as_kind(cell: Any, kind: pa.DataType) -> object:
+    """A column has the kind of its richest cell: a string, a list of strings, or a chat."""
+    if cell is None or not pa.types.is_list(kind):
+        return cell
+    items = [cell] if isinstance(cell, str) else cell
+    return [item if isinstance(item, dict) else {"content": item} for item in items] if kind == _CHAT else items
 
 
 def _flat(example: object, kinds: dict[str, pa.DataType]) -> dict[str, object]:
@@ -93,27 +74,25 @@ def _examples(path: Path, reading: Reading, by_line: bool) -> Iterator[object]:
     with path.open(encoding="utf-8") as file:
         first, *more = islice(filter(str.strip, file), 2)
         file.seek(0)
-        is_json_lines = _is_json(first) if more else by_line and not first.lstrip().startswith("[")
+        is_whole_value = first.strip()[0] + first.strip()[-1] in ("{}", "[]", '""')
+        is_json_lines = is_whole_value if more else by_line and not first.lstrip().startswith("[")
         if is_json_lines:
             yield from (parse_json(line.rstrip(), number) for number, line in enumerate(file, 1) if line.strip())
         else:
             yield from _within(parse_json(file.read()), reading)
 
 
-def _is_json(line: str) -> bool:
-    try:
-        json.loads(line)
-    except json.JSONDecodeError:
-        return False
-    return True
-
-
 def parse_json(text: str, first_line: int = 1) -> Any:
+    for half in (escape for escape in _ESCAPES.finditer(text) if escape[1]):
+        number = first_line + text.count("\n", 0, half.start())
+        raise VocabExtenderError(f"line {number} holds the lone surrogate {half[1]}, half of a character. Remove it.")
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
         number = first_line + error.lineno - 1
         raise VocabExtenderError(f"line {number} is not valid JSON ({error.msg}). Mend or remove it.") from None
+    except RecursionError:
+        raise VocabExtenderError(TOO_DEEP) from None
 
 
 def _within(document: Any, reading: Reading) -> list[object]:
@@ -132,10 +111,9 @@ def _within(document: Any, reading: Reading) -> list[object]:
     if len(lists) == len(values) > len(tables) and len(set(map(len, values))) == 1:  # A list for each column.
         return [dict(zip(document, cells, strict=True)) for cells in zip(*values, strict=True)]
     if tables and not reading.names_text(document):
-        most = max(map(len, tables.values()))  # A shorter list, such as that of the labels, only describes the table.
-        texts = {key: items for key, items in lists.items() if len(items) >= most and any(leaves_of(items))}
+        texts = {key: items for key, items in lists.items() if any(leaves_of(items))}
         is_plain = any(reading.names_text(items[0]) for items in tables.values())
-        return _chosen_list(tables if is_plain else tables | texts, reading)
+        return _chosen_list(tables if is_plain else texts, reading)
     if all(map(str.isdecimal, document)):  # By row number.
         return values
     if not all(isinstance(value, dict) for value in values):

@@ -2,10 +2,11 @@
 
 import csv
 import re
+from statistics import median
 
 from ..errors import VocabExtenderError, warn
-from .headers import is_figure
-from .json_files import check_escapes, parse_json
+from .headers import is_value
+from .json_files import parse_json
 
 _STARTS_AS_JSON = re.compile(r"""\s*(\[\s*[\[{]?|\{)\s*(".+"|'.+')""")
 _WITH_COUNT = re.compile(r".*\S\s*[ ,;|](0\.)?\d+( [a-z]{1,4})?|\d+[ ,;|].+")  # jieba's lists end with a tag.
@@ -20,9 +21,10 @@ def words_in(lines: list[str], suffix: str) -> list[str]:
     elif suffix in ("json", "jsonl", "ndjson") or _STARTS_AS_JSON.match("".join(filled[:4])):
         words = _from_json(lines, by_line=suffix in ("jsonl", "ndjson"))
     elif suffix in ("csv", "tsv") or any("\t" in line.strip() for line in filled):
-        words = _from_table(filled, "," if suffix == "csv" else "\t")
+        words = _from_table(lines, "," if suffix == "csv" else "\t")
     else:
         _check_no_counts(words := [line.strip() for line in filled])
+        _check_no_title([line.strip() for line in lines])
     if not words:
         raise VocabExtenderError("it is empty. Put one word on each line.")
     return words
@@ -37,8 +39,23 @@ def _check_no_counts(lines: list[str]) -> None:
         )
 
 
+def _check_no_title(lines: list[str]) -> None:
+    """Every line becomes a token, so a first line that is unlike the others is not guessed at."""
+    first, *rest = "\n".join(lines).strip().split("\n")
+    if not (sizes := [len(line.split()) for line in rest if line]):
+        return
+    is_set_apart = len(sizes) > 1 and not rest[0] and "\n\n" not in "\n".join(rest).strip()
+    size = len(re.sub(r" \d+$", "", first).split())  # A number is part of a name, as in "iPhone 15".
+    is_longer = size > (median(sizes) if first[0].isupper() else max(sizes))
+    is_marked = first.endswith((":", "：")) and not any(line.endswith(first[-1]) for line in rest)
+    if is_set_apart or is_longer or is_marked or first.lower() in _HEADERS:
+        raise VocabExtenderError(
+            f"its first line, {first!r:.60}, could be a title. Remove it, and if it is a token, pass it with --token. "
+            "Or put the tokens in a JSON list of strings."
+        )
+
+
 def _from_json(lines: list[str], *, by_line: bool) -> list[str]:
-    check_escapes(lines)
     if by_line:
         items = [parse_json(line, number) for number, line in enumerate(lines, 1) if line.strip()]
     else:
@@ -51,7 +68,7 @@ def _from_json(lines: list[str], *, by_line: bool) -> list[str]:
 
 
 def _from_table(lines: list[str], default: str) -> list[str]:
-    common = (separator for separator in "\t;," if 2 * sum(separator in line for line in lines) > len(lines))
+    common = (mark for mark in "\t;,|" if 2 * sum(mark in line for line in lines) > sum(map(bool, lines)))
     try:
         parsed = list(csv.reader(lines, delimiter=next(common, default), skipinitialspace=True, strict=True))
     except csv.Error as error:
@@ -60,19 +77,22 @@ def _from_table(lines: list[str], default: str) -> list[str]:
         raise VocabExtenderError(f"a quote in it is not closed on its line. {_PLAIN_LIST}")
     table = [[cell.strip() for cell in cells] for cells in parsed if "".join(cells).strip()]
     if len(set(map(len, table))) > 1:
-        raise VocabExtenderError(f"its lines have different numbers of cells. {_PLAIN_LIST}")
+        raise VocabExtenderError(f"its lines have different numbers of cells, as if below a title. {_PLAIN_LIST}")
 
     columns = [column for column in zip(*table, strict=True) if any(column)]
-    counts = [column for column in columns if len(columns) > 1 and all(map(is_figure, column[1:] or column))]
+    counts = [column for column in columns if len(columns) > 1 and all(map(is_value, column[1:] or column))]
     texts = [column for column in columns if column not in counts]
     if len(texts) != 1:
-        raise VocabExtenderError(f"it has {len(texts)} columns that could be the words. {_PLAIN_LIST}")
+        raise VocabExtenderError(
+            f"it has {len(texts)} columns that hold more than numbers below the first line. Remove any title, and all "
+            "columns but the words and their counts."
+        )
     words = [word for word in texts[0] if word]
-    if not counts:
-        _check_no_counts(words)
-    if any(not is_figure(column[0]) for column in counts):  # A header, such as "count" above the numbers.
+    if any(not is_value(column[0]) for column in counts):  # A header, such as "count" above the numbers.
         return [word for word in texts[0][1:] if word]
     if words[0].lower() in _HEADERS and all(column[0] in ("", "0", "1") for column in counts):  # As pandas names them.
         warn(f"{words[0]!r} was taken for the header of the tokens file. If it is a word to add, pass it with --token.")
         return words[1:]
+    if not any(column[0] for column in counts):
+        _check_no_title(["".join(cells[:1]).strip() for cells in parsed] if len(table[0]) == 1 else words)
     return words
