@@ -24,8 +24,9 @@ def pairs_of(tokenizers: Sequence[str], model_names: Sequence[str]) -> dict[str,
 
 
 def audited(data: list[str], pairs: Mapping[str, str], reading: Reading, options: Any) -> dict[str, dict]:
-    dataset, options = load_data(data, reading), {name: options[name] for name in declared(AuditOptions)}
     tokenizers = {name: models.load_tokenizer(name) for name in pairs}
+    dataset = load_data(data, reading, tokenizers.values())
+    options = {name: options[name] for name in declared(AuditOptions)}
     return {
         name: audit(
             dataset, tokenizers[name], model=models.load_model(model).model if model else None, **options

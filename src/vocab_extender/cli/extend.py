@@ -96,7 +96,8 @@ def _planned(
     sources: Sources, reading: Reading, view: TokenizerView, model: AnyModel | None, options: Options
 ) -> tuple[PlanData, Corpus | None]:
     given = sources.plan and part_not_applied(sources.plan, view, options)
-    corpus = train_text(load_data(sources.data, reading) if sources.data else None, options)
+    judges = [] if options["compress"] else [view.wrapper]  # Compression learns from text that is not lost, too.
+    corpus = train_text(load_data(sources.data, reading, judges) if sources.data else None, options)
     check_can_extend(view, model, corpus, options, given)
     counts = scan(corpus, view, options)
     text = counts, corpus, view, options

@@ -12,7 +12,7 @@ from ..errors import VocabExtenderError
 from ..options import Call, Option, Options, Strings, checked, declared
 from .reading import Reading
 
-READING_FLAGS = [item for item in fields(Reading) if item.name not in ("scratch", *declared(Options))]
+READING_FLAGS = [item for item in fields(Reading) if item.name not in ("scratch", "matters", *declared(Options))]
 
 
 def with_flags(kind: type) -> Callable[[Call], Call]:
@@ -67,4 +67,4 @@ def options_of(flags: Mapping[str, Any]) -> Options:
 
 
 def reading_of(flags: Mapping[str, Any], scratch: Path) -> Reading:
-    return Reading(scratch, **{item.name: flags[item.name] for item in fields(Reading) if item.name != "scratch"})
+    return Reading(scratch, **{item.name: flags[item.name] for item in fields(Reading) if item.name in flags})
