@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..apply import Staged, view_and_model
-from ..options import AnyDataset, Options, checked
+from ..options import AnyModel, Options, checked
 from ..plan import PlanData
 from ..preparation import Context, draft, prepare
 from ..report.private import save_beside_weights
@@ -48,19 +48,17 @@ class Outcome(NamedTuple):
 
 def preview(sources: Sources, reading: Reading, options: Options) -> Outcome:
     """What would be added. This loads the model's config, and no weights."""
-    tokenizer, model = load_tokenizer(sources.tokenizer), weightless_model(sources.model) if sources.model else None
-    context = Context.of(_data(sources, reading), tokenizer, model, options)
+    context = _context(sources, reading, weightless_model(sources.model) if sources.model else None, options)
     staged = _named(draft(replace(context, has_weights=False), sources.plan), sources)
     return Outcome(staged.plan, staged.extension)
 
 
 def write_extended(sources: Sources, reading: Reading, options: Options, folder: Path, output: Path) -> Outcome:
     """Fill `folder`, which will become `output`."""
-    tokenizer = load_tokenizer(sources.tokenizer)
     checkpoint = load_model(sources.model) if sources.model else None
     if checkpoint:
         options = without_made_up_fit(options, checkpoint)
-    context = Context.of(_data(sources, reading), tokenizer, checkpoint and checkpoint.model, options)
+    context = _context(sources, reading, checkpoint.model if checkpoint else None, options)
     staged = _named(prepare(context, sources.plan), sources)
     plan, view = staged.plan, context.view
     with all_or_nothing() as undo:
@@ -97,8 +95,10 @@ def _save(sources: Sources, view: TokenizerView, checkpoint: Checkpoint | None, 
         copy_companions(source, folder, of_model=source == sources.model)
 
 
-def _data(sources: Sources, reading: Reading) -> AnyDataset | None:
-    return load_data(sources.data, reading) if sources.data else None
+def _context(sources: Sources, reading: Reading, model: AnyModel | None, options: Options) -> Context:
+    tokenizer = load_tokenizer(sources.tokenizer)
+    judges = [] if options["compress"] else [tokenizer]  # Compression learns from text that is not lost, too.
+    return Context.of(load_data(sources.data, reading, judges) if sources.data else None, tokenizer, model, options)
 
 
 def _named(staged: Staged, sources: Sources) -> Staged:
