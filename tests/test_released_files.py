@@ -1,4 +1,4 @@
-"""Files that earlier releases saved keep opening. Commit 4eec415 wrote format-1, and ac6df14 wrote plan-1."""
+"""Files that earlier releases saved keep opening. Commit 4eec415 wrote format-1, ac6df14 plan-1, and c980827 trim-1."""
 
 import json
 from pathlib import Path
@@ -7,13 +7,15 @@ import pytest
 import torch
 import transformers
 from datasets import Dataset
-from helpers import CLEAN, LOSSY, make_model, make_tokenizer, make_trainer, round_trip, snapshot
+from helpers import CLEAN, LOSSY, in_examples, make_model, make_tokenizer, make_trainer, round_trip, snapshot
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from tokenizers import normalizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from vocab_extender import Plan, VocabExtender, VocabExtenderError, extend
+from vocab_extender import Plan, VocabExtender, VocabExtenderError, extend, trim
+from vocab_extender.report.html import page
+from vocab_extender.report.terminal import plain_text
 
 FILES = Path(__file__).parent / "released/format-1"
 PLANS = FILES.with_name("plan-1")
@@ -137,3 +139,63 @@ def test_a_checkpoint_of_other_data_is_still_refused(tmp_path):
     with pytest.raises(VocabExtenderError, match="would mean other tokens"):
         trainer.train(str(PLANS / "checkpoint-whole"))
     assert snapshot(trainer.processing_class, trainer.model) == before
+
+
+LATER = FILES.with_name("trim-1")
+GIVEN = json.loads((LATER / "ids.json").read_bytes())
+"""A text, and the ids that each tokenizer gave it when it was saved."""
+needs_5 = pytest.mark.skipif(transformers.__version__ < "5", reason="only transformers 5 reads what it saved")
+
+
+def gives_its_ids(name, tokenizer):
+    return tokenizer(GIVEN["text"]).input_ids == list(map(int, GIVEN["ids"][name].split()))
+
+
+def opened(name):
+    if name != "plan.json":
+        return PreTrainedTokenizerFast.from_pretrained(LATER / name)
+    tokenizer = make_tokenizer("bpe")
+    Plan.load(LATER / name).apply(tokenizer)
+    return tokenizer
+
+
+@needs_5
+@pytest.mark.parametrize("name", GIVEN["ids"])
+def test_a_tokenizer_gives_the_ids_that_it_gave_also_after_another_round(name, tmp_path):
+    tokenizer = opened(name)
+    rounds = tokenizer.init_kwargs["vocab_extender"]["rounds"]
+    assert gives_its_ids(name, tokenizer)
+    assert extend(["þ"], tokenizer, special_tokens="<tag>").after.num_rows_with_loss == 0
+    tokenizer.save_pretrained(tmp_path)
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    assert gives_its_ids(name, tokenizer) and tokenizer.init_kwargs["vocab_extender"]["rounds"][:-1] == rounds
+
+
+@needs_5
+@pytest.mark.filterwarnings("ignore:There is too little text")
+def test_a_trimmed_model_extends_and_trims_again_but_only_with_its_own_tokenizer():
+    tokenizer, model = opened("trimmed"), AutoModelForCausalLM.from_pretrained(LATER / "trimmed")
+    rows, record = model.lm_head.weight.clone(), model.config.vocab_extender["trim"]
+    with pytest.raises(VocabExtenderError, match="not trimmed together"):
+        extend(["þ"], make_tokenizer("bpe"), model)
+    extend(["þ"], tokenizer, model)
+    assert torch.equal(model.lm_head.weight[:-1], rows) and model.config.vocab_extender["trim"] == record
+    assert trim(["the fox"] * 2, tokenizer, model).num_tokens_after < len(rows)
+    assert model.config.vocab_extender["trim"]["original_size"] == record["original_size"]
+
+
+@needs_5
+def test_a_checkpoint_with_untrained_rows_resumes_and_they_do_not_start_again(tmp_path):
+    tokenizer, model = opened("untrained"), AutoModelForCausalLM.from_pretrained(LATER / "untrained")
+    rows, texts = model.lm_head.weight.clone(), [f"<|start|>{text}<|end|>" for text in CLEAN] + LOSSY
+    train = Dataset.from_dict({"text": texts}).map(lambda example: tokenizer(example["text"]))
+    trainer = make_trainer(tmp_path, tokenizer, model, train, VocabExtender(), {"learning_rate": 0})
+    assert trainer.train(str(LATER / "untrained")).global_step == 3
+    assert not extend(["<|end|>þ"], tokenizer, model).restarted and torch.equal(model.lm_head.weight[:-1], rows)
+    assert model.config.vocab_extender["untrained"] == tokenizer.convert_tokens_to_ids(["<|start|>", "<|end|>"])
+
+
+@pytest.mark.parametrize(("name", "says"), [("vocab_report.json", "5 new tokens"), ("trimming.json", "tokens kept")])
+def test_a_saved_report_still_shows(name, says):
+    saved = json.loads((LATER / name).read_bytes())
+    assert says in plain_text(saved) and says in page({"": saved})
