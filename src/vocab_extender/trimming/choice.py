@@ -10,6 +10,7 @@ from ..auditing.counts import added_up
 from ..errors import VocabExtenderError
 from ..tokenizer.family import Editor
 from ..tokenizer.view import TokenizerView
+from .cover import cover_for, is_rare
 from .needs import always_needed
 from .ranking import likeliest_first
 
@@ -17,6 +18,7 @@ MOST_GROWTH = 0.01
 HELD_OUT_SHARE = 5  # One sampled example in this many.
 LEAST_HELD_OUT_TOKENS = 1000  # With fewer, a growth of 1% cannot be told from none.
 CURVE_POINTS = 60
+COVER_SHARE = 0.1  # Of the tokens that could go, the most that stay to hide rare ones.
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Choice:
     """How much longer unseen text like the data will be, by estimate."""
     curve: tuple[tuple[int, float], ...]
     num_held_out_tokens: int
+    num_exposed: int
+    """The rare tokens of the data that there was no room to hide."""
 
 
 def choose_kept(
@@ -59,12 +63,35 @@ def choose_kept(
     # Place k of these two says how things stand with the first k tokens of the order.
     more = _more_tokens(view, editor, tokens, base, order, unseen_uses)
     growth = (more.sum() - np.append(0, more.cumsum())) / max(unseen_uses.sum(), 1)
-    sizes = len(needed) + np.append(0, np.cumsum(~np.isin(order, list(needed))))
-    count = int(np.argmax(growth < MOST_GROWTH) if size is None else np.searchsorted(sizes, size, "right") - 1)
+    sizes = _sizes(needed, order)
+    if size is None:
+        count = int(np.argmax(growth < MOST_GROWTH))
+        room = int(COVER_SHARE * (len(tokens) - sizes[count]))
+    else:
+        room = min(int(COVER_SHARE * max(len(tokens) - size, 0)), (size - len(needed)) // 2)
+        count = int(np.searchsorted(sizes, size - room, "right") - 1)
+
+    kept, rare, num_exposed = needed.union(order[:count].tolist()), is_rare(view, uses, sample), 0
+    candidates = [index for index in ranked.tolist() if index not in fixed and (rare[index] or not uses[index])]
+    for block in cover_for(view, tokens, candidates, kept, rare):
+        if len(added := set(_with_parts(editor, tokens, block)) - kept) <= room:
+            room -= len(added)
+            kept |= added
+            needed |= added
+        else:
+            num_exposed += 1
+    sizes = _sizes(needed, order)
+    if size is not None:
+        count = int(np.searchsorted(sizes, size, "right") - 1)
+
     places = np.unique([0, count, *np.geomspace(1, max(len(order), 1), CURVE_POINTS).astype(int).clip(max=len(order))])
     curve = {int(sizes[place]): round(float(growth[place]), 5) for place in places}
-    kept = needed.union(order[:count].tolist())
-    return Choice(tuple(sorted(kept)), float(growth[count]), tuple(curve.items()), int(unseen_uses.sum()))
+    old_ids = tuple(sorted(needed.union(order[:count].tolist())))
+    return Choice(old_ids, float(growth[count]), tuple(curve.items()), int(unseen_uses.sum()), num_exposed)
+
+
+def _sizes(needed: set[int], order: np.ndarray) -> np.ndarray:
+    return len(needed) + np.append(0, np.cumsum(~np.isin(order, list(needed))))
 
 
 def _with_parts(editor: Editor, tokens: Sequence[str], ids: Iterable[int]) -> Iterator[int]:

@@ -13,7 +13,7 @@ from ..embeddings.adapter import has_adapter
 from ..embeddings.configs import check_id_ranges, config_ids, vocabulary_size
 from ..embeddings.matching import check_match, ids_without_record
 from ..embeddings.tensors import layout_for
-from ..errors import VocabExtenderError
+from ..errors import VocabExtenderError, warn
 from ..options import AnyModel, Options
 from ..plan import PlanData, Replacement
 from ..planning.planner import empty_plan
@@ -66,6 +66,11 @@ def plan_trim(choice: Choice, view: TokenizerView, model: AnyModel, counts: Coun
     plan = empty_plan(Counts.of_nothing(), None, view, options)
     if len(choice.old_ids) == view.size:
         return plan
+    if choice.num_exposed:
+        warn(
+            f"{choice.num_exposed:,} tokens stay only because a few examples use them, and there is no room to hide "
+            "them among others. If such text is private, leave it out of the data, or do not publish the tokenizer."
+        )
     # The model may keep rows past the tokenizer's last for ids of its own, such as BLIP's start token.
     beyond = sorted(i for i in config_ids(model, view.size) if view.size <= i < vocabulary_size(model))
     new_ids = {old: new for new, old in enumerate(choice.old_ids)}
