@@ -136,7 +136,7 @@ def test_a_plan_for_another_tokenizer_is_refused(tokenizer, change, says):
         (lambda text: "", "damaged"),
         (lambda text: text.replace("ž", "ø"), "damaged: it was changed.*exclude="),
         (lambda text: text.replace('"plan": {', '"other": {'), "damaged"),
-        (lambda text: text.replace('"format_version": 1', '"format_version": 2', 1), "format 2.*Upgrade"),
+        (lambda text: text.replace('"format_version": 2', '"format_version": 3', 1), "format 3.*Upgrade"),
         (lambda text: "[]", "not a plan"),
         (lambda text: json.dumps(json.loads(text)["plan"]["before"]), "not a plan"),
     ],

@@ -8,13 +8,17 @@ import string
 from pathlib import Path
 
 import pytest
+import regex
 from datasets import Dataset
-from helpers import BERT, CLEAN, GPT2, T5, VARIANTS, in_examples, load, make_model, make_tokenizer, make_trainer
+from helpers import BERT, CLEAN, GPT2, MBERT, T5, VARIANTS, in_examples, load, make_model, make_tokenizer, make_trainer
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tokenizers import normalizers
+from transformers import AutoTokenizer
 
-from vocab_extender import VocabExtender, extend, propose
+from vocab_extender import Plan, VocabExtender, VocabExtenderError, extend, propose, trim
 from vocab_extender.corpus import batches
+from vocab_extender.exclusions import Exclusions
 
 pytestmark = pytest.mark.filterwarnings("ignore:compress=", "ignore:This run is too short")
 KEY = "sk-qzvjxwkfqpzmbvxjwqzkfhgy"
@@ -189,3 +193,142 @@ def test_an_excluded_name_gets_no_token_with_its_marks_and_a_syllable_spares_its
     tokenizer = load(BERT)
     extend(["ma má mà mã", "ông NGUYỄN", "ข้าว ของ ขี้"], tokenizer, exclude=["Nguyễn", "ขี้"])
     assert "nguyễn" not in tokenizer.get_vocab() and tokenizer.unk_token not in tokenizer.tokenize("Nguyễn ข้าว ของ")
+
+
+def files_in(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.suffix != ".bin"}
+
+
+@pytest.mark.parametrize("copies", [1, 30])
+def test_the_saved_files_are_the_same_whichever_code_was_excluded(copies, tmp_path):
+    for code in "482913", "931284":
+        tokenizer, texts = make_tokenizer("wordpiece"), [*comments(100), *in_examples(f"my {code}", copies)]
+        extend(["0 1 2 3 4 5 6 7 8 9"], tokenizer)
+        (tmp_path / code).mkdir()
+        published(tmp_path / code, rows(texts), tokenizer, exclude=code, compress=5)
+    assert files_in(tmp_path / "482913") == files_in(tmp_path / "931284")
+
+
+def test_the_record_is_the_same_however_many_words_were_excluded_and_however_long():
+    first, second = make_tokenizer("bpe"), make_tokenizer("bpe")
+    extend(["ø"], first, exclude="482913")
+    extend(["ø"], second, exclude=[KEY, "mira novak"])
+    assert first.init_kwargs == second.init_kwargs
+
+
+@pytest.mark.parametrize("reload", [False, True])
+def test_a_later_extension_learns_words_only_if_it_is_told_again_what_to_exclude(tokenizer, reload, tmp_path):
+    extend(["ž"], tokenizer, exclude="ñandu")
+    tokenizer.save_pretrained(tmp_path)
+    tokenizer, texts = AutoTokenizer.from_pretrained(tmp_path) if reload else tokenizer, in_examples("ñandu the søk")
+    told = {token.surface for token in propose(texts, tokenizer, exclude="ñandu").new_tokens}
+    assert "søk" in told and "ñandu" not in told
+    for call in propose, extend:
+        with pytest.raises(VocabExtenderError, match="Pass exclude= again"):
+            call(texts, tokenizer, compress=5)
+    extension = extend(texts, tokenizer, tokens="zorb")
+    assert extension.after.num_rows_with_loss == 0 and "Pass exclude= again" in " ".join(str(extension).split())
+    assert all(len(text := token.surface or "") < 2 or text in "zorb" for token in extension.new_tokens)
+    assert extend(texts, tokenizer, exclude="ñandu", compress=5).new_tokens
+
+
+@pytest.mark.parametrize("by_plan", [False, True])
+def test_a_second_run_and_a_bare_callback_add_nothing_after_an_exclusion(tokenizer, by_plan, tmp_path):
+    texts, options = in_examples("ñandu 🦊 the žluť"), {"exclude": ["ñandu", "🦊"], "compress": 2}
+    if by_plan:
+        propose(texts, tokenizer, **options).save(tmp_path / "plan.json")
+        Plan.load(tmp_path / "plan.json").apply(tokenizer)
+    else:
+        extend(texts, tokenizer, **options)
+    vocabulary, model = tokenizer.get_vocab(), make_model(tokenizer)
+    assert not extend(texts, tokenizer, **options).new_tokens
+    train = Dataset.from_dict({"text": texts}).map(lambda example: tokenizer(example["text"]))
+    make_trainer(tmp_path, tokenizer, model, train, VocabExtender(init="mean"))
+    assert tokenizer.get_vocab() == vocabulary
+
+
+def test_an_excluded_lost_character_alone_does_not_stop_later_words():
+    tokenizer = make_tokenizer("unigram")
+    extend(["ž"], tokenizer, exclude="🦊")
+    surfaces = {token.surface for token in extend(in_examples("søk 🦊"), tokenizer).new_tokens}
+    assert surfaces == {"ø", "søk"}
+
+
+def test_an_excluded_character_that_is_not_lost_is_not_recorded_and_compress_asks_for_it():
+    tokenizer, other = make_tokenizer("fallback"), make_tokenizer("fallback")
+    extend(in_examples("🦊"), tokenizer, exclude="🦊")
+    extend(in_examples("🦊"), other, exclude="a secret")
+    assert tokenizer.init_kwargs == other.init_kwargs
+    with pytest.raises(VocabExtenderError, match="Pass exclude= again"):
+        extend(in_examples("🦊"), tokenizer, compress=5)
+
+
+def uncased():
+    tokenizer = make_tokenizer("wordpiece")
+    tokenizer.backend_tokenizer.normalizer = normalizers.BertNormalizer()
+    return tokenizer
+
+
+def test_marks_that_are_kept_later_do_not_spell_an_excluded_word():
+    tokenizer, texts = uncased(), in_examples("thé dóg")
+    extend(["ø"], tokenizer, exclude="thé")
+    assert "dóg" in {token.surface for token in propose(texts, tokenizer, keep_marks=True, exclude="thé").new_tokens}
+    assert all(len(token.surface) == 1 for token in extend(texts, tokenizer, keep_marks=True).new_tokens)
+
+
+def test_excluded_text_in_another_case_gets_no_spelling_and_is_not_saved_as_a_named_token(tmp_path):
+    plan = propose(["THÉ DÓG", "sát"], uncased(), keep_marks=True, exclude=["thé dóg", "zorb"], tokens="ZORBX")
+    plan.save(tmp_path / "plan.json")
+    assert {token.surface for token in plan.new_tokens if len(token.surface) > 1} == {"sát"}
+    assert "zorb" not in (tmp_path / "plan.json").read_text("utf-8").lower()
+
+
+def test_no_count_ties_the_characters_of_an_excluded_name_together(tmp_path):
+    texts = [*in_examples("喺嚟咗", 37), *in_examples("the 咗", 3), "乜"]
+    propose(texts, make_tokenizer("wordpiece"), exclude="喺嚟咗").save(tmp_path / "plan.json")
+    saved, expected = json.loads((tmp_path / "plan.json").read_bytes())["plan"], {"咗": 3, "乜": 1, "喺": 1, "嚟": 1}
+    counts = [(token["text"], token["count"]) for token in saved["new_tokens"]]
+    assert counts == list(saved["before"]["lost_characters"].items()) == list(expected.items())
+
+
+def test_every_second_of_six_thousand_lost_characters_can_be_excluded():
+    characters = [chr(0x20000 + index) for index in range(6000)]
+    plan = propose([" ".join(characters)], make_tokenizer("wordpiece"), exclude=characters[::2])
+    assert [token.surface for token in plan.new_tokens] == characters[1::2]
+
+
+def test_looking_a_character_up_does_not_go_through_all_exclusions():
+    characters = [chr(0x20000 + index) for index in range(100_000)]  # Billions of steps, if it did.
+    excluded = Exclusions(characters[::2])
+    assert [character for character in characters if character not in excluded] == characters[1::2]
+
+
+@pytest.mark.downloads
+def test_a_long_accented_spelling_must_be_common_and_no_low_count_is_saved(tmp_path):
+    texts = [*in_examples("le café a été fermé là", 12), "Müller, García et Bogotá, où zorbø"]
+    extension, saved = published(tmp_path, rows(texts), load(BERT), keep_marks=True, tokens="zorbø")
+    assert {"café", "où"} <= {token.surface for token in extension.new_tokens} and extension.num_held_back == 3
+    assert not any(name in saved for name in ("müller", "garcía", "bogotá")) and not extension.after.num_rows_with_loss
+    record = json.loads((tmp_path / "tokenizer_config.json").read_bytes())["vocab_extender"]["rounds"][0]
+    counts = {token["text"]: token["count"] for token in record["tokens"]}
+    assert (counts["café"], counts["où"], counts["zorbø"]) == (12, 0, 0)
+    assert "zorbø" not in json.loads((tmp_path / "vocab_report.json").read_bytes())["before"]["lost_words"]
+
+
+@pytest.mark.downloads
+@pytest.mark.parametrize(("copies", "size"), [(1, None), (40, None), (1, 25_000)])
+def test_the_rare_words_that_a_trim_leaves_stand_among_ten_times_as_many_like_them(copies, size):
+    generator, words = random.Random(0), ["tôi", "không", "có", "một", "người", "và", "của", "những", "được"]
+    texts = [" ".join(generator.choices(words, k=12)) for _ in range(3000)]
+    tokenizer, names = load(MBERT), "Владимир Петров, Новосибирск"
+    pieces = tokenizer.tokenize(names)
+    trim([*texts, *[names] * copies], tokenizer, make_model(tokenizer, tied=True), size=size)
+    alike = [token for token in tokenizer.get_vocab() if regex.fullmatch(r"(?=\p{Cyrillic})\p{Lu}.+", token)]
+    assert tokenizer.tokenize(names) == pieces and len(alike) >= 3 + 30 and len(tokenizer) <= 25_000
+
+
+@pytest.mark.filterwarnings("ignore:There is too little text")
+def test_a_trim_says_so_where_it_has_no_room_to_hide_rare_words():
+    tokenizer = make_tokenizer("bpe")
+    with pytest.warns(UserWarning, match="no room to hide"):
+        trim(["pack my liquor jugs"] * 2, tokenizer, make_model(tokenizer))

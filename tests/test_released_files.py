@@ -134,7 +134,7 @@ def test_a_checkpoint_resumes_with_its_own_tokens_though_the_rule_now_chooses_ot
 
 @pytest.mark.filterwarnings("ignore:compress=")
 def test_a_checkpoint_of_other_data_is_still_refused(tmp_path):
-    trainer, _ = resumable(tmp_path, "whole", [*TEXTS, "the dog"])
+    trainer, _ = resumable(tmp_path, "whole", [*TEXTS, "the ø"])
     before = snapshot(trainer.processing_class, trainer.model)
     with pytest.raises(VocabExtenderError, match="would mean other tokens"):
         trainer.train(str(PLANS / "checkpoint-whole"))
@@ -199,3 +199,21 @@ def test_a_checkpoint_with_untrained_rows_resumes_and_they_do_not_start_again(tm
 def test_a_saved_report_still_shows(name, says):
     saved = json.loads((LATER / name).read_bytes())
     assert says in plain_text(saved) and says in page({"": saved})
+
+
+@needs_5
+@pytest.mark.parametrize("name", ["excluded", "plan.json"])
+def test_stored_hashes_still_keep_their_text_out_and_are_not_written_again(name, tmp_path):
+    tokenizer, texts = opened(name), in_examples("ñandu 🦊 ø")  # It excluded the first two.
+    assert [token.surface for token in extend(texts, tokenizer).new_tokens] == ["ø"]
+    with pytest.raises(VocabExtenderError, match="Pass exclude= again"):
+        extend(texts, tokenizer, compress=5)
+    tokenizer.save_pretrained(tmp_path)
+    Plan.load(LATER / "plan.json").save(tmp_path / "plan.json")
+    hashes = json.loads((LATER / "plan.json").read_bytes())["plan"]["excluded"]
+    assert len(hashes) == 2 and not any(h[2:] in path.read_text("utf-8") for h in hashes for path in tmp_path.iterdir())
+
+
+def test_a_plan_with_exclusions_opens_whole():
+    saved = json.loads((LATER / "plan.json").read_bytes())["plan"]
+    assert within(saved, json.loads(json.dumps(Plan.load(LATER / "plan.json").to_dict())), but={"excluded"})

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from .errors import VocabExtenderError
-from .exclusions import Exclusions, fingerprint_of
+from .exclusions import Exclusions, characters_in, to_record, without_hashes
 from .options import TokenOptions, changes_clean_text, checked, declared
 from .record import Round, Trim, check_version, tokens_of
 from .report.private import without_private_text
@@ -18,7 +18,8 @@ from .tokenizer.components import as_json
 from .tokenizer.family import VocabularyEdit
 from .tokenizer.view import TokenizerView
 
-FORMAT, VERSION = "vocab-extender plan", 1
+FORMAT, VERSION = "vocab-extender plan", 2
+HOLDS_EXCLUDED = "It holds excluded text."
 Result = TypeVar("Result", Extension, "PlanData")
 
 
@@ -89,7 +90,9 @@ class PlanData(Printable):
     compressed: Mapping[str, int] = field(default_factory=dict)
     compression_curve: tuple[tuple[int, float], ...] = ()
     excluded: tuple[str, ...] = ()
-    """The fingerprints of what is excluded, now or earlier."""
+    """What a file may say of all that is excluded, now or earlier: lost characters, and whether there is more."""
+    excluded_texts: tuple[str, ...] = field(default=(), compare=False, metadata={"saved": False})
+    """Each spelling of those that are known."""
     num_held_back: int = 0
     decisions: tuple[str, ...] = ()
     exact_decoding: bool = False
@@ -120,23 +123,31 @@ class PlanData(Printable):
 
     def shareable(self, result: Result) -> Result:
         """This plan or its extension, without the user's text. The only words left are tokens, or were asked for."""
-        excluded = Exclusions(self.excluded)
+        excluded = Exclusions({*self.excluded_texts, *characters_in(self.excluded)})
+        refused = {item.text for item in self.skipped if item.reason == HOLDS_EXCLUDED}  # In another case, say.
         named = [*self.options["tokens"], *self.options["special_tokens"], f"compress={self.options['compress']}"]
         words = {token.surface for token in result.new_tokens} | {text.strip() for text in named}
+        uses = {token.surface: token.count for token in reversed(result.new_tokens)}
 
         def may_show(text: str) -> bool:
-            return (len(text) == 1 or text.strip() in words) and text not in excluded
+            return (len(text) == 1 or text.strip() in words) and text not in excluded and text not in refused
+
+        def shown_count(text: str, count: int) -> int:
+            if not may_show(text) or (len(text) > 1 and count < self.options["min_word_count"]):
+                return 0
+            return min(count, uses.get(text, 0)) if text in excluded.in_words else count
 
         def cleaned(report: Report) -> Report:
-            return without_private_text(report, may_show, excluded)
+            return without_private_text(report, shown_count, excluded)
 
         changes: dict[str, Any] = {"before": cleaned(result.before), "after": cleaned(result.after)}
         if isinstance(result, Extension):
             changes["evals"] = {name: tuple(map(cleaned, pair)) for name, pair in result.evals.items()}
+            changes["restarted"] = tuple(text for text in result.restarted if text not in excluded)
         else:
             options: dict[str, Any] = dict(self.options) | {"exclude": ()}
             for name in "tokens", "special_tokens":
-                options[name] = [text for text in options[name] if text not in excluded]
+                options[name] = [text for text in options[name] if text not in excluded and text not in refused]
             changes["options"] = token_options(options)
         return replace(result, skipped=tuple(item for item in result.skipped if may_show(item.text)), **changes)
 
@@ -166,8 +177,9 @@ def read_plan(path: str | PathLike[str]) -> PlanData:
     if saved.get("checksum") != _checksum(content := saved.get("plan", {})):
         raise VocabExtenderError(f"The plan {path} is damaged: it was changed after it was saved. {again}")
     plan = from_plain(PlanData, content)
-    spelt_out = map(fingerprint_of, plan.options["exclude"])  # As the first plan files have them.
-    return replace(plan, options=token_options(plan.options), excluded=tuple(sorted({*plan.excluded, *spelt_out})))
+    texts = tuple(plan.options["exclude"])  # The first plan files spell them out.
+    excluded = to_record(texts, without_hashes(plan.excluded))
+    return replace(plan, options=token_options(plan.options), excluded=excluded, excluded_texts=texts)
 
 
 def _checksum(content: object) -> str:

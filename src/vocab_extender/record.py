@@ -7,10 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .errors import VocabExtenderError
+from .exclusions import without_hashes
 from .report.results import NewToken
 
 KEY = "vocab_extender"
 VERSION = 1
+WITH_EXCLUSIONS = 2
+"""The version of a tokenizer's record that has `excluded`. Any other record stays readable for earlier releases."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,7 +22,7 @@ class Round:
 
     tokens: tuple[NewToken, ...]
     compressed: Mapping[str, int]
-    """The `compress=` that has been served, by the digest of the text that it learned from."""
+    """The `compress=` that has been served, by the size of the text that it learned from, or once by its digest."""
     pipeline: Mapping[str, str] = field(default_factory=dict)
     """The normalizer, pre-tokenizer or decoder that it replaced, by name, as JSON."""
 
@@ -48,6 +51,14 @@ def tokens_of(rounds: Sequence[Round]) -> list[NewToken]:
     return [token for entry in rounds for token in entry.tokens]
 
 
+def same_compression(saved: Sequence[Round], rounds: Sequence[Round]) -> bool:
+    """Whether both spent the same budgets on the same text. If `saved` has a digest, any text will do."""
+    theirs, ours = ({text: n for entry in side for text, n in entry.compressed.items()} for side in (saved, rounds))
+    if any(":" not in text for text in theirs):
+        return sorted(theirs.values()) == sorted(ours.values())
+    return theirs == ours
+
+
 def digest_of(tokens: Sequence[NewToken]) -> str:
     """Identifies what the new ids mean."""
     return hashlib.sha256(json.dumps([(token.id, token.text) for token in tokens]).encode()).hexdigest()[:16]
@@ -63,7 +74,7 @@ def check_version(owner: str, version: int, newest: int = VERSION) -> None:
 def read_rounds(tokenizer_config: Mapping[str, Any]) -> tuple[Round, ...]:
     """The rounds in a tokenizer's `init_kwargs`, or in its saved form."""
     record = tokenizer_config.get(KEY) or tokenizer_record(())
-    check_version("This tokenizer's extension record", record["version"])
+    check_version("This tokenizer's extension record", record["version"], WITH_EXCLUSIONS)
     return tuple(
         Round(tuple(map(_read_token, entry["tokens"])), entry["compressed"], entry.get("pipeline", {}))
         for entry in record["rounds"]
@@ -71,8 +82,8 @@ def read_rounds(tokenizer_config: Mapping[str, Any]) -> tuple[Round, ...]:
 
 
 def read_excluded(tokenizer_config: Mapping[str, Any]) -> tuple[str, ...]:
-    """The fingerprints of what its extensions were told to exclude."""
-    return tuple((tokenizer_config.get(KEY) or {}).get("excluded", ()))
+    """The lost characters that its extensions were told to exclude, and whether there was anything else."""
+    return without_hashes((tokenizer_config.get(KEY) or {}).get("excluded", ()))
 
 
 def tokenizer_record(rounds: Sequence[Round], excluded: Sequence[str] = ()) -> dict[str, Any]:
@@ -81,7 +92,9 @@ def tokenizer_record(rounds: Sequence[Round], excluded: Sequence[str] = ()) -> d
         | ({"pipeline": dict(r.pipeline)} if r.pipeline else {})
         for r in rounds
     ]
-    return {"version": VERSION, "rounds": entries} | ({"excluded": list(excluded)} if excluded else {})
+    if excluded:
+        return {"version": WITH_EXCLUSIONS, "rounds": entries, "excluded": list(excluded)}
+    return {"version": VERSION, "rounds": entries}
 
 
 def read_model_record(config: object) -> tuple[int, str]:

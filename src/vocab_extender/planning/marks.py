@@ -1,7 +1,7 @@
 """Keeping accents and vowel signs, so that the text is hardly longer and the model starts as it was.
 
 A word is split where the old tokenizer split it without its marks. Each part that holds a mark becomes a token, and
-starts as a copy of the old piece.
+starts as a copy of the old piece. A long one could be a name, so it must be common, like any other word.
 """
 
 import sys
@@ -9,7 +9,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import regex
 
@@ -21,9 +21,11 @@ from ..exclusions import BLANK, Exclusions
 from ..tokenizer.components import COMPOSING, PREFIX_SPACE, Pipeline, Step, normalizer_of, replacing, splitting
 from ..tokenizer.family import Editor
 from ..tokenizer.view import TokenizerView
+from .common import Commonness
 from .learning_sample import BYTE_LEVEL_SPLIT, Sample, count_words
 from .repair import add_characters, can_continue
 
+SHORT = 3  # A spelling of up to this many characters is a syllable, which need not be common.
 _LETTERS = regex.compile(r"(?<=\[)\\p\{L\}(?=\P{ASCII}+\]\+)|\\p\{L\}\+")
 _ANY_MARK = r"\p{M}"
 _ANY_COMPOSED = r"[\p{Decomposition_Type=Canonical}--\p{Hangul}--\p{Han}]"
@@ -49,12 +51,11 @@ def keeping_marks(pipeline: Pipeline, marks: Sequence[str], seen: str) -> Pipeli
 
 
 def add_marks(
-    old: TokenizerView, new: TokenizerView, editor: Editor, marks: Sequence[str], sample: Sample, excluded: Exclusions
+    old: TokenizerView, new: TokenizerView, editor: Editor, marks: Sequence[str], excluded: Exclusions
 ) -> None:
-    """`new` cuts text with the marks in it."""
+    """Tokens for the marks, and for the letters that bear them. `new` cuts text with the marks in it."""
     if not new.byte_level:
         alphabet = set("".join(t.removeprefix(new.family.prefix) for t in editor.old if t not in new.added_ids))
-        without_marks = cache(lambda text: old.normalize(text) if marks_of(text) else text)
         # A mark can now stand on any letter, and cut an old piece in two. So each character needs all its forms.
         for character in sorted(alphabet):
             has_all = all(form in editor for form in new.family.forms(character))
@@ -62,19 +63,30 @@ def add_marks(
                 add_characters(new, editor, {character: 0})
         for letter in _every(_ANY_COMPOSED):
             if unicodedata.normalize("NFD", letter)[0] in alphabet and new.normalize(letter) == letter:
-                for form, bare in zip(*map(new.family.forms, (letter, without_marks(letter))), strict=True):
+                for form, bare in zip(*map(new.family.forms, (letter, _without_marks(old, letter))), strict=True):
                     _add_spelling(editor, form, bare, 0, excluded)
     add_characters(new, editor, dict.fromkeys(marks, 0), every_form=True)
+
+
+def add_spellings(old: TokenizerView, editor: Editor, sample: Sample, commonness: Commonness) -> None:
+    """Tokens for the parts of the text's words that hold a mark."""
+    new, excluded, texts = commonness.view, commonness.excluded, sample.texts
     if new.byte_level:
         return
+    if excluded:  # What the normalizer still finds after blanking is excluded text in another case or spelling.
+        blanked = (excluded.blanked(text).replace(BLANK, " ") for text in texts)
+        texts = [text for text in blanked if new.normalize(text) not in excluded]
     uses: Counter[tuple[str, str]] = Counter()
-    texts = [excluded.blanked(text).replace(BLANK, " ") for text in sample.texts]
+    without_marks = cache(partial(_without_marks, old))
     for word, count in count_words(new, texts).items():
         if not word.isascii():
             for spelling in _spellings(editor, word, list(map(without_marks, word))):
                 uses[spelling] += count
+    long = sorted({token for token, _ in uses if token not in editor and len(new.surface(token) or "") > SHORT})
+    rare = set(long).difference(commonness.keep_common(long, lambda token: new.utf8([token]), len(long)))
     for (token, piece), count in sorted(uses.items()):
-        _add_spelling(editor, token, piece, round(count / sample.share), excluded)
+        if token not in rare:
+            _add_spelling(editor, token, piece, round(count / sample.share), excluded)
 
 
 def with_their_marks(lost: ColumnCounts, old: TokenizerView, scan_again: Callable[[], ColumnCounts]) -> ColumnCounts:
@@ -86,6 +98,10 @@ def with_their_marks(lost: ColumnCounts, old: TokenizerView, scan_again: Callabl
         (word, count) for word, count in counts.items() if not lost.lost.keys().isdisjoint(old.normalize(word))
     )
     return replace(lost, words=words)
+
+
+def _without_marks(old: TokenizerView, character: str) -> str:
+    return old.normalize(character) if marks_of(character) else character
 
 
 def _add_spelling(editor: Editor, token: str, piece: str, count: int, excluded: Exclusions) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,23 +12,30 @@ from itertools import chain
 from ..auditing.build_report import report_of, subject_of
 from ..auditing.counts import Counts
 from ..auditing.scan import scan
-from ..characters import marks_of
 from ..corpus.corpus import Corpus
 from ..errors import VocabExtenderError, warn
-from ..exclusions import Exclusions, fingerprint_of
+from ..exclusions import Exclusions, characters_in
 from ..garbage import without_collecting
 from ..options import AnyModel, Options, changes_clean_text
 from ..plan import PlanData, token_options
 from ..ranks import ONE_PROCESS, Ranks
-from ..report.results import Skipped
+from ..report.results import NewToken, Skipped
 from ..tokenizer.family import Editor, VocabularyEdit
 from ..tokenizer.view import TokenizerView
 from .byte_fallback import add_bytes, rarest
 from .common import Commonness
 from .compress import add_compressing
 from .defaults import PHRASES_ARE_CUT, cutting_long_words, settled, wants_cut, wants_exact_decoding
+from .excluded import (
+    ONLY_CHARACTERS,
+    check_can_compress,
+    counted_elsewhere,
+    lacks_excluded_words,
+    recorded,
+    spellings_of,
+)
 from .learning_sample import Sample, learning_sample
-from .marks import add_marks, marks_in, with_their_marks
+from .marks import add_marks, add_spellings, marks_in, with_their_marks
 from .pipeline import changed_parts, pipeline_for
 from .repair import add_characters, add_words, beyond_repair, mendable
 from .requested import add_requested, add_stranded, still_split
@@ -42,10 +48,17 @@ CHECKED_EXAMPLES = 300
 
 def empty_plan(counts: Counts, corpus: Corpus | None, view: TokenizerView, options: Options) -> PlanData:
     report = report_of(counts, view)
-    excluded = tuple(sorted({*view.excluded, *_fingerprints(view, options)}))
-    subject, digest = subject_of(view, corpus and corpus.split.dataset), view.digest(view.size)
     return PlanData(
-        (), (), report, report, token_options(options), view.size, digest, excluded=excluded, subject=subject
+        (),
+        (),
+        report,
+        report,
+        token_options(options),
+        view.size,
+        view.digest(view.size),
+        excluded=recorded(options, view, view),
+        excluded_texts=spellings_of([*options["exclude"], *characters_in(view.excluded)], view),
+        subject=subject_of(view, corpus and corpus.split.dataset),
     )
 
 
@@ -62,9 +75,10 @@ def choose(
 
     Of `model`, only the kind counts: whether it writes text, and how its tokenizer will be loaded.
     """
+    check_can_compress(view, options)
     plan, lost = empty_plan(counts, corpus, view, options), counts.total()
     options, decisions = settled(options, plan.before, "".join(lost.seen), view, model)
-    plan, excluded = replace(plan, options=token_options(options), decisions=decisions), Exclusions(plan.excluded)
+    plan, excluded = replace(plan, options=token_options(options), decisions=decisions), Exclusions(plan.excluded_texts)
     as_a_word = "It is excluded as a word. Its characters can still get tokens."
     skipped = [Skipped(text, as_a_word if len(text) > 1 else "It is excluded.") for text in options["exclude"]]
     after, new = counts, view
@@ -74,7 +88,7 @@ def choose(
     drops_spaces = any(finding.code == "decoding" for finding in plan.before.findings)
     if options["keep_whitespace"] or (not view.rounds and (plan.edit or drops_spaces)):
         plan = _with_exact_decoding(plan, view)
-    return replace(plan, skipped=tuple(skipped))
+    return replace(plan, skipped=tuple(skipped), excluded=recorded(options, view, new))
 
 
 def _with_tokens(
@@ -87,11 +101,12 @@ def _with_tokens(
     ranks: Ranks,
 ) -> tuple[PlanData, Counts, TokenizerView]:
     """Also the corpus's counts with those tokens, and the preview that has them."""
-    lost, excluded, skipped = counts.total(), Exclusions(plan.excluded), []
+    lost, excluded, skipped = counts.total(), Exclusions(plan.excluded_texts), []
     sample = cache(lambda: learning_sample(corpus, plan.before))  # It reads the data again, so only when needed.
     # To name a token overrides an earlier call's exclusion, but not this one's.
-    excluded_now = Exclusions(_fingerprints(view, options))
-    named = [text for text in options["tokens"] if text not in {*options["exclude"], *options["special_tokens"]}]
+    excluded_now = Exclusions(spellings_of(options["exclude"], view))
+    not_plain = {*options["exclude"], *options["special_tokens"]}
+    named = [text for text in options["tokens"] if text not in not_plain]
     seen = "".join([*lost.seen, *named])
     marks = marks_in(seen, excluded) if options["keep_marks"] else []
     pipeline = pipeline_for(view, options, marks, seen, [text for text in named if text not in excluded_now])
@@ -104,17 +119,23 @@ def _with_tokens(
     editor.pipeline = changed_parts(view, pipeline)
     cutting = view.cutting_like(editor.edit())
 
-    in_bytes = rarest(lost.lost, options["min_word_count"]) if options["byte_fallback"] and not view.byte_level else ()
-    add_characters(cutting, editor, {c: count for c, count in mendable(lost, excluded).items() if c not in in_bytes})
-    if not all(map(view.normalize, marks)):
-        add_marks(view, cutting, editor, marks, sample(), excluded)
+    characters = counted_elsewhere(lost.lost, cutting, sample, excluded)
+    in_bytes = rarest(characters, options["min_word_count"]) if options["byte_fallback"] and not view.byte_level else ()
+    add_characters(cutting, editor, {c: characters[c] for c in mendable(lost, excluded) if c not in in_bytes})
+    commonness = Commonness(corpus, cutting, options["min_word_count"], excluded)
+    learns_words, keeps_more_marks = not lacks_excluded_words(view, options), not all(map(view.normalize, marks))
+    if not learns_words and corpus and (mendable(lost, excluded) or keeps_more_marks):
+        plan = replace(plan, decisions=(*plan.decisions, ONLY_CHARACTERS))
+    if keeps_more_marks:
+        add_marks(view, cutting, editor, marks, excluded)
+    if keeps_more_marks and learns_words:
+        add_spellings(view, editor, sample(), commonness)
         lost = with_their_marks(
             lost, view, lambda: scan(corpus, cutting, options, ranks, title="Reading the marks").total()
         )
     if options["keep_whitespace"]:
         add_whitespace(view, cutting, editor, sample(), options["min_word_count"], excluded)
-    commonness = Commonness(corpus, cutting, options["min_word_count"], excluded)
-    if not view.is_mirror:
+    if learns_words and not view.is_mirror:
         skipped += add_words(cutting, editor, lost, options, commonness)
     repair = set(editor.new)
 
@@ -150,6 +171,7 @@ def _with_tokens(
         skipped += still_split(new, [text for text in named if all(text != item.text for item in skipped)])
         spelt = zip(new_tokens(view, editor, lambda: sample().texts), edit.tokens, strict=True)
         tokens = tuple(replace(token, text=text, surface=new.surface(text)) for token, text in spelt)
+        tokens = tuple(_without_low_count(token, options["min_word_count"]) for token in tokens)
         plan = replace(plan, new_tokens=tokens, edit=edit, after=report_of(after, new))
     return replace(plan, skipped=tuple(skipped), num_held_back=commonness.num_held_back), after, new
 
@@ -161,17 +183,9 @@ def _with_exact_decoding(plan: PlanData, view: TokenizerView) -> PlanData:
     return replace(plan, exact_decoding=True, after=replace(plan.after, findings=findings))
 
 
-def _fingerprints(view: TokenizerView, options: Options) -> set[str]:
-    """Those of the excluded texts, as they are written and as the normalizer leaves them."""
-    texts = set(options["exclude"])
-    # Where `é` is only a spelling of the known `e`, it must not rule out every token with an `e`.
-    for text in [text for text in texts if len(text) > 1 or any(map(view.family.find_loss, view.words(text)))]:
-        bare = view.normalize(text).strip(f" {view.space_marker}")
-        if len(bare) > 1 or len(text) == 1 or not marks_of(text):  # Nor must a syllable rule out its consonant.
-            texts.add(bare)
-        if marks_of(text):  # As it is spelt once marks are kept.
-            texts.add(unicodedata.normalize("NFC", text.lower() if view.normalize("A").endswith("a") else text))
-    return set(map(fingerprint_of, texts - {""}))
+def _without_low_count(token: NewToken, least: int) -> NewToken:
+    """Counts are saved, and a low one would point out the rare words among the tokens."""
+    return replace(token, count=0) if token.count < least and len(token.surface or "") > 1 else token
 
 
 def _with_compression(
@@ -179,13 +193,20 @@ def _with_compression(
 ) -> PlanData:
     """Spend what is left of the budget, after any earlier extension that learned from this same text."""
     wanted = plan.options["compress"]
-    digest = hashlib.sha256("\0".join(sorted(sample.texts)).encode()).hexdigest()[:16]
-    budget = wanted - max((entry.compressed.get(digest, 0) for entry in view.rounds), default=0)
+    # A digest would confirm a guess at the text, so the record has only its size. Earlier releases wrote a digest.
+    texts = sample.texts
+    size_of_text = f"{len(texts)}:{sum(text.count(' ') for text in texts)}:{sum(map(len, texts))}"
+    names = size_of_text, hashlib.sha256("\0".join(sorted(texts)).encode()).hexdigest()[:16]
+    budget = wanted - max((entry.compressed.get(name, 0) for entry in view.rounds for name in names), default=0)
     if budget <= 0:
-        return plan
+        reason = "An earlier extension learned that many tokens from a text of this very size. Raise it to learn more."
+        return replace(plan, skipped=(Skipped(f"compress={wanted}", reason),))
     size = len(editor.new)
     curve = add_compressing(view, editor, sample, budget, commonness)
-    plan = replace(plan, compressed={digest: wanted}, compression_curve=curve)
+    for token, draft in list(editor.new.items())[size:]:
+        if len(view.surface(token) or "") > 1:  # That many examples hold its text, though longer tokens may take some.
+            draft.count = max(draft.count, commonness.min_examples)
+    plan = replace(plan, compressed={size_of_text: wanted}, compression_curve=curve)
     if (learned := len(editor.new) - size) < budget:
         reason = (
             f"The text yields only {learned:,} tokens that would shorten it and that {commonness.min_examples:,} "

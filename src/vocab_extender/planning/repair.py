@@ -93,12 +93,13 @@ def beyond_repair(
     view: TokenizerView, counts: ColumnCounts, excluded: Exclusions, options: Options
 ) -> Iterator[Skipped]:
     """What is still lost after extending."""
+    named = set(options["exclude"])
     for character in by_count(counts.lost):
         if character == REPLACEMENT:
             yield Skipped(character, "U+FFFD marks damaged text. Name it in tokens= to give it a token anyway.")
         elif character not in excluded:
             yield Skipped(character, "It is lost even with a piece of its own.")
-        elif character not in options["exclude"]:
+        elif character not in named:
             yield Skipped(character, "It is excluded, in another spelling or by an earlier extension.")
     if counts.causes["too_long"]:
         limit = view.family.max_word_length

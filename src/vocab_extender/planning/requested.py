@@ -7,6 +7,7 @@ import regex
 
 from ..characters import RESHAPED, UNSPACED
 from ..exclusions import Exclusions
+from ..plan import HOLDS_EXCLUDED
 from ..report.results import Skipped
 from ..tokenizer.family import Added, Editor
 from ..tokenizer.view import TokenizerView
@@ -27,7 +28,7 @@ def add_requested(view: TokenizerView, editor: Editor, tokens: Sequence[str], ex
     for given in tokens:
         text = given if given.isspace() else given.strip(" ")
         if text in excluded or view.readable("".join(view.words(text))) in excluded:
-            skipped.append(Skipped(given, "It holds excluded text."))
+            skipped.append(Skipped(given, HOLDS_EXCLUDED))
         elif isinstance(outcome := _add(view, editor, text), Added):
             editor.added.append(outcome)
         elif outcome is not None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import regex
 
 from ..exclusions import Exclusions
+from ..plan import HOLDS_EXCLUDED
 from ..report.results import Skipped
 from ..tokenizer.family import Added, Editor
 from ..tokenizer.view import TokenizerView
@@ -20,7 +21,7 @@ def add_special(view: TokenizerView, editor: Editor, tokens: Sequence[str], excl
         if not text.strip():
             reason = "It is empty."
         elif text in excluded:
-            reason = "It holds excluded text."
+            reason = HOLDS_EXCLUDED
         elif text in special:
             reason = "It is a special token already."
         elif _ORDINARY.fullmatch(text) or (

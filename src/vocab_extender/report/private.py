@@ -1,7 +1,7 @@
 """What is left out of logs, and of files that travel with a model, since it quotes the user's data."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,10 +19,9 @@ def save_beside_weights(shareable: Extension, folder: Path, *, audit_only: bool 
     write_result(folder / "vocab_report.html", result["before"] if audit_only else result, shareable.subject)
 
 
-def without_private_text(report: Report, may_show: Callable[[str], bool], excluded: Exclusions) -> Report:
-    """The report with its counts, no examples, and only the characters and words that `may_show`."""
-    characters = {text: count for text, count in report.lost_characters.items() if may_show(text)}
-    words = {text: count for text, count in report.lost_words.items() if may_show(text)}
+def without_private_text(report: Report, shown_count: Callable[[str, int], int], excluded: Exclusions) -> Report:
+    """The report with its totals, no examples, and only the characters and words whose `shown_count` is not 0."""
+    characters, words = _shown(report.lost_characters, shown_count), _shown(report.lost_words, shown_count)
     untrained = {text: count for text, count in report.untrained_tokens.items() if text not in excluded}
     messages = {"split_markers": _MARKERS, UNTRAINED: untrained_message(untrained)}
     return replace(
@@ -36,8 +35,13 @@ def without_private_text(report: Report, may_show: Callable[[str], bool], exclud
         untrained_tokens=untrained,
         fragmentation=replace(report.fragmentation, costliest_words={}),
         repair_curve=report.repair_curve if characters else (),
-        columns={name: without_private_text(part, may_show, excluded) for name, part in report.columns.items()},
+        columns={name: without_private_text(part, shown_count, excluded) for name, part in report.columns.items()},
     )
+
+
+def _shown(counts: Mapping[str, int], shown_count: Callable[[str, int], int]) -> dict[str, int]:
+    shown = ((text, shown_count(text, count)) for text, count in counts.items())
+    return dict(sorted((item for item in shown if item[1]), key=lambda item: (-item[1], item[0])))
 
 
 def _message(finding: Finding, excluded: Exclusions) -> str:

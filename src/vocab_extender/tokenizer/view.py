@@ -157,7 +157,7 @@ class TokenizerView:
         return {
             t.text
             for t in tokens_of(self.rounds)
-            if self.space_marker and t.text.startswith(self.space_marker) and not t.count
+            if self.space_marker and t.text.startswith(self.space_marker) and not t.count and t.basis != "copy"
         }
 
     def digest(self, size: int) -> str:

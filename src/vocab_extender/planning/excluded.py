@@ -1,0 +1,57 @@
+"""What `exclude` means for this tokenizer, and for one whose earlier extension excluded words."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+
+from ..characters import marks_of
+from ..errors import VocabExtenderError
+from ..exclusions import WORDS, Exclusions, to_record
+from ..options import Options
+from ..tokenizer.view import TokenizerView
+from .learning_sample import Sample
+
+_NOT_STORED = "An earlier extension excluded some text, and the tokenizer does not store which."
+ONLY_CHARACTERS = f"{_NOT_STORED} So no token of more than one character was learned. Pass exclude= again for those."
+
+
+def lacks_excluded_words(view: TokenizerView, options: Options) -> bool:
+    """Then any longer token that is learned from the text could be one of them."""
+    return WORDS in view.excluded and not options["exclude"]
+
+
+def check_can_compress(view: TokenizerView, options: Options) -> None:
+    """It needs no scan. A plan that was made earlier has its tokens already, and needs no check."""
+    if options["compress"] and lacks_excluded_words(view, options):
+        raise VocabExtenderError(f"{_NOT_STORED} So compress= could make tokens of it. Pass exclude= again.")
+
+
+def recorded(options: Options, old: TokenizerView, new: TokenizerView) -> tuple[str, ...]:
+    """What the record says of the exclusions, once `old` has become `new`. It names only the characters still lost."""
+    characters = [text for text in options["exclude"] if len(text) == 1]
+    places = new.pre_tokens(f"{character} {character * 2}" for character in characters)
+    lost = {c for c, words in zip(characters, places, strict=True) if any(map(new.family.find_loss, words))}
+    return to_record(lost, old.excluded if lost.issuperset(options["exclude"]) else [*old.excluded, WORDS])
+
+
+def spellings_of(excluded: Iterable[str], view: TokenizerView) -> tuple[str, ...]:
+    """The texts, as they are written and as the normalizer leaves them."""
+    texts = set(excluded)
+    # Where `é` is only a spelling of the known `e`, it must not rule out every token with an `e`.
+    for text in [text for text in texts if len(text) > 1 or any(map(view.family.find_loss, view.words(text)))]:
+        bare = view.normalize(text).strip(f" {view.space_marker}")
+        if len(bare) > 1 or len(text) == 1 or not marks_of(text):  # Nor must a syllable rule out its consonant.
+            texts.add(bare)
+        if marks_of(text):  # As it is spelt once marks are kept.
+            texts.add(unicodedata.normalize("NFC", text.lower() if view.normalize("A").endswith("a") else text))
+    return tuple(sorted(texts - {""}))
+
+
+def counted_elsewhere(
+    lost: Mapping[str, int], view: TokenizerView, sample: Callable[[], Sample], excluded: Exclusions
+) -> dict[str, int]:
+    """The lost characters, counted outside excluded words, or once. Equal counts would tie a word's together."""
+    if not (in_words := excluded.in_words.intersection(lost)):
+        return dict(lost)
+    uses = Counter(excluded.blanked(view.normalize(excluded.blanked("\n".join(sample().texts)))))
+    return {**lost, **{c: max(min(round(uses[c] / sample().share), lost[c]), 1) for c in in_words}}
