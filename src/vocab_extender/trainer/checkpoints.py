@@ -19,7 +19,7 @@ from ..embeddings.layers import text_model
 from ..errors import VocabExtenderError
 from ..plan import PlanData, Replacement
 from ..planning.planner import empty_plan
-from ..record import KEY, Round, digest_of, read_rounds, read_trim, tokens_of
+from ..record import KEY, Round, digest_of, read_rounds, read_trim, same_compression, tokens_of
 from ..tokenizer.view import TokenizerView
 from ..undo import Undo, all_or_nothing
 from .link import Link
@@ -106,7 +106,7 @@ def _plan_of_checkpoint(folder: Path, view: TokenizerView, link: Link) -> PlanDa
     (their_characters, *their_options), (characters, *options) = _traces(rounds, theirs), _traces(view.rounds, view)
     if view.cuts_long_words and not theirs.cuts_long_words:  # What is lost in a long phrase shows only once it is cut.
         characters &= their_characters
-    if (their_characters, their_options) != (characters, options):
+    if (their_characters, their_options) != (characters, options) or not same_compression(rounds, view.rounds):
         return None
     has_config = (folder / "config.json").is_file()
     height = AutoConfig.from_pretrained(folder).get_text_config().vocab_size if has_config else None
@@ -115,13 +115,12 @@ def _plan_of_checkpoint(folder: Path, view: TokenizerView, link: Link) -> PlanDa
     return replace(plan, new_tokens=tokens, replacement=Replacement(saved, rounds, height))
 
 
-def _traces(rounds: Sequence[Round], view: TokenizerView) -> tuple[set[str], dict[str, int], set[str]]:
+def _traces(rounds: Sequence[Round], view: TokenizerView) -> tuple[set[str], set[str]]:
     """What any rule for choosing tokens takes from the data and the options: the lost characters, and so on."""
     surfaces = {view.surface(t.text) or "" for t in tokens_of(rounds) if t.basis != "spelling" and t.count}
     # Whether marks and white space are kept, and in which tokens, is up to the rule.
     characters = {text for text in surfaces if len(text) == 1 and not marks_of(text) and not text.isspace()}
-    budgets = {digest: budget for entry in rounds for digest, budget in entry.compressed.items()}
-    return characters, budgets, {token.content for token in view.added if token.special}
+    return characters, {token.content for token in view.added if token.special}
 
 
 def _digest_in(folder: Path) -> str:
