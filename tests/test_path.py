@@ -19,7 +19,7 @@ from vocab_extender.embeddings import edit
 from vocab_extender.undo import Undo
 
 ENTRIES = ["extend", "apply", "extend_and_tokenize", "callback"]
-STEPS = ["check_can_extend", "scan", "plan_rows", "start_rows", "stage"]
+STEPS = ["check_tokenizer", "scan", "plan_rows", "stage_tokenizer", "start_rows", "stage_model"]
 TOKENS = ["zorb", "lazy dog"]
 
 
@@ -67,8 +67,8 @@ def fail_after(patch, owners, name, check):
     for owner in owners:
         real = vars(owner)[name]
 
-        def failing(*arguments, real=real):
-            real(*arguments)
+        def failing(*arguments, real=real, **keywords):
+            real(*arguments, **keywords)
             check()
             raise ZeroDivisionError
 

@@ -194,14 +194,14 @@ def test_old_ids_are_refused_though_they_all_exist_and_spell_whole_words(tmp_pat
     stale = tokenized(tokenizer, texts)
     trim(texts, tokenizer, model, size=29_000)
     assert max(map(max, stale["input_ids"])) < len(tokenizer)
+    tokenizer.save_pretrained(tmp_path / "saved")  # As another process would get it.
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "saved")
     for data in stale, stale.remove_columns("text"):
         with pytest.raises(VocabExtenderError, match="before the trim"):
             make_trainer(tmp_path, tokenizer, model, data, VocabExtender())
     make_trainer(tmp_path, tokenizer, model, tokenized(tokenizer, CLEAN[:3]).remove_columns("text"), VocabExtender())
     make_trainer(tmp_path, tokenizer, model, tokenized(tokenizer, texts), callback := VocabExtender())
-    assert callback.extension.new_tokens == ()  # Those of `extend` had other ids.
-    tokenizer.save_pretrained(tmp_path / "saved")
-    assert "moves" not in (tmp_path / "saved/tokenizer_config.json").read_text()
+    assert callback.extension.new_tokens == ()
 
 
 def test_the_tokenizers_truncation_and_padding_stay():

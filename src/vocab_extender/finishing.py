@@ -17,7 +17,7 @@ from .embeddings.adapter_files import save_base_with_adapter
 from .errors import VocabExtenderError
 from .options import Options, TextData, checked
 from .progress import log
-from .record import with_still_loses
+from .record import LastText, read_last_text, with_last_text
 from .report.results import Extension, Report, from_plain, plain
 from .retokenize.datasets import derived_fingerprint
 from .tokenizer.view import TokenizerView
@@ -63,7 +63,7 @@ def finish(staged: Staged, dataset: "TextData | None", model: object, options: O
     if wrapper is not None and extension.before.num_rows:
         others = [split for name, split in splits.items() if name != "train" and tokenizer.rounds]
         lose_text = any(_may_lose_text(split, tokenizer.new) for split in others)
-        record_loss(staged, options, undo, others_lose_text=lose_text)
+        record_text(staged, options, undo, others_lose=lose_text)
     if wrapper is not None and extension.before.num_rows and (staged.plan.edit or not read_note(tokenizer.old)):
         undo.remember(wrapper)
         # As JSON, so that the tokenizer can be unpickled without this package.
@@ -73,11 +73,12 @@ def finish(staged: Staged, dataset: "TextData | None", model: object, options: O
         log_once(str(extension))
 
 
-def record_loss(staged: Staged, options: Options, undo: Undo, *, others_lose_text: bool) -> None:
-    """An UNK shows that ids are stale only if their text loses nothing. The text may be gone later, so that is saved."""
-    wrapper = staged.tokenizer.old.wrapper
-    splits = {"train": may_give_unk(staged.plan.after, options), "other": others_lose_text}
-    undo.set(wrapper, "init_kwargs", with_still_loses(wrapper.init_kwargs, [name for name in splits if splits[name]]))
+def record_text(staged: Staged, options: Options, undo: Undo, *, others_lose: bool) -> None:
+    wrapper, plan = staged.tokenizer.old.wrapper, staged.plan
+    gain = plan.after.metrics()["row_coverage"] - plan.before.metrics()["row_coverage"]
+    was_repaired = gain > 0.5 if plan.edit else read_last_text(wrapper.init_kwargs).mostly_repaired
+    text = LastText(may_give_unk(plan.after, options), others_lose, was_repaired)
+    undo.set(wrapper, "init_kwargs", with_last_text(wrapper.init_kwargs, text))
 
 
 def may_give_unk(report: Report, options: Options) -> bool:

@@ -23,6 +23,7 @@ from .fitting.tasks import Task, is_causal
 from .messages import message, without_advice
 from .options import AnyModel, AnyTokenizer, Options, TextData
 from .plan import PlanData
+from .planning.excluded import check_can_compress
 from .planning.given_plan import measured_on, part_not_applied
 from .planning.planner import choose
 from .planning.refusals import check_tokenizer, refusals_for, with_refusals
@@ -105,6 +106,8 @@ def check_fit(view: TokenizerView, model: AnyModel, options: Options) -> None:
 def _check_before_scan(context: Context, given: PlanData | None) -> None:
     view, model, options = context.view, context.model, context.options
     check_tokenizer(view, given.options if given else options, has_model=model is not None)
+    if given is None:
+        check_can_compress(view, options)
     if options["compress"] and context.corpus is None and given is None:
         raise VocabExtenderError(message("compress= learns from text, and there is no dataset. Pass one."))
     if model is None:

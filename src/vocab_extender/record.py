@@ -5,7 +5,7 @@ import json
 import zlib
 from base64 import b64decode, b64encode
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from .errors import VocabExtenderError
 from .exclusions import without_hashes
 from .report.results import NewToken
 
-KEPT, STILL_LOSES = "kept", "still_loses"
+KEPT, LAST_TEXT = "kept", "last_text"
 KEY = "vocab_extender"
 VERSION = 1
 WITH_EXCLUSIONS = 2
@@ -30,6 +30,17 @@ class Round:
     """The `compress=` that has been served, by the size of the text that it learned from, or once by its digest."""
     pipeline: Mapping[str, str] = field(default_factory=dict)
     """The normalizer, pre-tokenizer or decoder that it replaced, by name, as JSON."""
+
+
+@dataclass(frozen=True)
+class LastText:
+    """What the last extension saw. Ids whose text is gone are judged by it."""
+
+    train_loses: bool = False
+    """Whether the train split may give UNK still."""
+    others_lose: bool = False
+    mostly_repaired: bool = False
+    """Whether most of its examples lost text before."""
 
 
 class Trim(NamedTuple):
@@ -110,22 +121,21 @@ def read_kept(tokenizer_config: Mapping[str, Any]) -> list[np.ndarray]:
 
 def carried_over(tokenizer_config: Mapping[str, Any], old_ids: Sequence[int]) -> dict[str, Any]:
     """The entries of a tokenizer's record that stay through a change. A trim has `old_ids`, and adds its mask."""
-    entries = {key: value for key, value in (tokenizer_config.get(KEY) or {}).items() if key in (KEPT, STILL_LOSES)}
+    entries = {key: value for key, value in (tokenizer_config.get(KEY) or {}).items() if key in (KEPT, LAST_TEXT)}
     if old_ids:
         mask = np.packbits(np.bincount(old_ids) > 0).tobytes()
         entries[KEPT] = [*entries.get(KEPT, ()), b64encode(zlib.compress(mask)).decode()]
     return entries
 
 
-def read_still_loses(tokenizer_config: Mapping[str, Any]) -> list[str]:
-    """Which of the last extension's text may lose some still: "train", and "other" for its other splits."""
-    return (tokenizer_config.get(KEY) or {}).get(STILL_LOSES, [])
+def read_last_text(tokenizer_config: Mapping[str, Any]) -> LastText:
+    return LastText(**(tokenizer_config.get(KEY) or {}).get(LAST_TEXT, {}))
 
 
-def with_still_loses(tokenizer_config: Mapping[str, Any], splits: list[str]) -> dict[str, Any]:
-    if splits == read_still_loses(tokenizer_config):
+def with_last_text(tokenizer_config: Mapping[str, Any], text: LastText) -> dict[str, Any]:
+    if text == read_last_text(tokenizer_config):
         return dict(tokenizer_config)
-    return {**tokenizer_config, KEY: (tokenizer_config.get(KEY) or tokenizer_record(())) | {STILL_LOSES: splits}}
+    return {**tokenizer_config, KEY: (tokenizer_config.get(KEY) or tokenizer_record(())) | {LAST_TEXT: asdict(text)}}
 
 
 def read_model_record(config: object) -> tuple[int, str]:

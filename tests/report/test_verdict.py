@@ -13,7 +13,7 @@ from helpers import CLEAN, LOSSY, T5, XLMR, in_examples, load, make_model, make_
 
 from vocab_extender import VocabExtenderError, audit, extend
 from vocab_extender.cli.app import main
-from vocab_extender.report.syntax import in_flags, quoted
+from vocab_extender.messages import for_command, message, quoted
 from vocab_extender.report.verdict import steps_for
 
 TABLE = {"id": ["ø1", "ø2", "ø3", "ø4"], "my text": LOSSY}
@@ -83,10 +83,12 @@ def test_a_comparison_names_the_best_and_why(tmp_path, monkeypatch, capsys):
 
 
 def test_advice_from_the_command_is_in_flags_and_keeps_text_as_text():
-    message = "Pass keep_marks=False, compress=20, init='mean' or tokens=['<a b>', '$x']. See columns=."
-    assert (
-        in_flags(message)
-        == "Pass --no-keep-marks, --compress 20, --init mean or --token '<a b>' --token '$x'. See --column."
+    template = "{path}: Pass keep_marks=False, compress=20, init='mean' or tokens={tokens}. See columns=."
+    text = message(template, path="data/size=10/{a}.csv", tokens=["<a b>", "${x}"])
+    assert text.startswith("data/size=10/{a}.csv: Pass keep_marks=False") and "tokens=['<a b>', '${x}']" in text
+    assert for_command(VocabExtenderError(text)) == (
+        "data/size=10/{a}.csv: Pass --no-keep-marks, --compress 20, --init mean or --token '<a b>' --token '${x}'. "
+        "See --column."
     )
     assert quoted("a\x1b[0m") == r"$'a\x1b\x5b0m'"
 

@@ -1,5 +1,7 @@
 """Sets that are given to `evaluate` and `predict`, and Trainers that have nothing else."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -60,10 +62,14 @@ def test_a_later_set_is_rebuilt_with_the_users_function(tmp_path):
 
 def test_a_trainer_without_a_train_set_is_audited_and_learns_nothing(tokenizer, tmp_path):
     before, callback = snapshot(tokenizer), VocabExtender(compress=5)
-    trainer = make_trainer(tmp_path, tokenizer, make_model(tokenizer), None, callback, eval_dataset=encode(tokenizer))
+    with pytest.warns(VocabExtenderWarning, match="no train_dataset, so no tokens were learned"):
+        model = make_model(tokenizer)
+        trainer = make_trainer(tmp_path, tokenizer, model, None, callback, eval_dataset=encode(tokenizer))
     assert np.isfinite(trainer.evaluate()["eval_loss"]) and snapshot(tokenizer) == before
     assert trainer.state.log_history[-1]["vocab/eval_row_coverage_before"] == 0.5
-    assert (tmp_path / "vocab_report.html").exists()
+    saved = json.loads((tmp_path / "vocab_report.json").read_bytes())
+    assert "row_coverage_after" not in saved["metrics"] and saved["after"]["metrics"] == {}
+    assert "100%" not in (tmp_path / "vocab_report.html").read_text("utf-8").partition("</style>")[2]
 
 
 def test_a_trainer_with_no_sets_renews_what_it_predicts_on(tokenizer, tmp_path):
@@ -104,6 +110,15 @@ def test_a_long_torch_dataset_from_before_marks_were_kept_is_refused(tmp_path):
     make_trainer(tmp_path, tokenizer, model, Encoded(tokenizer, MARKED), VocabExtender()).train()
 
 
+def test_one_fresh_example_does_not_clear_a_set_from_before_marks_were_kept(tmp_path):
+    tokenizer = stripping()
+    model, stale = make_model(tokenizer), tokenizer(MARKED[:200]).input_ids
+    extend(MARKED, tokenizer, model)
+    joined = Dataset.from_dict({"input_ids": stale + tokenizer(MARKED[:1]).input_ids})
+    with pytest.raises(VocabExtenderError, match="tokenized before the extension"):
+        make_trainer(tmp_path, tokenizer, model, joined, VocabExtender())
+
+
 def test_an_unseen_character_does_not_excuse_a_set_that_is_as_old_as_the_train_set(tmp_path):
     tokenizer = make_tokenizer("bpe")
     raw = DatasetDict(train=RAW, test=Dataset.from_dict({"text": ["a fox 🦊", "a ø"]}))
@@ -127,7 +142,6 @@ def test_prompts_in_prose_are_scored_by_a_model_that_keeps_white_space(tmp_path)
 def test_a_fresh_set_in_another_language_is_doubted_and_not_refused(tmp_path):
     tokenizer, other = stripping(), ["pack my box with five jugs"] * 1000
     extend(MARKED, tokenizer, model := make_model(tokenizer))
-    with pytest.warns(VocabExtenderWarning, match="train_dataset do not show"):
-        trainer = make_trainer(tmp_path, tokenizer, model, Encoded(tokenizer, other + MARKED), VocabExtender())
+    trainer = make_trainer(tmp_path, tokenizer, model, Encoded(tokenizer, other + MARKED), VocabExtender())
     with pytest.warns(VocabExtenderWarning, match="test_dataset do not show"):
         assert len(trainer.predict(Encoded(tokenizer, other[:3])).predictions) == 3

@@ -2,6 +2,7 @@
 
 import json
 from itertools import chain
+from pathlib import Path
 
 import pytest
 import transformers as hf
@@ -114,14 +115,16 @@ SHAPES = {
 }
 
 
-def script(shape, folder, family="wordpiece", line="before", unseen=None):
+def script(shape, folder, family="wordpiece", line="before", unseen=None, keeps_text=False):
     columns, function, make, collator = SHAPES[shape]
     tokenizer, train = make_tokenizer(family), Dataset.from_dict(columns)
     raw = DatasetDict(train=train, validation=Dataset.from_dict(unseen) if unseen else train)
     model = make(shape, tokenizer)
     if line == "before":
         extend(raw, tokenizer, model)
-    data = raw.map(lambda batch: function(tokenizer, dict(batch)), batched=True, remove_columns=list(columns))
+    data = raw.map(
+        lambda batch: function(tokenizer, dict(batch)), batched=True, remove_columns=[] if keeps_text else list(columns)
+    )
     if line == "after":
         extend(raw, tokenizer, model)
     args, callbacks = make_args(folder, max_steps=-1, num_train_epochs=1), [VocabExtender()]
@@ -162,3 +165,12 @@ def test_the_line_in_the_wrong_place_is_refused(family, tmp_path):
 @pytest.mark.parametrize("family", ["wordpiece", "dropping"])
 def test_an_eval_set_with_other_lost_text_is_not_taken_for_stale(family, tmp_path):
     assert "eval_loss" in script("causal", tmp_path, family, unseen={"text": ["the å dog"] * 9}).evaluate()
+
+
+@pytest.mark.parametrize("shape", ["BertForTokenClassification", "BertForMultipleChoice"])
+def test_the_readmes_line_for_a_script_with_a_function_of_its_own_works_though_it_keeps_the_text(shape, tmp_path):
+    """As transformers' run_ner.py and run_swag.py do."""
+    rows = (Path(__file__).parents[2] / "README.md").read_text("utf-8").splitlines()
+    assert "extend(raw_datasets, tokenizer, model)" in next(row for row in rows if "run_ner.py" in row)
+    trainer = script(shape, tmp_path, keeps_text=True)
+    assert "🦊" in trainer.processing_class.get_vocab() and trainer.train().global_step

@@ -1,13 +1,14 @@
 """Datasets that were tokenized before the Trainer was built. The right ids are those of tokenizing afresh."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
-from datasets import Dataset, load_from_disk
-from helpers import CLEAN, LOSSY, VARIANTS, make_model, make_tokenizer, make_trainer, snapshot
+from datasets import Dataset, concatenate_datasets, load_from_disk
+from helpers import CLEAN, LOSSY, make_model, make_tokenizer, make_trainer, snapshot
 
-from vocab_extender import VocabExtender, VocabExtenderError
+from vocab_extender import VocabExtender, VocabExtenderError, extend
 
 RAW = Dataset.from_dict({"id": ["ø"] * 8, "text": CLEAN + LOSSY, "other": CLEAN[::-1] + CLEAN, "label": [0, 1] * 4})
 WORDS = Dataset.from_dict({"tokens": [text.split() for text in LOSSY + CLEAN]}).map(
@@ -173,16 +174,78 @@ def test_no_text_and_no_unk_is_a_warning_unless_tokens_were_asked_for(tokenizer,
         assert build(train).train().global_step == 3
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.parametrize("options", [{}, {"tokens": ["liquor", "lazy dog"]}, {"compress": 3}])
-@pytest.mark.filterwarnings("ignore:compress=")
-def test_a_second_trainer_on_the_same_stale_dataset_gets_the_new_ids_too(variant, options, tmp_path):
-    tokenizer = make_tokenizer(variant)
-    train, models = encode(tokenizer), [make_model(tokenizer), make_model(tokenizer)]
-    for model in models:
-        trainer = make_trainer(tmp_path, tokenizer, model, train, VocabExtender(**options), eval_dataset=train)
-        assert trainer.train_dataset[:] == trainer.eval_dataset[:] == encode(tokenizer)[:]
-    assert snapshot(tokenizer, models[0]) == snapshot(tokenizer, models[1]) and "ø" not in tokenizer.get_vocab()
+@pytest.mark.parametrize("name", ["query_ids", "source_ids", "input_ids_b", "input_ids_chosen", "x"])
+def test_a_column_of_any_name_is_renewed_or_named(tokenizer, build, name):
+    def encode(dataset):
+        return dataset.map(lambda row: {name: tokenizer(row["text"]).input_ids})
+
+    raw = Dataset.from_dict({"text": ["a 🦊 ran", "the dog ran"]})
+    stale = encode(raw)
+    with pytest.raises(VocabExtenderError, match=f"column '{name}'"):
+        build(stale.remove_columns("text"))
+    assert build(stale).train_dataset[:] == encode(raw)[:] != stale[:]
+
+
+def test_ids_inside_a_dict_are_named_or_renewed_by_the_users_function(tokenizer, build):
+    def preprocess(batch):
+        return {"query": [dict(tokenizer(text)) for text in batch["text"]]}
+
+    stale = RAW.map(preprocess, batched=True)
+    with pytest.raises(VocabExtenderError, match=r"column 'query\.input_ids'"):
+        build(stale)
+    assert build(stale, preprocess=preprocess).train_dataset["query"] == preprocess(RAW[:])["query"]
+
+
+def test_one_fresh_example_clears_no_other(tokenizer, tmp_path):
+    raw, model = Dataset.from_dict({"text": LOSSY * 50}), make_model(tokenizer)
+    stale = encode(tokenizer, raw)
+    extend(raw, tokenizer, model)
+    joined = concatenate_datasets([stale, encode(tokenizer, raw.select([0]))])
+    trainer = make_trainer(tmp_path, tokenizer, model, joined, VocabExtender())
+    assert trainer.train_dataset["input_ids"] == tokenizer(joined[:]["text"]).input_ids
+    with pytest.raises(VocabExtenderError, match="'input_ids' of train_dataset holds UNK"):
+        make_trainer(tmp_path, tokenizer, model, joined.remove_columns("text"), VocabExtender())
+
+
+def test_a_part_that_was_tokenized_in_another_way_is_never_overwritten(tokenizer, build):
+    plain = encode(tokenizer, Dataset.from_dict({"text": LOSSY * 500}))
+    other = Dataset.from_dict({"text": LOSSY[:1]}).map(lambda row: tokenizer("a " + row["text"][2:]))
+    with pytest.raises(VocabExtenderError, match="could not be repeated"):
+        build(concatenate_datasets([plain.select(range(777)), other, plain]))
+
+
+def test_two_columns_that_differ_only_in_lost_text_are_not_guessed_between(tokenizer, build):
+    raw = Dataset.from_dict({"other": ["the ø dog", "a ø"], "text": ["the ž dog", "a ž"]})
+    with pytest.raises(VocabExtenderError, match="both 'other' and 'text'"):
+        build(encode(tokenizer, raw), columns=["other", "text"])
+
+
+def test_lists_of_other_numbers_are_not_taken_for_ids(tokenizer, build):
+    more = {"starts": [0, 9, 41, 77], "tags": [2, 0, 1, 0], "scores": [900, 0, 5000], "one": [0]}
+    result = build(encode(tokenizer).map(lambda row: more)).train_dataset
+    assert result["input_ids"] == encode(tokenizer)["input_ids"] and more.items() <= result[0].items()
+
+
+@pytest.mark.parametrize("audit_only", [False, True])
+def test_the_summary_counts_what_the_model_is_fed(tokenizer, tmp_path, audit_only):
+    train = Dataset.from_dict({"text": CLEAN}).map(lambda row: tokenizer("{ " + row["text"]))
+    with pytest.warns(UserWarning, match="from a template"):
+        make_trainer(
+            tmp_path, tokenizer, make_model(tokenizer), train, callback := VocabExtender(audit_only=audit_only)
+        )
+    assert callback.extension.metrics()["row_coverage_before" if audit_only else "row_coverage_after"] == 0
+
+
+@pytest.mark.parametrize("reload", [False, True])
+def test_the_callback_reads_past_the_max_rows_of_extend_after_a_reload_or_not(tokenizer, tmp_path, reload):
+    raw, model = Dataset.from_dict({"text": ["ž"] * 10 + ["ø"]}), make_model(tokenizer)
+    extend(raw, tokenizer, model, max_rows=10)
+    tokenizer.save_pretrained(tmp_path / "saved")
+    tokenizer = type(tokenizer).from_pretrained(tmp_path / "saved") if reload else tokenizer
+    with pytest.warns(UserWarning, match="past max_rows") if not reload else nullcontext():
+        make_trainer(tmp_path, tokenizer, model, encode(tokenizer, raw, remove_columns="text"), VocabExtender())
+    make_trainer(tmp_path, tokenizer, model, encode(tokenizer, raw), VocabExtender())
+    assert "ø" in tokenizer.get_vocab()
 
 
 def test_inputs_are_not_cut_to_the_limit_of_the_labels(tmp_path):
@@ -227,10 +290,10 @@ def encode(tokenizer, dataset=RAW, **settings):
 
 
 REFUSED = {
-    "no text": (lambda t: (encode(t, remove_columns=RAW.column_names), {}), "holds UNK ids, and has no text"),
+    "no text": (lambda t: (encode(t, remove_columns=RAW.column_names), {}), "holds UNK ids.*has no text"),
     "only an id": (
         lambda t: (encode(t, RAW.map(lambda r: {"id": "x"}), remove_columns=["text", "other"]), {}),
-        "repeated",
+        "has no text",
     ),
     "filtered": (
         lambda t: (encode(t).select(range(5)), {"dataset": RAW}),

@@ -7,12 +7,15 @@ from collections.abc import Callable, Iterable, Mapping
 from ..characters import marks_of
 from ..errors import VocabExtenderError
 from ..exclusions import WORDS, Exclusions, to_record
+from ..messages import message
 from ..options import Options
 from ..tokenizer.view import TokenizerView
 from .learning_sample import Sample
 
 _NOT_STORED = "An earlier extension excluded some text, and the tokenizer does not store which."
-ONLY_CHARACTERS = f"{_NOT_STORED} So no token of more than one character was learned. Pass exclude= again for those."
+ONLY_CHARACTERS = message(
+    f"{_NOT_STORED} So no token of more than one character was learned. Pass exclude= again for those."
+)
 
 
 def lacks_excluded_words(view: TokenizerView, options: Options) -> bool:
@@ -23,7 +26,7 @@ def lacks_excluded_words(view: TokenizerView, options: Options) -> bool:
 def check_can_compress(view: TokenizerView, options: Options) -> None:
     """It needs no scan. A plan that was made earlier has its tokens already, and needs no check."""
     if options["compress"] and lacks_excluded_words(view, options):
-        raise VocabExtenderError(f"{_NOT_STORED} So compress= could make tokens of it. Pass exclude= again.")
+        raise VocabExtenderError(message(f"{_NOT_STORED} So compress= could make tokens of it. Pass exclude= again."))
 
 
 def recorded(options: Options, old: TokenizerView, new: TokenizerView) -> tuple[str, ...]:

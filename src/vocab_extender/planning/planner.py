@@ -16,6 +16,7 @@ from ..corpus.corpus import Corpus
 from ..errors import VocabExtenderError, warn
 from ..exclusions import Exclusions, characters_in
 from ..garbage import without_collecting
+from ..messages import message
 from ..options import AnyModel, Options, changes_clean_text
 from ..plan import PlanData, token_options
 from ..ranks import ONE_PROCESS, Ranks
@@ -28,7 +29,6 @@ from .compress import add_compressing
 from .defaults import PHRASES_ARE_CUT, cutting_long_words, settled, wants_cut, wants_exact_decoding
 from .excluded import (
     ONLY_CHARACTERS,
-    check_can_compress,
     counted_elsewhere,
     lacks_excluded_words,
     recorded,
@@ -75,7 +75,6 @@ def choose(
 
     Of `model`, only the kind counts: whether it writes text, and how its tokenizer will be loaded.
     """
-    check_can_compress(view, options)
     plan, lost = empty_plan(counts, corpus, view, options), counts.total()
     options, decisions = settled(options, plan.before, "".join(lost.seen), view, model)
     plan, excluded = replace(plan, options=token_options(options), decisions=decisions), Exclusions(plan.excluded_texts)
@@ -212,7 +211,7 @@ def _with_compression(
             f"The text yields only {learned:,} tokens that would shorten it and that {commonness.min_examples:,} "
             "distinct examples hold, so no more were added."
         )
-        warn(f"compress={wanted}: {reason}")
+        warn(message(f"compress={wanted}: {reason}"))
         return replace(plan, skipped=(Skipped(f"compress={wanted}", reason),))
     return plan
 
@@ -226,15 +225,11 @@ def _count_uses(view: TokenizerView, editor: Editor, tokens: set[str], sample: S
 
 def _check(old: TokenizerView, new: TokenizerView, texts: Sequence[str]) -> None:
     """The editors are built to leave text without loss alone. This checks it on `texts`."""
-    if "<|notimestamps|>" in old.added_ids:
-        raise VocabExtenderError(
-            "Whisper decodes every id above its vocabulary as a timestamp, so new tokens would be read as "
-            "times. Its byte-level tokenizer loses nothing: train it without tokens= or compress=."
-        )
     encodings = (view.encode(view.encoder, texts, ids_only=True) for view in (old, new))
     for text, was, now in zip(texts, *encodings, strict=True):
         if was.ids != now.ids and not any(map(old.family.find_loss, old.words(text))):
-            raise VocabExtenderError(
-                f"Extending this tokenizer would change the ids of row {text[:40]!r}, which has no loss. "
-                "Try max_words=0, and please report the tokenizer and the row."
+            problem = (
+                "Extending this tokenizer would change the ids of row {row!r}, which has no loss. Try max_words=0, and "
+                "please report the tokenizer and the row."
             )
+            raise VocabExtenderError(message(problem, row=text[:40]))

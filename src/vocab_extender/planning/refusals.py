@@ -10,7 +10,7 @@ from ..auditing.erasure import NEEDS_MARKS
 from ..auditing.findings import BUDGET
 from ..errors import VocabExtenderError
 from ..messages import message, without_advice
-from ..options import AnyModel, Options, TokenOptions, checked
+from ..options import AnyModel, Options, TokenOptions, changes_clean_text, checked
 from ..report.results import Report
 from ..tokenizer.components import replacing
 from ..tokenizer.family import VocabularyEdit
@@ -18,6 +18,7 @@ from ..tokenizer.python_tokenizers import check_extendable
 from ..tokenizer.reloading import can_be_generic, loaded_wrongly
 from ..tokenizer.view import TokenizerView
 from .defaults import survives_saving
+from .excluded import check_can_compress
 from .pipeline import changed_parts
 
 CHANGE_STEPS = "keep_marks", "keep_whitespace", "byte_fallback"
@@ -39,7 +40,7 @@ def check_tokenizer(view: TokenizerView, options: TokenOptions, *, has_model: bo
             "Python components cannot be copied: set stock ones in their place for that line, and then put yours "
             "on tokenizer.backend_tokenizer."
         )
-    if "<|notimestamps|>" in view.added_ids and (options["tokens"] or options["compress"] or options["special_tokens"]):
+    if "<|notimestamps|>" in view.added_ids and changes_clean_text(options):
         raise VocabExtenderError(
             message(
                 "Whisper decodes every id above its vocabulary as a timestamp, so new tokens would be read as "
@@ -56,6 +57,7 @@ def refusals_for(
     for name, options in ADVISED.items():
         try:
             check_tokenizer(view, checked(options), has_model=False)
+            check_can_compress(view, checked(options))
             if check_model and name in ("extend", "compress"):
                 check_model(checked(options))
         except VocabExtenderError as error:

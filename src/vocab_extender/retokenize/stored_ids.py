@@ -19,7 +19,8 @@ IGNORED = -100
 """The label that the loss skips."""
 BATCH_EXAMPLES, JUDGED_EXAMPLES = 10_000, 64
 MOST_CLASSES = 100  # Or a quarter of a small vocabulary. Any text has a higher id than that.
-LEAST_FALLS = 0.2  # Text steps down to a lower id about half of the time. Positions and sorted lists never do.
+# Text steps down to a lower id about half of the time. Positions and sorted lists never do. A few ids show neither.
+LEAST_FALLS, FEW_IDS = 0.2, 8
 MOST_MISFITS = 0.25  # Ids from text differ from its encoding in a few places, as where two texts were joined.
 
 
@@ -154,7 +155,8 @@ def _holds_ids(column: IntegerColumn, history: History) -> bool:
     rows = column.rows(spread(np.flatnonzero(column.highest > 0)))
     padding = (IGNORED, view.wrapper.pad_token_id)
     steps = [step for row in rows for step in pairwise(index for index in row if index not in padding)]
-    if sum(first > second for first, second in steps) < max(LEAST_FALLS * len(steps), 1):
+    falls = sum(first > second for first, second in steps)
+    if len(rows) + len(steps) > FEW_IDS and falls <= LEAST_FALLS * len(steps):
         return False
     if view.is_mirror or (view.trim and not history.renumberings):  # Then there is no way to read them.
         return True

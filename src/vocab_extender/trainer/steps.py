@@ -13,7 +13,7 @@ from ..auditing.scan import scan
 from ..embeddings.layers import text_model
 from ..embeddings.rows import Rows
 from ..errors import VocabExtenderError, warn
-from ..finishing import Note, may_give_unk, read_note, record_loss
+from ..finishing import Note, may_give_unk, read_note, record_text
 from ..fitting.start import start_teachers_rows
 from ..options import AnyModel, Options, changes_clean_text
 from ..plan import PlanData, RowPlan
@@ -23,7 +23,7 @@ from ..planning.planner import empty_plan
 from ..planning.train_text import without_learning
 from ..preparation import Context, prepare
 from ..ranks import Ranks
-from ..record import read_still_loses
+from ..record import read_last_text
 from ..report.private import save_beside_weights
 from ..report.results import Extension, Report
 from ..report.summary import headline
@@ -67,9 +67,7 @@ def extend_trainer(trainer: Trainer, link: Link, of_checkpoint: PlanData | None 
             ranks.gather(None)
             staged.commit(undo)
         if corpus and plan.edit:
-            record_loss(
-                staged, options, undo, others_lose_text=any(may_give_unk(a, options) for _, a in evals.values())
-            )
+            record_text(staged, options, undo, others_lose=any(may_give_unk(a, options) for _, a in evals.values()))
         link.train_was_stale |= bool(train and train.is_stale)
         replace_sets(trainer, link, sets, plan, undo)
         link.has_mean_rows = staged.has_mean_rows or bool(note and note.has_mean_rows)
@@ -106,9 +104,9 @@ def _prepared(context: Context, given: PlanData | None, sets: dict[str, Tokenize
 
 def _proven(plan: PlanData, sets: dict[str, TokenizedSet], context: Context) -> Audits:
     view, options, ranks, evals = context.view, context.options, context.ranks, {}
-    still_loses = read_still_loses(view.wrapper.init_kwargs)
+    last = read_last_text(view.wrapper.init_kwargs)
     for name, item in sets.items():
-        loses_text = ("train" if item.is_train else "other") in still_loses
+        loses_text = last.train_loses if item.is_train else last.others_lose
         if item.corpus and item.is_train:
             loses_text = may_give_unk(plan.after, options)
         elif item.corpus:

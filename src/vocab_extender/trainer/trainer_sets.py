@@ -14,7 +14,7 @@ from ..embeddings.static import StaticModel
 from ..errors import VocabExtenderError
 from ..options import AnyTokenizer, checked
 from ..plan import PlanData
-from ..record import read_still_loses
+from ..record import read_last_text
 from ..retokenize.datasets import LAZY_EXAMPLES
 from ..retokenize.history import History
 from ..retokenize.tokenized_set import Setting, TokenizedSet
@@ -113,7 +113,7 @@ def _fresh(trainer: Trainer, link: Link, name: str, dataset: Any) -> Any:
         return link.fresh_sets[key]
     view, options = TokenizerView(tokenizer_of(trainer)), checked({"max_rows": LAZY_EXAMPLES})
     found = kind_of(trainer)(name, dataset, None, Setting(History(view), options, link.request.preprocess, True))
-    found.prove(None, Circumstances(name, "other" in read_still_loses(view.wrapper.init_kwargs), link.train_was_stale))
+    found.prove(None, Circumstances(name, read_last_text(view.wrapper.init_kwargs).others_lose, link.train_was_stale))
     fresh = found.renewed(view)
     if key is not None:
         link.fresh_sets |= dict.fromkeys((key, fingerprint_of(fresh)), fresh)

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..auditing.counts import added_up
 from ..errors import VocabExtenderError
+from ..messages import message
 from ..tokenizer.family import Editor
 from ..tokenizer.view import TokenizerView
 from .cover import cover_for, is_rare
@@ -51,10 +52,11 @@ def choose_kept(
     fixed = always_needed(view, editor, keep) | {index for index in named_ids if index < len(tokens)}
     needed = set(_with_parts(editor, tokens, [*sorted(fixed), *np.flatnonzero(uses).tolist()]))
     if size is not None and size < len(needed):
-        raise VocabExtenderError(
+        problem = (
             f"size={size} is too small: the data's tokens, the single characters and the markers come to "
             f"{len(needed):,}. Pass size={len(needed)} or more."
         )
+        raise VocabExtenderError(message(problem))
     is_seen = uses > unseen_uses
     base = list(_with_parts(editor, tokens, [*sorted(fixed), *np.flatnonzero(is_seen).tolist()]))
     ranked = likeliest_first(_spellings(view, tokens), np.array(editor.commonness(tokens)), is_seen)

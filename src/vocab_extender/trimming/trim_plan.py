@@ -14,6 +14,7 @@ from ..embeddings.configs import check_id_ranges, config_ids, vocabulary_size
 from ..embeddings.matching import check_match, ids_without_record
 from ..embeddings.tensors import layout_for
 from ..errors import VocabExtenderError, warn
+from ..messages import message
 from ..options import AnyModel, Options
 from ..plan import PlanData, Replacement
 from ..planning.planner import empty_plan
@@ -122,7 +123,8 @@ def _check(old: TokenizerView, new: TokenizerView, new_ids: Mapping[int, int], t
     for text, was, now in zip(texts, *encodings, strict=True):
         # A long example's sample ends inside a word, whose tokens the data may not have.
         if set(was.ids) <= new_ids.keys() and [new_ids[index] for index in was.ids] != now.ids:
-            raise VocabExtenderError(
-                f"Trimming this tokenizer would change the pieces of {text[:40]!r}. Name its words in keep=, and "
-                "please report the tokenizer and the text."
+            problem = (
+                "Trimming this tokenizer would change the pieces of {text!r}. Name its words in keep=, and please "
+                "report the tokenizer and the text."
             )
+            raise VocabExtenderError(message(problem, text=text[:40]))
