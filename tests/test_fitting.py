@@ -14,10 +14,10 @@ from peft import LoraConfig, get_peft_model
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from vocab_extender import VocabExtender, VocabExtenderError, VocabExtenderWarning, audit, extend, propose
-from vocab_extender.apply import stage_with_rows
 from vocab_extender.fitting.measure import hold_out
 from vocab_extender.options import checked
 from vocab_extender.planning.train_text import train_text
+from vocab_extender.preparation import Context, prepare
 from vocab_extender.ranks import Ranks
 from vocab_extender.tokenizer.view import TokenizerView
 
@@ -130,7 +130,7 @@ def test_the_ranks_that_wait_for_a_fit_are_spoken_to_at_each_step():
     heard, (tokenizer, model) = [], pair()
     view, options = TokenizerView(tokenizer), checked({})
     plan = propose(TEXTS * 30, tokenizer, compress=12)
-    staged = stage_with_rows(plan, view, model, train_text(TEXTS * 30, options), options, Counting(0, 2))
+    staged = prepare(Context(view, model, train_text(TEXTS * 30, options), options, Counting(0, 2)), plan)
     assert heard.count([]) == 30 and heard[-1] == [staged.rows]
 
 

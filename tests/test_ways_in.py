@@ -127,7 +127,7 @@ def test_kept_accents_are_one_statement():
 
 @pytest.mark.downloads
 def test_erased_accents_get_their_true_reason():
-    assert "too few different words" in extend(["žluť"], load(MINILM)).decisions[0]
+    assert "too few words that differ" in extend(["žluť"], load(MINILM)).decisions[0]
     assert "few words of the text" in extend([CLEAN[0] * 9 + " žluť"], load(MINILM)).decisions[0]
 
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, Unpack
+from typing import Unpack
 
 from .auditing.build_report import report_of, report_of_splits, subject_of
 from .auditing.counts import Counts, added_up
@@ -14,11 +13,11 @@ from .auditing.scan import scan_splits
 from .corpus.columns import label_columns
 from .corpus.corpus import Corpus
 from .corpus.split import splits_of
-from .options import AnyModel, AnyTokenizer, AuditOptions, Options, TextData, checked, declared, takes
+from .options import AnyModel, AnyTokenizer, AuditOptions, Options, TextData, checked, takes
 from .planning.refusals import refusals_for, with_refusals
 from .record import read_untrained
-from .report.results import Report, plain
-from .report.syntax import OWN_FUNCTION
+from .report.results import Report
+from .report.syntax import own_options
 from .tokenizer.view import TokenizerView
 
 
@@ -53,13 +52,7 @@ def audit(
         report = _with_model(report, view, model, scans)
     check_model = None if model is None else partial(_check_model, view, model)
     report = with_refusals(report, refusals_for(report, view, model, check_model))
-    return replace(report, options=_own_options(settings), subject=subject_of(view, dataset))
-
-
-def _own_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that the user set, for the lines of advice to repeat."""
-    own = {name: options[name] for name, (_, item) in declared(AuditOptions).items() if options[name] != item.default}
-    return {name: OWN_FUNCTION if callable(value) else plain(value) for name, value in own.items()}
+    return replace(report, options=own_options(settings), subject=subject_of(view, dataset))
 
 
 def _check_model(view: TokenizerView, model: AnyModel, options: Options) -> None:

@@ -109,7 +109,7 @@ def _check_before_scan(context: Context, given: PlanData | None) -> None:
     if given is None:
         check_can_compress(view, options)
     if options["compress"] and context.corpus is None and given is None:
-        raise VocabExtenderError(message("compress= learns from text, and there is no dataset. Pass one."))
+        raise VocabExtenderError(message("compress= learns from text, and the dataset is None. Pass one."))
     if model is None:
         if options["init"] == "fitted":
             raise VocabExtenderError(message("init='fitted' fits a model's rows, and there is no model. Pass one."))

@@ -141,7 +141,7 @@ def test_extend_writes_a_stock_folder_with_the_models_class_and_type(run):
         ("audit data.txt --column body", None, "no column 'body'. The columns are ['text']"),
         ("audit data.txt --min-coverage 99", None, "from 0 to 1"),
         ("audit data.txt --output data.txt/r.json", None, "Cannot write"),
-        ("extend f.csv --header --dry-run", b"a,b\nx,y\n", "--column 'a'"),
+        ("extend f.csv --header --dry-run", b"a,b\nx,y\n", "--column a --column b"),
         ("extend data.txt --model ./no/such/model --output out", None, "Cannot load the model"),
         ("extend data.txt --output data.txt/out", None, "Cannot write"),
         ("extend --output out", None, "nothing to add"),

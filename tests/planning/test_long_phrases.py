@@ -21,7 +21,7 @@ from helpers import (
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
-from vocab_extender import Plan, VocabExtender, VocabExtenderWarning, audit, extend, propose
+from vocab_extender import Plan, VocabExtender, VocabExtenderError, audit, extend, propose
 from vocab_extender.planning import planner
 
 PHRASE = "กขค" * 50
@@ -129,12 +129,12 @@ def test_published_tokenizers_keep_the_cut_when_they_are_loaded(tmp_path, name, 
     assert json.loads(Path(tmp_path, "tokenizer.json").read_bytes())["model"]["max_input_chars_per_word"] == 100
 
 
-def test_a_later_set_from_before_the_cut_is_renewed_or_doubted(tmp_path):
+def test_a_later_set_from_before_the_cut_is_renewed_or_refused(tmp_path):
     tokenizer = knowing_thai()
     model, stale = make_model(tokenizer), tokenized(tokenizer)
     trainer, later = make_trainer(tmp_path, tokenizer, model, stale, VocabExtender()), stale.select([0])
     assert trainer.predict(later).predictions.shape[1] == 150
-    with pytest.warns(VocabExtenderWarning, match="do not show whether"):
+    with pytest.raises(VocabExtenderError, match="tokenized before the extension"):
         trainer.predict(later.remove_columns("text"))
 
 

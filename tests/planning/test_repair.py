@@ -60,7 +60,7 @@ def test_a_requested_word_is_one_token(name, tokens, text, expected, tmp_path):
 @pytest.mark.downloads
 def test_two_spellings_of_one_normalized_word_make_one_token():
     tokenizer = load(BERT)
-    (token,) = extend(["Zorb zorbing"], tokenizer, tokens=["Zorb", "zorb"]).new_tokens
+    (token,) = extend(["Zorb zorbing"], tokenizer, tokens=["Zorb", "zorb"], min_word_count=1).new_tokens
     assert (token.text, token.count, list(token.pieces)) == ("zorb", 2, ids(shared(BERT), "zorb"))
     assert round_trip(tokenizer, "zorbing") == "zorbing"
 
@@ -149,6 +149,6 @@ def test_lost_characters_get_stand_ins():
 
 def test_a_record_from_a_later_release_is_refused():
     tokenizer = make_tokenizer("bpe")
-    tokenizer.init_kwargs["vocab_extender"] = {"version": 2}
+    tokenizer.init_kwargs["vocab_extender"] = {"version": 3}
     with pytest.raises(VocabExtenderError, match="Upgrade"):
         extend(["ž"], tokenizer)

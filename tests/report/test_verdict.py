@@ -173,6 +173,6 @@ def test_each_printed_command_reads_what_the_audit_read(tmp_path, monkeypatch, c
 
 
 def test_the_line_for_trimming_names_the_audited_columns():
-    report = audit(Dataset.from_dict({"body": CLEAN, "notes": CLEAN}), make_tokenizer("bpe"), columns="body").to_dict()
+    report = audit(Dataset.from_dict({"body": CLEAN, "notes": CLEAN}), make_tokenizer("bpe"), columns="body")._shown()
     report["estimates"] |= {"trim_tokens": 50, "trim_share": 0.5, "trim_growth": 0}
     assert steps_for(report)[-1].line == "trim(dataset, tokenizer, model, columns=['body'])"

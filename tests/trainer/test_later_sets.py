@@ -69,7 +69,7 @@ def test_a_trainer_without_a_train_set_is_audited_and_learns_nothing(tokenizer, 
     assert trainer.state.log_history[-1]["vocab/eval_row_coverage_before"] == 0.5
     saved = json.loads((tmp_path / "vocab_report.json").read_bytes())
     assert "row_coverage_after" not in saved["metrics"] and saved["after"]["metrics"] == {}
-    assert "100%" not in (tmp_path / "vocab_report.html").read_text("utf-8").partition("</style>")[2]
+    assert "100%" not in (tmp_path / "vocab_report.html").read_text("utf-8").rpartition("</style>")[2]
 
 
 def test_a_trainer_with_no_sets_renews_what_it_predicts_on(tokenizer, tmp_path):

@@ -9,10 +9,10 @@ from huggingface_hub import try_to_load_from_cache
 from ..audit_api import audit
 from ..messages import flags_of
 from ..options import AuditOptions, declared
-from ..report.syntax import COMMAND, Command
+from ..report.syntax import COMMAND, Command, own_options
 from . import models
 from .data import load_data
-from .flags import READING_FLAGS
+from .flags import READING_FLAGS, options_of
 from .output import WEIGHT_FILES
 from .reading import Reading
 
@@ -55,7 +55,8 @@ def with_commands(
     for item in (item for item in READING_FLAGS if flags[item.name] != item.default):
         words += flags_of(item.name.removeprefix("file_"), flags[item.name])
     return {
-        name: report | {COMMAND: Command(shown(words), shown(_source(name, pairs[name])))}
+        name: report
+        | {"options": own_options(options_of(flags)), COMMAND: Command(shown(words), shown(_source(name, pairs[name])))}
         for name, report in reports.items()
     }
 

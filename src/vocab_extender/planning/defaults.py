@@ -30,7 +30,7 @@ def settled(
     findings, sentences = {finding.code: finding.message for finding in report.findings}, []
     marks = sorted(set(marks_of(seen)))
     if options["keep_marks"] is None:
-        obstacle = "since too few different words hold one"
+        obstacle = "since too few words that differ hold one"
         if NEEDS_MARKS in findings:
             obstacle = _obstacle(view, model, options | KEEP_NOTHING, marks, seen)
         elif report.estimates.get("marked_share", 0) < LEAST_MARKED_SHARE:

@@ -11,6 +11,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 from ..errors import VocabExtenderError
 
 FORMAT_VERSION = 1
+PAGE_SUFFIXES = ".html", ".htm"
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +60,7 @@ def write_text(path: Path, content: str) -> None:
 
 
 def write_result(path: Path, result: Mapping[str, Any], subject: str) -> None:
-    if path.suffix.lower() in (".html", ".htm"):
+    if path.suffix.lower() in PAGE_SUFFIXES:
         from .html import page
 
         write_text(path, page({subject: result}))
@@ -100,15 +101,19 @@ class Printable:
     def to_dict(self) -> dict[str, Any]:
         return {f.name: plain(getattr(self, f.name)) for f in fields(self) if f.metadata.get("saved", True)}
 
+    def _shown(self) -> dict[str, Any]:
+        """What the terminal and the page are made from."""
+        return self.to_dict()
+
     def __str__(self) -> str:
         from .terminal import plain_text
 
-        return plain_text(self.to_dict())
+        return plain_text(self._shown())
 
     def _repr_html_(self) -> str:
         from .html import fragment
 
-        return fragment({self.subject: self.to_dict()})
+        return fragment({self.subject: self._shown()})
 
 
 class _Result(Printable):
@@ -125,7 +130,8 @@ class _Result(Printable):
         Args:
             path: An HTML page if it ends in `.html`, and JSON otherwise.
         """
-        write_result(Path(path), self.to_dict(), self.subject)
+        is_page = Path(path).suffix.lower() in PAGE_SUFFIXES
+        write_result(Path(path), self._shown() if is_page else self.to_dict(), self.subject)
 
 
 @dataclass(frozen=True, repr=False)
@@ -153,8 +159,12 @@ class Report(_Result):
     erased_words: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     untrained_tokens: Mapping[str, int] = field(default_factory=dict)
     estimates: Mapping[str, float] = field(default_factory=dict)
-    options: Mapping[str, Any] = field(default_factory=dict)
     refusals: Mapping[str, str] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict, compare=False, metadata={"saved": False})
+    """Those that the user set, for the lines of advice to repeat."""
+
+    def _shown(self) -> dict[str, Any]:
+        return self.to_dict() | {"options": self.options}
 
     def metrics(self) -> dict[str, float]:
         """There are none without examples."""

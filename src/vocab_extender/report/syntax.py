@@ -6,11 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ..messages import flags_of, for_command, quoted
-from ..options import TrimOptions, declared
+from ..options import AuditOptions, TrimOptions, declared
 
 COMMAND = "command"
-OWN_FUNCTION = "your function"
-"""Stands for a segmenter in a report's `options`."""
 
 
 @dataclass(frozen=True)
@@ -23,9 +21,19 @@ class Command:
     """`--model` or `--tokenizer`, with its value."""
 
 
+def own_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of an audit that are not the defaults."""
+    own = {name: options[name] for name, (_, item) in declared(AuditOptions).items() if options[name] != item.default}
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in own.items()}
+
+
 def line_for(report: Mapping[str, Any], call: str, options: Mapping[str, Any]) -> str:
     """The call with these options, and with those of the user's own that it takes."""
-    own = {name: value for name, value in report["options"].items() if call != "trim" or name in declared(TrimOptions)}
+    own = {
+        name: value
+        for name, value in report.get("options", {}).items()
+        if call != "trim" or name in declared(TrimOptions)
+    }
     options = own | dict(options)
     if (command := report.get(COMMAND)) is None:
         return _python(call, options, takes_model="model" not in report["refusals"])
@@ -49,5 +57,5 @@ def _python(call: str, options: dict[str, Any], *, takes_model: bool) -> str:
     if call == "audit":
         source = f"AutoTokenizer.from_pretrained({options.pop('tokenizer')!r})"
     dataset = f"dataset[{options.pop('split')!r}]" if "split" in options else "dataset"
-    keywords = (f"{name}={name if value == OWN_FUNCTION else repr(value)}" for name, value in options.items())
+    keywords = (f"{name}={name if callable(value) else repr(value)}" for name, value in options.items())
     return f"{call}({', '.join([dataset, source, *keywords])})"

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 
 from ..plan import PlanData
 from ..record import Round, read_kept
+from ..report.results import NewToken
 from ..tokenizer.byte_level import symbols_to_bytes
 from ..tokenizer.components import PARTS, has_python
 from ..tokenizer.edit import state_before
@@ -41,9 +42,14 @@ class Change:
         return TokenizerView(backend)
 
     @property
+    def spelt(self) -> list[NewToken]:
+        """The new tokens whose text was not lost, but spelt in pieces."""
+        return [token for token in self.entry.tokens if token.basis == "spelling"]
+
+    @property
     def repairs(self) -> bool:
         """Whether some text that was lost is kept since."""
-        return bool(self.entry.pipeline) or any(token.basis != "spelling" for token in self.entry.tokens)
+        return bool(self.entry.pipeline) or len(self.spelt) < len(self.entry.tokens)
 
     @property
     def only_keeps_white_space(self) -> bool:
@@ -52,7 +58,7 @@ class Change:
     @property
     def only_repairs(self) -> bool:
         """Whether only text with loss got other ids."""
-        return not self.entry.pipeline and all(token.basis != "spelling" for token in self.entry.tokens)
+        return not self.entry.pipeline and not self.spelt
 
 
 class History:
@@ -66,9 +72,8 @@ class History:
         history = History(self.held)
         history.changes, history.newest = list(self.changes), plan.preview(self.held)
         if plan.edit or plan.replacement:
-            history.changes.append(
-                Change(Round(plan.new_tokens, {}, dict(plan.edit.pipeline)), self.held.size, self.held, is_planned=True)
-            )
+            entry = Round(plan.new_tokens, plan.compressed, dict(plan.edit.pipeline))
+            history.changes.append(Change(entry, self.held.size, self.held, is_planned=True))
         return history
 
     def versions(self) -> Iterator[TokenizerView]:

@@ -13,6 +13,7 @@ from datasets import Dataset
 
 from ..auditing.erasure import ERASED_LAYOUT
 from ..corpus.cells import cells_of, offsets_of, strings_in
+from ..report.results import NewToken
 from ..tokenizer.view import TokenizerView
 from .history import Change, History, letters_of, renumbered
 from .stored_ids import MOST_MISFITS, IntegerColumn, misfits, per_example, spread
@@ -48,7 +49,7 @@ class Evidence:
         is_older = self.column.highest < change.first_id
         if not is_older.any():
             return is_older
-        found = (self.unks > 0) | self._spells(change, special=False) | self._spells(change, special=True)
+        found = (self.unks > 0) | self._spells(change, change.spelt)
         if pattern := self.erased_text(change):
             if self.text is None:
                 return is_older
@@ -77,7 +78,9 @@ class Evidence:
 
     def first_stale(self, change: Change) -> int | None:
         """An example that is proven to be older than the change."""
-        if (spelt := self._spells(change, special=True) & (self.column.highest < change.first_id)).any():
+        special = {token.content for token in self.history.newest.added if token.special}
+        markers = [token for token in change.spelt if token.text in special]  # Decoding puts spaces into those.
+        if (spelt := self._spells(change, markers) & (self.column.highest < change.first_id)).any():
             return int(spelt.argmax())
         for batch in _batches(self.suspects(change)):
             from_text = self._from_text(batch)
@@ -109,6 +112,9 @@ class Evidence:
             return True
         if len(others := np.flatnonzero(~from_text)):
             faults[:, others] = [misfits(view, [reading[place] for place in others]) for reading in readings]
+        if len(frame := view.framed("")) > 1:  # Such as BERT's [CLS] and [SEP], which every trim moves.
+            is_framed = np.array([[row[:1] == frame[:1] and frame[-1] in row for row in ids] for ids in readings])
+            faults += is_framed.any(axis=0) & ~is_framed
         # Texts that were joined or cut have misfits too, but the old numbering seldom mends those.
         now, is_better = faults[0, others], (faults[1:, others] < faults[0, others]).any(axis=0)
         if is_better.sum() > ((now > 0) & ~is_better).sum():
@@ -122,11 +128,12 @@ class Evidence:
         if self.text is None or self.history.held.is_mirror:
             return found
         held = [self._grams(row) for row in rows or self.column.rows(examples)]
+        unk = (self.history.held.wrapper.unk_token_id,)
         for view in self.history.versions():
             for place, encoded in enumerate(self._encoded(view, examples)):
                 for ids in encoded:
                     # A prefix can change how the text's first word is split.
-                    start: Grams = set(pairwise(ids[:16])) if len(ids) > 3 else set(zip(ids[-2:]))
+                    start: Grams = set(pairwise(ids[:16])) if len(ids) > 3 else set(zip(ids[-2:])) - {unk}
                     found[place] |= len(start & held[place]) >= max(len(start) - len(ids[:16]) // 4, 1)
             if found.all():
                 break
@@ -149,7 +156,7 @@ class Evidence:
 
     def _unlike_their_spelling(self, change: Change, examples: np.ndarray) -> Iterator[int]:
         """Those that spell out in pieces what is now one token."""
-        held, spelt = self.history.held, {token.id for token in change.entry.tokens if token.basis == "spelling"}
+        held, spelt = self.history.held, {token.id for token in change.spelt}
         if held.is_mirror or not spelt or not len(examples):
             return
         rows, markers = self.column.rows(examples), set(held.added_ids.values())
@@ -161,12 +168,16 @@ class Evidence:
             if not spelt.isdisjoint(words[1:-1] if len(row) == chunk_width else words):
                 yield example
 
-    def _spells(self, change: Change, *, special: bool) -> np.ndarray:
-        """A mask of the examples whose tokens, joined, hold the text of a new token that is `special` or is not."""
+    def _spells(self, change: Change, tokens: Sequence[NewToken]) -> np.ndarray:
+        """A mask of the examples whose tokens, joined, hold the text of one of these."""
         view, found = self.history.newest, np.zeros(len(self.unks), bool)
-        specials = {token.content for token in view.added if token.special}
-        tokens = [t.text for t in change.entry.tokens if t.basis == "spelling" and (t.text in specials) == special]
-        patterns = ("".join(rf"\x{byte:02x}" for byte in letters) for letters in letters_of(view, tokens))
+        # What `compress` learns is often a part of an old token too. So it is known by its first two pieces.
+        added = {token.content for token in view.added}
+        merged = {t.text: t.pieces[:2] for t in tokens if change.entry.compressed and t.text not in added}
+        if pairs := [first << 32 | second for first, second in (p for p in merged.values() if len(p) > 1)]:
+            found |= self.column.count(partial(_starts_pair, pa.array(pairs))) > 0
+        others = letters_of(view, (token.text for token in tokens if token.text not in merged))
+        patterns = ("".join(rf"\x{byte:02x}" for byte in letters) for letters in others)
         while pattern := "|".join(islice(patterns, SEARCHED_AT_ONCE)):
             found |= self.column.measure(partial(_holds_letters, self.history.letters, pattern))
         return found
@@ -194,6 +205,10 @@ def _batches(mask: np.ndarray) -> Iterator[np.ndarray]:
 
 def _encode(view: TokenizerView, texts: Iterable[str]) -> list[list[int]]:
     return [encoding.ids for encoding in view.encode(view.encoder, texts, ids_only=True)]
+
+
+def _starts_pair(pairs: pa.Array, ids: np.ndarray) -> np.ndarray:
+    return pc.is_in(ids[:-1].astype(np.int64) << 32 | ids[1:], pairs).to_numpy(zero_copy_only=False)
 
 
 def _holds_text(pattern: str, array: pa.Array) -> np.ndarray:

@@ -1,11 +1,13 @@
 """Which of the tokens that the text does not use are the likeliest to turn up in more text like it."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
 
 EVIDENCE = 0.5  # How far a token's spelling counts against its commonness in pretraining.
 SMOOTHING = 0.5
+_PLACEHOLDER = re.compile(r"\[unused\d+\]")
 
 
 def likeliest_first(spellings: Sequence[str], commonness: np.ndarray, is_used: np.ndarray) -> np.ndarray:
@@ -26,7 +28,11 @@ def likeliest_first(spellings: Sequence[str], commonness: np.ndarray, is_used: n
     # One character that the text never has rules a token out, however well its others fit.
     is_foreign = np.bincount(owners, ~np.isin(points, points[in_used]), len(spellings)) > 0
     belongs = -np.logaddexp(0, -EVIDENCE * (log_odds + np.log(max(is_used.mean(), 1e-9))))
-    return np.lexsort([-(commonness + belongs), is_foreign])
+    # No text reaches these. The lowest goes first, so that [CLS] moves and ids from before the trim show it.
+    placeholders = [
+        len(spellings) - index if _PLACEHOLDER.fullmatch(text) else 0 for index, text in enumerate(spellings)
+    ]
+    return np.lexsort([-(commonness + belongs), is_foreign, placeholders])
 
 
 def _surprise(features: np.ndarray, in_used: np.ndarray, expected: np.ndarray) -> np.ndarray:
