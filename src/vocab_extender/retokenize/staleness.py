@@ -133,7 +133,7 @@ class Evidence:
             for place, encoded in enumerate(self._encoded(view, examples)):
                 for ids in encoded:
                     # A prefix can change how the text's first word is split.
-                    start: Grams = set(pairwise(ids[:16])) if len(ids) > 3 else set(zip(ids[-2:])) - {unk}
+                    start = Grams(pairwise(ids[:16])) if len(ids) > 3 else Grams(zip(ids[-2:])) - {unk}
                     found[place] |= len(start & held[place]) >= max(len(start) - len(ids[:16]) // 4, 1)
             if found.all():
                 break

@@ -32,7 +32,7 @@ def likeliest_first(spellings: Sequence[str], commonness: np.ndarray, is_used: n
     placeholders = [
         len(spellings) - index if _PLACEHOLDER.fullmatch(text) else 0 for index, text in enumerate(spellings)
     ]
-    return np.lexsort([-(commonness + belongs), is_foreign, placeholders])
+    return np.lexsort([-(commonness + belongs), is_foreign, np.array(placeholders)])
 
 
 def _surprise(features: np.ndarray, in_used: np.ndarray, expected: np.ndarray) -> np.ndarray:
