@@ -169,12 +169,13 @@ def _callers() -> Iterator[FrameType]:
     return (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
 
 
-def calling_trainer(callback: TrainerCallback) -> Trainer | None:
+def calling_trainer(callback: TrainerCallback | None = None) -> Trainer | None:
     """A callback is given no route to its Trainer, which is further up the stack during each event."""
     from transformers import Trainer
 
     owners = (frame.f_locals.get("self") for frame in _callers())
-    return next((o for o in owners if isinstance(o, Trainer) and callback in o.callback_handler.callbacks), None)
+    trainers = (owner for owner in owners if isinstance(owner, Trainer) and "callback_handler" in vars(owner))
+    return next((t for t in trainers if callback is None or callback in t.callback_handler.callbacks), None)
 
 
 def given_beside(trainer: Trainer, names: Sequence[str]) -> list[Any]:

@@ -1,18 +1,21 @@
 """Every private name of PEFT: how it trains single rows. The tests in trainer/test_peft.py fail when upstream moves."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from importlib.metadata import version
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional
 
-from ._compat import wrap_method
+from ._compat import Hook, calling_trainer, is_sharded, wrap_method
+from .errors import VocabExtenderError
 from .undo import Undo
 
+KNOWN_VERSIONS = "Versions 0.18.1 to 0.22 work. Or list the embeddings and the output layer in modules_to_save."
 TRAINED_ROWS = "trainable_tokens_delta"
 """What PEFT calls the parameter that holds single trainable rows."""
 
@@ -56,13 +59,32 @@ def wrap_trainable_rows(model: Any, rows: dict[str, list[int]], undo: Undo, *, t
     from peft import LoraConfig
     from peft.utils.other import set_additional_trainable_modules
 
+    if not _takes(set_additional_trainable_modules, "model", "peft_config", "model_config", "adapter_name"):
+        raise VocabExtenderError(f"PEFT {version('peft')} adds trainable rows in an unknown way. {KNOWN_VERSIONS}")
     (name, active), old = active_adapter(model), set(model.parameters())
     config = LoraConfig(trainable_token_indices=rows, inference_mode=active.inference_mode)
     set_additional_trainable_modules(base_of(model), config, {"tie_word_embeddings": tied}, name)
-    # As PEFT does, since small steps vanish in half precision. ZeRO-3 needs one type, and has the adapter in half.
-    in_float32 = any(parameter.requires_grad and parameter.dtype == torch.float32 for parameter in old)
-    for parameter in set(model.parameters()) - old if in_float32 else ():
+    # Small steps vanish in half precision. But shards need one type for all that trains, and keep a float32 copy.
+    in_half = any(is_sharded(item) and item.requires_grad and item.dtype != torch.float32 for item in old)
+    for parameter in () if in_half else set(model.parameters()) - old:
         undo.set(parameter, "data", parameter.data.float())
+
+
+@contextmanager
+def whole_matrices(layers: Iterable[nn.Module]) -> Iterator[None]:
+    """Under ZeRO-3, each rank has these layers whole in the block, and PEFT does not notice ZeRO-3.
+
+    It would send the rows from the first rank, which fails over NCCL while they are still on the CPU.
+    """
+    from peft.utils.integrations import gather_params_ctx
+    from transformers.integrations import deepspeed
+
+    shards = list(
+        {id(item): item for layer in layers for item in layer.parameters() if hasattr(item, "ds_id")}.values()
+    )
+    with gather_params_ctx(shards, modifier_rank=None) if shards else nullcontext(), Undo() as undo:
+        undo.set(deepspeed, "_hf_deepspeed_config_weak_ref", None)
+        yield
 
 
 def set_trainable_rows(layer: Any, adapter: str, ids: list[int]) -> None:
@@ -131,13 +153,65 @@ def copy_trainable_rows(model: Any, source: str, target: str, undo: Undo) -> Non
 
 def complete_row_wrapper(layer: Any, undo: Undo) -> None:
     """PEFT's wrapper copies the matrix in each pass, has no `bias`, and has a `weight` that cannot be switched off."""
-    if "_getattr_wrapped" not in vars(layer):
-        wrap_method(layer, "_getattr_wrapped", partial(_active_weight, layer.token_adapter), undo)
-        wrap_method(layer.token_adapter, "forward_adapters", partial(_forward, layer.token_adapter), undo)
-        vars(layer)["bias"] = getattr(layer.token_adapter.base_layer, "bias", None)
+    inner = layer.token_adapter
+    if "_getattr_wrapped" in vars(layer):
+        return
+    wrap_method(layer, "_getattr_wrapped", _active_weight, undo)
+    wrap_method(layer, "train", partial(_train, inner), undo)
+    vars(layer)["bias"] = getattr(inner.base_layer, "bias", None)
+    if _takes(inner.forward_adapters, "x", "active_adapters") and hasattr(inner, "_get_embed_scale"):
+        wrap_method(inner, "forward_adapters", partial(_forward, inner), undo)
+    for module in layer, inner:
+        wrap_method(module, "_replicate_for_data_parallel", _stock_replica, undo)
 
 
-def _active_weight(inner: Any, *_: object) -> torch.Tensor:
+def _takes(function: Callable[..., object], *names: str) -> bool:
+    """Whether these are its first arguments, and it needs no others."""
+    parameters = list(inspect.signature(function).parameters.values())
+    needed = [
+        item.name for item in parameters if item.default is item.empty and item.kind is item.POSITIONAL_OR_KEYWORD
+    ]
+    return [item.name for item in parameters[: len(names)]] == list(names) and len(needed) <= len(names)
+
+
+def _stock_replica(replicate: Callable[[], nn.Module]) -> nn.Module:
+    """`DataParallel` copies a module's attributes to each GPU, and ours would go on using the first."""
+    replica = replicate()
+    for name in [name for name, value in vars(replica).items() if isinstance(value, Hook) or name == "bias"]:
+        del vars(replica)[name]
+    return replica
+
+
+def _train(inner: Any, train: Callable[[bool], nn.Module], mode: bool = True) -> nn.Module:
+    """TRL casts all that trains to bfloat16 under QLoRA. Without the callback, this is where we learn of that."""
+    trainer = calling_trainer()
+    if mode and (trainer or not torch.distributed.is_initialized()):
+        rows_to_float32(inner, trainer, Undo())
+    return train(mode)
+
+
+def rows_to_float32(model: nn.Module, trainer: Any, undo: Undo) -> None:
+    """In half precision, most of a row's small steps are rounded away."""
+    parameters = [item for name, item in model.named_parameters() if TRAINED_ROWS in name and item.requires_grad]
+    if trainer is not None and parameters:
+        # DeepSpeed keeps a float32 copy itself, and FSDP1 joins the rows with frozen weights of another type.
+        if trainer.is_deepspeed_enabled or (trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2):
+            return
+        if trainer.is_fsdp_enabled:  # FSDP2 needs one type for all that trains.
+            parameters = [item for item in trainer.model.parameters() if item.requires_grad]
+    for parameter in parameters:
+        if parameter.dtype != torch.float32 and not is_sharded(parameter):
+            if isinstance(getattr(trainer, "model_wrapped", None), nn.parallel.DistributedDataParallel):
+                raise VocabExtenderError(
+                    f"The rows of the new tokens were cast to {parameter.dtype}, in which they hardly train, and DDP "
+                    "holds them so by now. Pass callbacks=[VocabExtender()] to the Trainer."
+                )
+            undo.set(parameter, "grad", None)
+            undo.set(parameter, "data", parameter.data.float())
+
+
+def _active_weight(_: object, name: str, modules: Mapping[str, Any]) -> torch.Tensor:
+    inner = modules["token_adapter"]
     names = [] if inner.disable_adapters else inner.active_adapters
     return inner.get_merged_weights([name for name in names if name in inner.trainable_tokens_delta])
 
@@ -153,7 +227,7 @@ def _forward(
     x, index, values = x.to(result.device), torch.tensor(ids, device=result.device), values.to(result.device)
     if isinstance(layer, nn.Linear):
         bias = None if layer.bias is None else layer.bias[index].to(x.dtype)
-        return result.index_copy(-1, index, functional.linear(x, values.to(x.dtype), bias).to(result.dtype))
+        return result.index_copy_(-1, index, functional.linear(x, values.to(x.dtype), bias).to(result.dtype))
     in_order, order = index.sort()
     places = torch.searchsorted(in_order, x.long().contiguous()).clamp(max=len(ids) - 1)
     trained = functional.embedding(order[places], values).to(result.dtype)

@@ -62,7 +62,7 @@ def finish(staged: Staged, dataset: "TextData | None", model: object, options: O
         renew_cache_keys(dataset, extension.fingerprint, undo)
     if wrapper is not None and extension.before.num_rows:
         others = [split for name, split in splits.items() if name != "train" and tokenizer.rounds]
-        lose_text = any(_may_lose_text(split, tokenizer.new) for split in others)
+        lose_text = any(_split_loses_text(split, tokenizer.new) for split in others)
         record_text(staged, options, undo, others_lose=lose_text)
     if wrapper is not None and extension.before.num_rows and (staged.plan.edit or not read_note(tokenizer.old)):
         undo.remember(wrapper)
@@ -77,13 +77,19 @@ def record_text(staged: Staged, options: Options, undo: Undo, *, others_lose: bo
     wrapper, plan = staged.tokenizer.old.wrapper, staged.plan
     gain = plan.after.metrics()["row_coverage"] - plan.before.metrics()["row_coverage"]
     was_repaired = gain > 0.5 if plan.edit else read_last_text(wrapper.init_kwargs).mostly_repaired
-    text = LastText(may_give_unk(plan.after, options), others_lose, was_repaired)
+    text = LastText(*unks_left(plan.after, options), others_lose, was_repaired)
     undo.set(wrapper, "init_kwargs", with_last_text(wrapper.init_kwargs, text))
 
 
-def may_give_unk(report: Report, options: Options) -> bool:
-    is_spelt = any(finding.code == "unk_marker" for finding in report.findings)
-    return bool(report.num_rows_with_loss or is_spelt or report.num_rows == options["max_rows"])
+def unks_left(report: Report, options: Options) -> tuple[int, float]:
+    """The number and the rate of the UNK tokens that its text gives. The rate is 1 if there may be more."""
+    if report.num_rows == options["max_rows"] or any(finding.code == "unk_marker" for finding in report.findings):
+        return report.num_unk_tokens, 1.0
+    return report.num_unk_tokens, report.metrics()["unk_rate"]
+
+
+def may_lose_text(report: Report, options: Options) -> bool:
+    return bool(report.num_rows_with_loss or unks_left(report, options)[1])
 
 
 def renew_cache_keys(dataset: "TextData | None", vocabulary: str, undo: Undo) -> None:
@@ -98,7 +104,7 @@ def log_once(summary: str) -> None:
         log(summary)
 
 
-def _may_lose_text(data: TextData, view: TokenizerView) -> bool:
+def _split_loses_text(data: TextData, view: TokenizerView) -> bool:
     if view.lossless:
         return False
     with suppress(VocabExtenderError):  # A split that is empty, or holds no text, loses none.

@@ -36,8 +36,9 @@ class Round:
 class LastText:
     """What the last extension saw. Ids whose text is gone are judged by it."""
 
-    train_loses: bool = False
-    """Whether the train split may give UNK still."""
+    unk_tokens: int = 0
+    unk_rate: float = 0.0
+    """With `unk_tokens`, what the train split gives still. It is 1 if that is not known."""
     others_lose: bool = False
     mostly_repaired: bool = False
     """Whether most of its examples lost text before."""

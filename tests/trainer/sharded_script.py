@@ -10,8 +10,6 @@ from accelerate.state import AcceleratorState
 from datasets import Dataset
 from helpers import CLEAN, LOSSY, make_args
 from peft import LoraConfig, get_peft_model
-from peft.tuners.trainable_tokens import TrainableTokensLayer
-from peft.utils.integrations import gather_params_ctx
 from trainer.fsdp_script import with_fsdp_on_cpus
 from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForLanguageModeling, Trainer
 
@@ -30,12 +28,6 @@ SETTINGS = {
     },
     "DeepSpeed ZeRO-3": {"deepspeed": ZERO_3},
 }
-
-
-def rows_of_shards(_, weight, ids, width):
-    """PEFT gathers them on CUDA alone."""
-    with gather_params_ctx([weight], modifier_rank=None):
-        return weight[ids].clone()
 
 
 def run(folder, way, lora):
@@ -67,7 +59,6 @@ def run(folder, way, lora):
 if __name__ == "__main__":
     folder, way = Path(sys.argv[1]), sys.argv[2]
     AcceleratorState.__init__ = with_fsdp_on_cpus
-    TrainableTokensLayer._collect_token_weights = rows_of_shards
     if "DeepSpeed" in way:
         os.environ["DS_ACCELERATOR"] = "cpu"
         import_module("deepspeed.comm.torch").build_shm_op = lambda: None  # It would need a compiler.

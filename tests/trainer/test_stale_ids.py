@@ -1,12 +1,13 @@
 """Datasets that were tokenized before the Trainer was built. The right ids are those of tokenizing afresh."""
 
 import copy
+import random
 from contextlib import nullcontext
 
 import pytest
 import torch
-from datasets import Dataset, concatenate_datasets, load_from_disk
-from helpers import CLEAN, LOSSY, make_model, make_tokenizer, make_trainer, snapshot
+from datasets import Dataset, Image, concatenate_datasets, load_from_disk
+from helpers import BERT, CLEAN, LOSSY, T5, load, make_model, make_tokenizer, make_trainer, snapshot
 
 from vocab_extender import VocabExtender, VocabExtenderError, extend
 
@@ -46,6 +47,7 @@ def tag(tokenizer, batch):
 CALLS = {
     "plain": lambda t, b: t(b["text"]),
     "pair": lambda t, b: t(b["other"], b["text"], return_token_type_ids=True),
+    "only second": lambda t, b: t(b["other"], b["text"], truncation="only_second", max_length=48),
     "truncated": lambda t, b: t(b["text"], truncation=True, max_length=9),
     "roomy": lambda t, b: t(b["text"], truncation=True, max_length=200),
     "fixed": lambda t, b: t(b["text"], truncation=True, max_length=12, padding="max_length"),
@@ -184,6 +186,54 @@ def test_a_column_of_any_name_is_renewed_or_named(tokenizer, build, name):
     with pytest.raises(VocabExtenderError, match=f"column '{name}'"):
         build(stale.remove_columns("text"))
     assert build(stale).train_dataset[:] == encode(raw)[:] != stale[:]
+
+
+@pytest.mark.downloads
+@pytest.mark.parametrize(("name", "special"), [(T5, True), (BERT, True), (BERT, False)])
+def test_a_column_that_is_nearly_all_unk_holds_ids(name, special, tmp_path):
+    tokenizer, raw = load(name), Dataset.from_dict({"text": ["ሰላም", "ዓለም ሰላም", "ዓለም"] * 9})
+
+    def encode():
+        return raw.map(lambda row: {"query_ids": tokenizer(row["text"], add_special_tokens=special).input_ids})
+
+    stale = encode()
+    renewed = make_trainer(tmp_path, tokenizer, make_model(tokenizer), stale, VocabExtender()).train_dataset
+    assert renewed[:] == encode()[:] != stale[:]
+
+
+@pytest.mark.downloads
+def test_lists_of_many_classes_are_not_taken_for_ids(tmp_path):
+    tokenizer, generator = load(T5), random.Random(0)
+    raw = Dataset.from_dict({"text": LOSSY * 30, "label_ids": [generator.sample(range(150), 3) for _ in range(120)]})
+    train = make_trainer(
+        tmp_path, tokenizer, make_model(tokenizer), encode(tokenizer, raw), VocabExtender()
+    ).train_dataset
+    assert train[:] == encode(tokenizer, raw)[:]
+
+
+@pytest.mark.parametrize(
+    "shape", [lambda e: {"query": e}, lambda e: {"x": torch.tensor([e.input_ids] * 2)}, lambda e: (e.input_ids,)]
+)
+def test_old_ids_in_a_torch_dataset_are_found_in_any_shape(tokenizer, build, shape):
+    rows = [shape(tokenizer(text)) for text in LOSSY]
+    with pytest.raises(VocabExtenderError, match="before"):
+        build(Rows(rows.__getitem__), dataset=LOSSY)
+
+
+def test_one_row_that_still_loses_text_excuses_no_others(tokenizer, tmp_path):
+    raw, model = Dataset.from_dict({"text": [*LOSSY * 20, "a ø"]}), make_model(tokenizer)
+    stale = encode(tokenizer, raw.select(range(40)), remove_columns="text")
+    extend(raw, tokenizer, model, exclude="ø")
+    fresh = encode(tokenizer, raw, remove_columns="text")
+    make_trainer(tmp_path, tokenizer, model, fresh, VocabExtender())
+    with pytest.raises(VocabExtenderError, match="holds UNK"):
+        make_trainer(tmp_path, tokenizer, model, concatenate_datasets([stale, fresh]), VocabExtender())
+
+
+def test_a_column_of_images_is_never_opened(tokenizer, build):
+    paths = Dataset.from_dict({"image": ["missing.png"] * len(RAW)}).cast_column("image", Image())
+    result = build(concatenate_datasets([encode(tokenizer), paths], axis=1)).train_dataset
+    assert result.select_columns("input_ids")[:] == encode(tokenizer).select_columns("input_ids")[:]
 
 
 def test_ids_inside_a_dict_are_named_or_renewed_by_the_users_function(tokenizer, build):

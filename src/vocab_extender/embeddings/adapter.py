@@ -162,10 +162,11 @@ def hold_rows(model: Any, wanted: Mapping[str, list[int]], undo: Undo) -> None:
     base, (name, config) = _peft.base_of(model), _peft.active_adapter(model)
     layers = {path: base.get_submodule(path) for path in wanted}
     fresh = {path: ids for path, ids in wanted.items() if _peft.trainable_rows(layers[path], name) is None}
-    for path in wanted.keys() - fresh.keys():
-        _peft.set_trainable_rows(layers[path], name, wanted[path])
-    if fresh:
-        _peft.wrap_trainable_rows(model, fresh, undo, tied=is_tied(model))
+    with _peft.whole_matrices(layers.values()):
+        for path in wanted.keys() - fresh.keys():
+            _peft.set_trainable_rows(layers[path], name, wanted[path])
+        if fresh:
+            _peft.wrap_trainable_rows(model, fresh, undo, tied=is_tied(model))
     if wanted:
         config.trainable_token_indices = dict(wanted)
     elif getattr(config, "trainable_token_indices", None):  # A checkpoint without such rows has none to load.

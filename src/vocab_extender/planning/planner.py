@@ -199,7 +199,7 @@ def _with_compression(
     budget = wanted - max((entry.compressed.get(name, 0) for entry in view.rounds for name in names), default=0)
     if budget <= 0:
         reason = "An earlier extension learned that many tokens from a text of this very size. Raise it to learn more."
-        return replace(plan, skipped=(Skipped(f"compress={wanted}", reason),))
+        return replace(plan, skipped=(Skipped(message(f"compress={wanted}"), reason),))
     size = len(editor.new)
     curve = add_compressing(view, editor, sample, budget, commonness)
     for token, draft in list(editor.new.items())[size:]:
@@ -212,7 +212,7 @@ def _with_compression(
             "distinct examples hold, so no more were added."
         )
         warn(message(f"compress={wanted}: {reason}"))
-        return replace(plan, skipped=(Skipped(f"compress={wanted}", reason),))
+        return replace(plan, skipped=(Skipped(message(f"compress={wanted}"), reason),))
     return plan
 
 

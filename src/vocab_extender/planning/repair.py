@@ -9,6 +9,7 @@ import regex
 from ..auditing.counts import ColumnCounts, by_count
 from ..characters import REPLACEMENT, UNSPACED
 from ..exclusions import Exclusions
+from ..messages import message
 from ..options import Options
 from ..report.results import Skipped
 from ..tokenizer.family import Added, Editor
@@ -96,7 +97,9 @@ def beyond_repair(
     named = set(options["exclude"])
     for character in by_count(counts.lost):
         if character == REPLACEMENT:
-            yield Skipped(character, "U+FFFD marks damaged text. Name it in tokens= to give it a token anyway.")
+            yield Skipped(
+                character, message("U+FFFD marks damaged text. Name it in tokens= to give it a token anyway.")
+            )
         elif character not in excluded:
             yield Skipped(character, "It is lost even with a piece of its own.")
         elif character not in named:

@@ -127,7 +127,10 @@ def _extension(extension: Data) -> Iterator[RenderableType]:
     if skipped := extension["skipped"]:
         shown = skipped[: TOP_IN_PLAN if summary.is_plan(extension) else 3]
         yield _title(f"Skipped ({len(skipped):,})")
-        yield _table(([visible(item["text"][:24]), item["reason"]] for item in shown), left=(0, 1))
+        yield _table(
+            ([visible(phrased(extension, item["text"])[:24]), phrased(extension, item["reason"])] for item in shown),
+            left=(0, 1),
+        )
     findings = [item for item in extension["before"]["findings"] if item["code"] != summary.UNTRAINED]
     if extension["new_tokens"] or skipped or extension["before"]["causes"] != extension["after"]["causes"]:
         remaining = [item for item in extension["after"]["findings"] if item["code"] != "fragmented"]

@@ -40,6 +40,7 @@ class TokenizerCall:
     width: int | None
     outputs: dict[str, str]
     """For each column that it makes, which of the `OUTPUTS` that is."""
+    truncation: str
 
     def texts(self, examples: Examples) -> list[list[Any]]:
         return [[(cell[key] if key else cell) or "" for cell in examples[name]] for name, key in self.fields]
@@ -51,7 +52,7 @@ class TokenizerCall:
             **dict(zip(keywords, texts, strict=False)),
             is_split_into_words=isinstance(texts[0][0], list),
             add_special_tokens=self.special_tokens,
-            truncation=self.limit is not None,
+            truncation=self.limit is not None and self.truncation,
             padding={None: False, LONGEST: "longest"}.get(self.width, "max_length"),
             max_length=self.limit,
             return_attention_mask=True,
@@ -105,8 +106,9 @@ def _guesses(
     shapes = _shapes(tokenizer, stored, column) if len(column.path) == 1 else []
     is_target = (True, False) if column.name == "labels" else (False, True)
     for target, special, texts, (limit, width), output in product(is_target, (True, False), inputs, shapes, ID_OUTPUTS):
-        if width or output == "input_ids":
-            yield TokenizerCall(tokenizer, texts, target, special, limit, width, {column.name: output})
+        ways = ["longest_first", "only_second", "only_first"] if limit and len(texts) > 1 else ["longest_first"]
+        for truncation in ways if width or output == "input_ids" else ():
+            yield TokenizerCall(tokenizer, texts, target, special, limit, width, {column.name: output}, truncation)
 
 
 def _shapes(tokenizer: Any, stored: StoredIds, column: IntegerColumn) -> list[Shape]:

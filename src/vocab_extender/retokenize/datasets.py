@@ -1,6 +1,7 @@
 """Examining any kind of dataset, and deriving a new one from it."""
 
 import uuid
+from dataclasses import is_dataclass
 from itertools import islice
 from typing import Any
 
@@ -37,16 +38,27 @@ def table_of(dataset: Any, wanted: int | list[int] | None) -> Dataset:
             found = [dataset[index] for index in wanted]
         else:
             found = list(islice(iterate(dataset), 1 if isinstance(wanted, list) else wanted))
-    examples = [example if hasattr(example, "items") else {"text": example} for example in found]
+    examples = [_fields_of(example) for example in found]
     if not examples:
         raise VocabExtenderError("The dataset is empty. Pass one with at least one row of text.")
-    columns = {}
-    for name, first in examples[0].items():
-        if hasattr(first, "tolist") and getattr(first, "ndim", 0) <= 1:
-            columns[name] = [example[name].tolist() for example in examples]
-        elif first is None or isinstance(first, str | int | float | list | dict):
-            columns[name] = [example.get(name) for example in examples]
+    columns = {name: [example.get(name) for example in examples] for name in examples[0]}
     return Dataset.from_dict(columns or {"row": list(range(len(examples)))})
+
+
+def _fields_of(example: Any) -> dict[str, Any]:
+    """Those that are text or numbers. Other arrays than these are images or sounds."""
+    if isinstance(example, tuple):
+        example = {f"item {place}": value for place, value in enumerate(example)}
+    example = vars(example) if is_dataclass(example) else example if hasattr(example, "items") else {"text": example}
+    fields = {}
+    for name, value in example.items():
+        if hasattr(value, "items") or is_dataclass(value):
+            fields[name] = _fields_of(value) or None
+        elif hasattr(value, "tolist") and (value.ndim <= 1 or (value.ndim == 2 and "float" not in str(value.dtype))):
+            fields[name] = value.tolist()
+        elif value is None or isinstance(value, str | int | float | list):
+            fields[name] = value
+    return fields
 
 
 def derived_fingerprint(dataset: Dataset, *parts: object) -> str:

@@ -1,8 +1,9 @@
 """The lists of integers in a dataset, and which of them are token ids."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby, pairwise
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,16 +12,16 @@ from datasets import Dataset
 
 from .._compat import stored_rows
 from ..auditing.counts import added_up
-from ..corpus.cells import is_list
+from ..corpus.cells import is_list, strings_in
 from ..tokenizer.view import TokenizerView
 from .history import REMOVED, History, renumbered
 
 IGNORED = -100
 """The label that the loss skips."""
 BATCH_EXAMPLES, JUDGED_EXAMPLES = 10_000, 64
-MOST_CLASSES = 100  # Or a quarter of a small vocabulary. Any text has a higher id than that.
-# Text steps down to a lower id about half of the time. Positions and sorted lists never do. A few ids show neither.
-LEAST_FALLS, FEW_IDS = 0.2, 8
+LEAST_FRAMED = 0.9  # Of the examples, which then have special tokens such as [CLS] and [SEP] at their ends.
+FEW_IDS, FEW_CLASSES, MANY_CLASSES = 12, 100, 2000  # A few ids of text reach the one number, and more the other.
+LEAST_FALLS = 0.2  # Text steps down to a lower id about half of the time. Positions and sorted lists never do.
 MOST_MISFITS = 0.25  # Ids from text differ from its encoding in a few places, as where two texts were joined.
 
 
@@ -69,12 +70,11 @@ class IntegerColumn:
 class StoredIds:
     """`columns` are those of the `integers` that hold token ids."""
 
-    def __init__(self, dataset: Dataset, history: History) -> None:
+    def __init__(self, dataset: Dataset, history: History, text: Dataset | None = None) -> None:
         self.dataset, wrapper, unk = dataset.with_format(None), history.held.wrapper, history.held.family.unk_token
         self.types: dict[str, pa.DataType] = {field.name: field.type for field in dataset.features.arrow_schema}
-        paths = (path for name, kind in self.types.items() for path in _integer_lists((name,), kind))
-        self.integers = [IntegerColumn(self.dataset, path) for path in paths]
-        self.columns = [column for column in self.integers if _holds_ids(column, history)]
+        self.integers = integer_columns(self.dataset)
+        self.columns = [column for column in self.integers if _holds_ids(column, history, text)]
         self.pad_id, unk_id = wrapper.pad_token_id, unk and history.held.backend.token_to_id(unk)
         self._unk_id = None if unk_id in (self.pad_id, wrapper.eos_token_id) else unk_id
 
@@ -95,6 +95,11 @@ class StoredIds:
         """For each column, the UNK tokens in each example."""
         return {column.name: column.count(lambda ids: ids == self._unk_id) for column in self.columns}
 
+    def lose_no_more(self, unk_tokens: int, unk_rate: float) -> bool:
+        """Whether text with so many UNK tokens explains theirs. Overlapping windows repeat some."""
+        expected = (max(unk_tokens, unk_rate * self.unpadded_lengths(column).sum()) for column in self.columns)
+        return all(unks.sum() <= 3 * most for unks, most in zip(self.unks.values(), expected, strict=True))
+
     def uses(self) -> np.ndarray:
         """How often each id occurs. A column that has the lengths of an earlier one is taken for its copy."""
         uses = np.zeros(0, np.int64)
@@ -103,6 +108,11 @@ class StoredIds:
                 ids, _ = column.flat(table.column(0).combine_chunks())
                 uses = added_up(uses, np.bincount(ids[ids >= 0]))
         return uses
+
+
+def integer_columns(dataset: Dataset) -> list[IntegerColumn]:
+    paths = (path for field in dataset.features.arrow_schema for path in _integer_lists((field.name,), field.type))
+    return [IntegerColumn(dataset, path) for path in paths]
 
 
 def per_example(dataset: Dataset, name: str, function: Callable[[pa.Array], np.ndarray]) -> np.ndarray:
@@ -144,22 +154,40 @@ def _integer_lists(path: tuple[str, ...], kind: pa.DataType, in_list: bool = Fal
         yield path
 
 
-def _holds_ids(column: IntegerColumn, history: History) -> bool:
-    """Models read ids from `input_ids`. Any other column holds ids if its values spell text."""
-    view, highest = history.held, column.highest.max()
+def _holds_ids(column: IntegerColumn, history: History, text: Dataset | None) -> bool:
+    """Models read ids from `input_ids`. Another column holds them if it shows a text's encoding, or spells text."""
     if column.path[-1] == "input_ids":
         return True
+    if column.highest.max() < 2:  # A mask.
+        return False
+    examples, padding = spread(np.flatnonzero(column.highest > 0)), (IGNORED, history.held.wrapper.pad_token_id)
+    rows = [[index for index in row if index not in padding] for row in column.rows(examples)]
+    if frame := [index for index in history.held.framed("") if index not in padding]:
+        is_framed = (len(row) > len(frame) and {row[0], row[-1]} >= {frame[0], frame[-1]} for row in rows)
+        if sum(is_framed) >= LEAST_FRAMED * len(rows):
+            return True
+    if text is not None and _begin_as_their_text(rows, text[examples.tolist()], history):
+        return True
+    return _spell_text(rows, column.highest.max(), history)
+
+
+def _begin_as_their_text(rows: list[list[int]], text: Mapping[str, list[Any]], history: History) -> bool:
+    for view, cells in ((view, cells) for view in history.versions() for cells in text.values()):
+        encodings = view.encode(view.encoder, (" ".join(strings_in(cell))[:200] for cell in cells), ids_only=True)
+        if 2 * sum(row[:8] == e.ids[:8] != [] for row, e in zip(rows, encodings, strict=True)) >= len(rows):
+            return True
+    return False
+
+
+def _spell_text(rows: list[list[int]], highest: int, history: History) -> bool:
+    view, steps = history.held, [step for row in rows for step in pairwise(row)]
     largest = max([view.size, *map(len, history.renumberings), view.trim.original_size if view.trim else 0])
-    if not min(MOST_CLASSES, view.size // 4) <= highest < largest:
+    is_short = len(rows) + len(steps) <= FEW_IDS
+    if not min(view.size // 8, FEW_CLASSES if is_short else MANY_CLASSES) <= highest < largest:
         return False
-    rows = column.rows(spread(np.flatnonzero(column.highest > 0)))
-    padding = (IGNORED, view.wrapper.pad_token_id)
-    steps = [step for row in rows for step in pairwise(index for index in row if index not in padding)]
-    falls = sum(first > second for first, second in steps)
-    if len(rows) + len(steps) > FEW_IDS and falls <= LEAST_FALLS * len(steps):
+    if not is_short and sum(first > second for first, second in steps) <= LEAST_FALLS * len(steps):
         return False
-    if view.is_mirror or (view.trim and not history.renumberings):  # Then there is no way to read them.
+    if highest >= view.size or view.is_mirror or (view.trim and not history.renumberings):  # They cannot be read.
         return True
     readings = [rows, *([renumbered(row, new_ids) for row in rows] for new_ids in history.renumberings)]
-    most = MOST_MISFITS * len(steps)
-    return highest >= view.size or any(misfits(v, r).sum() <= most for v in history.versions() for r in readings)
+    return any(misfits(v, ids).sum() <= MOST_MISFITS * len(steps) for v in history.versions() for ids in readings)

@@ -24,7 +24,7 @@ from .datasets import EXTEND_FIRST, LAZY_EXAMPLES, formatted_like, is_stream, ta
 from .history import History
 from .retokenizer import FunctionRetokenizer, Retokenizer, Unrepeatable
 from .staleness import Evidence
-from .stored_ids import StoredIds, spread
+from .stored_ids import StoredIds, integer_columns, spread
 from .without_text import Circumstances, sign_of_age
 
 _POSITIONS, _COUNTS_TOKENS = re.compile(r"_positions?$"), re.compile(r"_(len|length|start|end|tokens)$")
@@ -80,7 +80,7 @@ class TokenizedSet:
     def identity(self) -> tuple[int, str]:
         """Enough to tell whether two processes were given the same examples."""
         text = self._split.dataset
-        first = text.with_format(None)[0] if isinstance(text, Dataset) else self._split.head[0]
+        first = text[:1].to_pylist()[0] if isinstance(text, Dataset) else self._split.head[0]
         return len(self.stored.dataset), repr([first.get(name) for name in self._split.text_columns])[:1000]
 
     def warn_not_audited(self) -> None:
@@ -116,7 +116,9 @@ class TokenizedSet:
             raise Unrepeatable(f"it and {self.keyword}= do not have the same number of rows, as after chunking")
         if self.setting.preprocess is not None:
             return users_function(self.stored, self.text, history, self.setting.preprocess)
-        return find_calls(self.stored, self.text, history)
+        if (text := self._text_beside(self.stored.dataset)) is None:
+            raise Unrepeatable("it has no text")
+        return find_calls(self.stored, text, history)
 
     def prove(self, plan: PlanData | None, circumstances: Circumstances) -> None:
         """Make sure, before the tokenizer changes, that the ids which are stale by then can be made again."""
@@ -134,7 +136,7 @@ class TokenizedSet:
             return self.dataset
         retokenizer, examples = self._renewal
         result = retokenizer.rebuild(examples, view.fingerprint)
-        self.stored = StoredIds(result, history)
+        self.stored = StoredIds(result, history, self._text_beside(result))
         for evidence in self._evidence(history) if self.setting.preprocess else ():
             if any(evidence.first_stale(change) is not None for change in history.changes):
                 raise StaleIds(
@@ -156,7 +158,9 @@ class TokenizedSet:
         """The report on its text, corrected if the ids that the model is fed lose more."""
         unks, size = self.stored.unks, len(self.stored.dataset)
         count = int(np.any(list(unks.values()), axis=0).sum()) if unks else 0
-        is_explained = report.num_rows_with_loss and (size != report.num_rows or count <= report.num_rows_with_loss)
+        is_explained = count <= report.num_rows_with_loss
+        if size != report.num_rows:
+            is_explained = self.stored.lose_no_more(report.num_unk_tokens, report.metrics()["unk_rate"])
         if not count or is_explained or any(finding.code == "unk_marker" for finding in report.findings):
             return report
         warn(
@@ -172,15 +176,19 @@ class TokenizedSet:
         if self.lazy and not is_stream(self.dataset) and hasattr(self.dataset, "__len__"):
             size = len(self.dataset)
             examples = sorted({*spread(np.arange(size), LAZY_EXAMPLES).tolist(), *(i for i in also if i < size)})
-        self.stored = StoredIds(table_of(self.dataset, examples), history)
-        self.text = self.stored.dataset
-        if self.raw is not None and self.stored.columns:
-            limit = examples or (None if isinstance(self.raw, Dataset) else len(self.text) + 1)
+        self.text = table = table_of(self.dataset, examples).with_format(None)
+        if self.raw is not None and integer_columns(table):
+            limit = examples or (None if isinstance(self.raw, Dataset) else len(table) + 1)
             self.text = table_of(self.raw, limit).with_format(None)
+        self.stored = StoredIds(table, history, self._text_beside(table))
+
+    def _text_beside(self, table: Dataset) -> Dataset | None:
+        """The text columns alone, if they match the table example for example."""
+        names = Split(self.text).text_columns if len(self.text) == len(table) else []
+        return self.text.select_columns(names) if names else None
 
     def _evidence(self, history: History) -> list[Evidence]:
-        names = Split(self.text).text_columns if len(self.text) == len(self.stored.dataset) else []
-        text = self.text.select_columns(names) if names else None
+        text = self._text_beside(self.stored.dataset)
         return [Evidence(column, self.stored.unks[column.name], text, history) for column in self.stored.columns]
 
     def _check_trim(self, evidence: Evidence) -> None:
@@ -198,7 +206,7 @@ class TokenizedSet:
             suspects = np.any([suspects, *(evidence.suspects(change) for evidence in all_evidence)], axis=0)
         if not suspects.any():
             return
-        made, problem = [], "no plain call gives it"
+        made, problem = [], "it does not return that column" if self.setting.preprocess else "no plain call gives it"
         try:
             retokenizer, examples = self.find_retokenizer(history), np.flatnonzero(suspects)
             if retokenizer.prove(examples) or history.newest is not history.held:

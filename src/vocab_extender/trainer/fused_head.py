@@ -4,8 +4,10 @@ TRL reads the head's whole matrix. It is lent the frozen one with the trained ro
 gradient of the hidden states. That of the rows follows from its result, and is added here.
 """
 
+import inspect
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,6 +18,10 @@ from .. import _peft
 from .._compat import is_offloaded, is_sharded, with_other_kernel
 from ..embeddings.layers import plain_layers
 from ..undo import Undo
+
+NEEDED = {"hidden", "weight", "bias", "targets", "temperature", "chunk_size", "final_logit_softcapping", "logit_scale"}
+"""The kernel's arguments that we know. If it is given any other, it gets PEFT's copy of the head."""
+TILE_TOKENS, TILE_ROWS = 512, 2048  # Smaller than the kernel's own tiles.
 
 
 def spare_the_head(model: Any, undo: Undo) -> None:
@@ -30,8 +36,7 @@ def _fused_forward(base: Any, run: Callable[..., Any], kernel: Any, *args: Any, 
     """`run` takes the kernel to use, and the arguments of the model's `forward`."""
     head = base.get_output_embeddings()
     rows = list(_peft.active_rows(head))
-    is_plain = kwargs.get("support_ids") is None and kwargs.get("score_ids") is None
-    if len(rows) != 1 or not kwargs.get("fused_lm_head") or not is_plain:
+    if len(rows) != 1 or not kwargs.get("fused_lm_head"):
         return run(kernel, *args, **kwargs)
     with Undo() as undo:
         undo.remember(head)
@@ -39,48 +44,76 @@ def _fused_forward(base: Any, run: Callable[..., Any], kernel: Any, *args: Any, 
         return run(SimpleNamespace(apply=partial(_log_probabilities, kernel, *rows[0])), *args, **kwargs)
 
 
-def _log_probabilities(
-    kernel: Any,
-    ids: list[int],
-    rows: torch.Tensor,
-    hidden: torch.Tensor,
-    matrix: torch.Tensor,
-    bias: torch.Tensor | None,
-    targets: torch.Tensor,
-    temperature: float,
-    chunk_size: int,
-    cap: float | None,
-    scale: float,
-    *more: Any,
-) -> tuple[torch.Tensor, ...]:
-    index, rows = torch.tensor(ids, device=matrix.device), rows.to(matrix)
+def _log_probabilities(kernel: Any, ids: list[int], rows: torch.Tensor, *arguments: Any) -> tuple[Any, ...]:
+    given = dict(zip(list(inspect.signature(kernel.forward).parameters)[1:], arguments, strict=False))
+    hidden, matrix, *others = arguments
+    index = torch.tensor(ids, device=matrix.device)
+    if not given.keys() >= NEEDED or any(given[name] is not None for name in given.keys() - NEEDED - {"outputs"}):
+        return kernel.apply(hidden, matrix.index_copy(0, index, rows.to(matrix)), *others)  # As PEFT does.
     frozen = matrix[index]
 
     def write(values: torch.Tensor, *_: object) -> None:
-        matrix.data[index] = values.detach()
-
-    def scores(products: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-        scaled = (products if bias is None else products + bias[tokens]).float() * scale
-        return (scaled if cap is None else cap * (scaled / cap).tanh()) / temperature
+        matrix.data[index] = values.detach().to(matrix)
 
     with Undo() as undo:
         undo.callback(write, frozen)
         write(rows)
-        chosen, entropy, *rest = kernel.apply(hidden, matrix, bias, targets, temperature, chunk_size, cap, scale, *more)
+        chosen, entropy, *rest = kernel.apply(*arguments)
+        head = _Head(given, index, chosen.detach()) if rows.requires_grad and torch.is_grad_enabled() else None
     if chosen.grad_fn is not None:  # The backward pass reads the matrix again.
         chosen.grad_fn.register_prehook(partial(write, rows))
         chosen.grad_fn.register_hook(partial(write, frozen))
-    if not rows.requires_grad or not torch.is_grad_enabled():
+    if head is None:
         return chosen, entropy, *rest
+    return *_WithRowGradients.apply(head, rows, chosen, entropy), *rest
 
-    states, is_target = hidden.detach(), targets[:, None] == index
-    of_rows = scores(functional.linear(states, rows.to(states.dtype)), index)
-    with torch.no_grad():
-        of_target = scores((states[:, None] @ matrix[targets, :, None].to(states.dtype)).flatten(), targets)
-        of_target = torch.where(is_target.any(dim=1), (of_rows * is_target).sum(dim=1), of_target)
-        log_chances = (of_rows + (chosen - of_target)[:, None]).clamp(max=0)
-    change = of_rows - of_rows.detach()  # Zero, with the gradient of the rows' scores.
-    chosen = chosen + (change * (is_target.float() - log_chances.exp())).sum(dim=1)
-    if entropy is not None:
-        entropy = entropy - (change * log_chances.exp() * (log_chances + entropy.detach()[:, None])).sum(dim=1)
-    return chosen, entropy, *rest
+
+class _Head:
+    """The scores of one call of the kernel. It is made while the matrix holds the trained rows."""
+
+    def __init__(self, given: dict[str, Any], index: torch.Tensor, chosen: torch.Tensor) -> None:
+        self.given, self.index, self.targets = given, index, given["targets"]
+        hidden, device = given["hidden"].detach(), chosen.device.type
+        self.hidden = hidden
+        self.dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+        parts = zip(hidden.split(TILE_TOKENS), self.targets.split(TILE_TOKENS), strict=True)
+        products = [h[:, None].to(self.dtype) @ given["weight"][t, :, None].to(self.dtype) for h, t in parts]
+        self.log_total = self.scores(torch.cat(products).flatten(), self.targets) - chosen
+
+    def scores(self, products: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        bias, cap = self.given["bias"], self.given["final_logit_softcapping"]
+        scaled = (products if bias is None else products + bias[tokens].to(products)).float() * self.given[
+            "logit_scale"
+        ]
+        return (scaled if cap is None else cap * (scaled / cap).tanh()) / self.given["temperature"]
+
+
+class _WithRowGradients(torch.autograd.Function):
+    """Hands on the log-probabilities and the entropy. Its backward pass scores the rows again, one tile at a time."""
+
+    @staticmethod
+    def forward(ctx: Any, head: _Head, rows: torch.Tensor, chosen: torch.Tensor, entropy: torch.Tensor | None) -> Any:
+        ctx.head = head
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(rows, entropy)
+        return chosen.clone(), None if entropy is None else entropy.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        head, (rows, entropy), (of_chosen, of_entropy) = ctx.head, ctx.saved_tensors, gradients
+        of_rows = torch.zeros(rows.shape, device=head.hidden.device)
+        for first, start in product(range(0, len(head.hidden), TILE_TOKENS), range(0, len(rows), TILE_ROWS)):
+            tokens, some = slice(first, first + TILE_TOKENS), slice(start, start + TILE_ROWS)
+            states = head.hidden[tokens].to(head.dtype)
+            products = functional.linear(states, rows[some].detach().to(states)).requires_grad_()
+            with torch.enable_grad():
+                scores = head.scores(products, head.index[some])
+            log_chances = (scores - head.log_total[tokens, None]).clamp(max=0)
+            chances, of_scores = log_chances.exp(), torch.zeros_like(scores)
+            if of_chosen is not None:
+                is_target = head.targets[tokens, None] == head.index[some]
+                of_scores += of_chosen[tokens, None] * (is_target.float() - chances)
+            if of_entropy is not None:
+                of_scores -= of_entropy[tokens, None] * chances * (log_chances + entropy[tokens, None])
+            of_rows[some] += torch.autograd.grad(scores, products, of_scores)[0].T @ states
+        return None, of_rows.to(rows), of_chosen, of_entropy

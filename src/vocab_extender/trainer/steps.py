@@ -7,13 +7,14 @@ from pathlib import Path
 
 from transformers import Trainer
 
+from .._peft import rows_to_float32
 from ..apply import Staged, view_and_model
 from ..auditing.build_report import report_of
 from ..auditing.scan import scan
 from ..embeddings.layers import text_model
 from ..embeddings.rows import Rows
 from ..errors import VocabExtenderError, warn
-from ..finishing import Note, may_give_unk, read_note, record_text
+from ..finishing import Note, may_lose_text, read_note, record_text, unks_left
 from ..fitting.start import start_teachers_rows
 from ..options import AnyModel, Options, changes_clean_text
 from ..plan import PlanData, RowPlan
@@ -66,8 +67,9 @@ def extend_trainer(trainer: Trainer, link: Link, of_checkpoint: PlanData | None 
         with bring_along(trainer, link, staged, start_teacher, undo):
             ranks.gather(None)
             staged.commit(undo)
+        rows_to_float32(trainer.model, trainer, undo)
         if corpus and plan.edit:
-            record_text(staged, options, undo, others_lose=any(may_give_unk(a, options) for _, a in evals.values()))
+            record_text(staged, options, undo, others_lose=any(may_lose_text(a, options) for _, a in evals.values()))
         link.train_was_stale |= bool(train and train.is_stale)
         replace_sets(trainer, link, sets, plan, undo)
         link.has_mean_rows = staged.has_mean_rows or bool(note and note.has_mean_rows)
@@ -106,14 +108,15 @@ def _proven(plan: PlanData, sets: dict[str, TokenizedSet], context: Context) -> 
     view, options, ranks, evals = context.view, context.options, context.ranks, {}
     last = read_last_text(view.wrapper.init_kwargs)
     for name, item in sets.items():
-        loses_text = last.train_loses if item.is_train else last.others_lose
-        if item.corpus and item.is_train:
-            loses_text = may_give_unk(plan.after, options)
+        loses_text = last.others_lose
+        if item.is_train:
+            left = unks_left(plan.after, options) if item.corpus else (last.unk_tokens, last.unk_rate)
+            loses_text = item.stored.lose_no_more(*left)
         elif item.corpus:
             evals[name] = audits_around(
                 plan, scan(item.corpus, view, options, ranks), item.corpus, view, options, ranks
             )
-            loses_text = may_give_unk(evals[name][1], options)
+            loses_text = may_lose_text(evals[name][1], options)
         item.prove(plan, Circumstances(item.name, loses_text, "train" in sets and sets["train"].is_stale))
         if item.is_train and not item.corpus:
             item.check_without_text()
