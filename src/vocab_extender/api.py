@@ -7,6 +7,7 @@ from os import PathLike
 from typing import Unpack
 
 from .apply import view_and_model
+from .embeddings.outer import following
 from .errors import VocabExtenderError
 from .finishing import finish, log_once, renew_cache_keys
 from .options import (
@@ -82,9 +83,11 @@ def _extend(
     options: Options,
     given: PlanData | None = None,
 ) -> Extension:
-    staged = prepare(Context.of(dataset, tokenizer, model, options), given)
+    context = Context.of(dataset, tokenizer, model, options)
+    staged = prepare(context, given)
     with all_or_nothing() as undo:
-        staged.commit(undo)
+        with following(model, context.model, context.view, staged.plan.rows, undo):
+            staged.commit(undo)
         finish(staged, dataset, model, options, undo)
     return staged.extension
 
@@ -123,7 +126,8 @@ def extend_and_tokenize(
     encode, columns = encoding_for(dataset, view, inner, settings, target, max_length, preprocess)
     staged = prepare(Context(view, inner, train_text(text, settings | {"columns": columns}), settings))
     with all_or_nothing() as undo:
-        staged.commit(undo)
+        with following(model, inner, view, staged.plan.rows, undo):
+            staged.commit(undo)
         result = tokenized(dataset, encode, staged.tokenizer.new, settings)
         finish(staged, dataset, model, settings, undo)
     return result
@@ -145,7 +149,7 @@ def trim(dataset: TextData, tokenizer: AnyTokenizer, model: AnyModel, **options:
     choices, prompts = values_of(TrimOptions, options), list((getattr(model, "prompts", None) or {}).values())
     with all_or_nothing() as undo:
         trimming = trim_in_place(
-            dataset, view, inner, choices["size"], choices["keep"], prompts, checked(options), undo
+            dataset, view, inner, model, choices["size"], choices["keep"], prompts, checked(options), undo
         )
         renew_cache_keys(dataset, trimming.fingerprint, undo)
         log_once(str(trimming))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..apply import Staged, view_and_model
+from ..embeddings.outer import following
 from ..options import AnyModel, Options, checked
 from ..plan import PlanData
 from ..preparation import Context, draft, prepare
@@ -19,14 +20,16 @@ from ..trimming.steps import trim_in_place
 from ..undo import all_or_nothing
 from .data import load_data, subject_of
 from .models import (
+    MODEL_COMPANIONS,
     copy_companions,
+    copy_missing,
     load_model,
     load_tokenizer,
     lora_advice,
-    prompts_of,
     weightless_model,
     without_made_up_fit,
 )
+from .module_files import ModuleFiles
 from .output import writing
 from .reading import Reading
 
@@ -48,55 +51,68 @@ class Outcome(NamedTuple):
 
 def preview(sources: Sources, reading: Reading, options: Options) -> Outcome:
     """What would be added. This loads the model's config, and no weights."""
-    context = _context(sources, reading, weightless_model(sources.model) if sources.model else None, options)
+    model = weightless_model(ModuleFiles(sources.model).source()) if sources.model else None
+    context = _context(sources, reading, model, options)
     staged = _named(draft(replace(context, has_weights=False), sources.plan), sources)
     return Outcome(staged.plan, staged.extension)
 
 
 def write_extended(sources: Sources, reading: Reading, options: Options, folder: Path, output: Path) -> Outcome:
     """Fill `folder`, which will become `output`."""
-    checkpoint = load_model(sources.model) if sources.model else None
+    files = ModuleFiles(sources.model) if sources.model else None
+    checkpoint = load_model(files.source()) if files else None
+    whole = files.around(checkpoint.model) if files and checkpoint else None
     if checkpoint:
         options = without_made_up_fit(options, checkpoint)
     context = _context(sources, reading, checkpoint.model if checkpoint else None, options)
     staged = _named(prepare(context, sources.plan), sources)
     plan, view = staged.plan, context.view
-    with all_or_nothing() as undo:
+    with all_or_nothing() as undo, following(whole, context.model, view, plan.rows, undo):
         staged.commit(undo)
     with writing(str(output)):
-        _save(sources, view, checkpoint, folder)
+        _save(sources, view, checkpoint, whole, folder)
         save_beside_weights(plan.shareable(staged.extension), folder)
     must_train = plan.new_tokens or staged.extension.before.untrained_tokens
     return Outcome(plan, staged.extension, lora_advice(checkpoint) if checkpoint and must_train else "")
 
 
 def write_trimmed(sources: Sources, reading: Reading, choices: dict[str, Any], folder: Path, output: Path) -> Trimming:
-    checkpoint = load_model(str(sources.model))
-    view, _ = view_and_model(load_tokenizer(sources.tokenizer), checkpoint.model)
+    files = ModuleFiles(str(sources.model))
+    checkpoint = load_model(files.source())
+    view, _ = view_and_model(load_tokenizer(_tokenizer_source(sources)), checkpoint.model)
+    whole = files.around(checkpoint.model)
     dataset, options = load_data(sources.data or [], reading), checked(choices)
-    size, keep, prompts = choices["size"], choices["keep"], prompts_of(str(sources.model))
+    size, keep, prompts = choices["size"], [*choices["keep"], *files.skipped_words()], files.prompts()
     with all_or_nothing() as undo:
-        trimming = trim_in_place(dataset, view, checkpoint.model, size, keep, prompts, options, undo)
+        trimming = trim_in_place(dataset, view, checkpoint.model, whole, size, keep, prompts, options, undo)
     trimming = replace(trimming, subject=subject_of(sources.tokenizer, sources.data))
     if trimming.num_tokens_after < trimming.num_tokens_before:
         checkpoint.renumber(trimming.old_ids)
     with writing(str(output)):
-        _save(sources, view, checkpoint, folder)
+        _save(sources, view, checkpoint, whole, folder)
         for suffix in "json", "html":
             trimming.save(folder / f"vocab_report.{suffix}")
     return trimming
 
 
-def _save(sources: Sources, view: TokenizerView, checkpoint: Checkpoint | None, folder: Path) -> None:
-    save_tokenizer(view.wrapper, folder)
-    if checkpoint:
-        checkpoint.save(folder)
-    for source in dict.fromkeys(filter(None, (sources.tokenizer, sources.model))):
-        copy_companions(source, folder, of_model=source == sources.model)
+def _save(sources: Sources, view: TokenizerView, checkpoint: Checkpoint | None, whole: Any, folder: Path) -> None:
+    files = ModuleFiles(sources.model) if sources.model else None
+    inner = folder / files.inner if files else folder
+    save_tokenizer(view.wrapper, inner)
+    copy_companions(_tokenizer_source(sources), inner, of_model=False)
+    if files and checkpoint:
+        checkpoint.save(inner)
+        copy_companions(files.source(), inner, of_model=False)
+        copy_missing(files.source(), MODEL_COMPANIONS, inner)
+        files.save(whole, folder)
+
+
+def _tokenizer_source(sources: Sources) -> str:
+    return ModuleFiles(sources.tokenizer).source() if sources.tokenizer == sources.model else sources.tokenizer
 
 
 def _context(sources: Sources, reading: Reading, model: AnyModel | None, options: Options) -> Context:
-    tokenizer = load_tokenizer(sources.tokenizer)
+    tokenizer = load_tokenizer(_tokenizer_source(sources))
     judges = [] if options["compress"] else [tokenizer]  # Compression learns from text that is not lost, too.
     return Context.of(load_data(sources.data, reading, judges) if sources.data else None, tokenizer, model, options)
 

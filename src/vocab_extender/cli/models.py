@@ -1,6 +1,5 @@
 """Loading the tokenizer and the model that the command names, and the files that belong with them."""
 
-import json
 import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -97,16 +96,7 @@ def lora_advice(checkpoint: "Checkpoint") -> str:
     return f"With LoRA, add the callback or put these in modules_to_save, or the new rows stay frozen: {listed}"
 
 
-def prompts_of(name: str) -> list[str]:
-    """What a sentence-transformers model puts before a text."""
-    path = _folder_of(name, [ST_CONFIG]) / ST_CONFIG
-    try:
-        return list((json.loads(path.read_bytes()).get("prompts") or {}).values()) if path.is_file() else []
-    except (ValueError, AttributeError) as error:
-        raise VocabExtenderError(f"Cannot read the prompts in {path} ({error}). Mend or remove that file.") from error
-
-
-def _folder_of(name: str, patterns: list[str]) -> Path:
+def folder_of(name: str, patterns: list[str]) -> Path:
     wanted = [*patterns, "*config.json"]  # The Hub's client complains if nothing matches.
     return Path(name if Path(name).is_dir() else str(snapshot_download(name, allow_patterns=wanted)))
 
@@ -115,17 +105,17 @@ def copy_companions(name: str, folder: Path, *, of_model: bool) -> None:
     """Copy the source's processor, chat-template and sentence-transformers files that `folder` lacks."""
     if Path(name).is_file():
         return
-
-    def copy(patterns: list[str]) -> None:
-        source = _folder_of(name, patterns)
-        for path in (path for pattern in patterns for path in source.glob(pattern) if path.is_file()):
-            if not (target := folder / path.relative_to(source)).exists():
-                target.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(path, target)
-
-    copy(TOKENIZER_COMPANIONS + MODEL_COMPANIONS * of_model)
+    copy_missing(name, TOKENIZER_COMPANIONS + MODEL_COMPANIONS * of_model, folder)
     if of_model and (inner := module_folders(folder)):
-        copy([f"{path}/*" for path in inner])
+        copy_missing(name, [f"{path}/*" for path in inner], folder)
+
+
+def copy_missing(name: str, patterns: list[str], folder: Path) -> None:
+    source = folder_of(name, patterns)
+    for path in (path for pattern in patterns for path in source.glob(pattern) if path.is_file()):
+        if not (target := folder / path.relative_to(source)).exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, target)
 
 
 def _cannot_load(kind: str, name: str, error: Exception) -> VocabExtenderError:

@@ -14,13 +14,25 @@ from .static import StaticModel, is_static
 
 def text_model(model: Any) -> AnyModel:
     """The model itself, or the one transformers model inside a wrapper such as a `SentenceTransformer`."""
-    model = uncompiled(getattr(model, "model_body", model))  # SetFit's.
+    model = unwrapped(model)
     if is_static(model):
         return cast("AnyModel", StaticModel(model))
     if hasattr(model, "get_input_embeddings") or not isinstance(model, nn.Module):
         return model
     inner = {found for child in model.children() if hasattr(found := text_model(child), "get_input_embeddings")}
     return inner.pop() if len(inner) == 1 else cast("AnyModel", model)
+
+
+def unwrapped(model: Any) -> Any:
+    return uncompiled(getattr(model, "model_body", model))  # SetFit's.
+
+
+def outer_modules(whole: Any, model: AnyModel) -> list[nn.Module]:
+    """The modules of the user's object that are no part of `model`, which `text_model` found inside it."""
+    if not isinstance(whole := unwrapped(whole), nn.Module):
+        return []
+    inner = set(model.modules())
+    return [module for module in whole.modules() if module not in inner]
 
 
 def is_tied(model: AnyModel) -> bool:
@@ -44,7 +56,8 @@ def is_embedding(module: nn.Module) -> bool:
 
 def input_layer(model: AnyModel) -> nn.Module:
     """The token embeddings. A model of text and images may name those of its images, so its parts are asked too."""
-    for part in model.modules() if isinstance(model, nn.Module) and hasattr(model, "config") else ():
+    is_one_model = isinstance(model, nn.Module) and hasattr(model, "config") and hasattr(model, "get_input_embeddings")
+    for part in model.modules() if is_one_model else ():
         with suppress(AttributeError, NotImplementedError, ValueError):
             layer = cast("AnyModel", part).get_input_embeddings()
             if any(map(is_embedding, plain_layers(layer)[:1])):

@@ -6,7 +6,7 @@ vocabulary, and whatever differs is what must grow. That is also just what loadi
 
 import copy
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from .._compat import is_offloaded, is_sharded, unwrapped_path
 from ..errors import VocabExtenderError
 from ..options import AnyModel
-from .configs import configs_of, size_fields
+from .configs import configs_of, size_after_trim, size_fields
 from .layers import input_height, input_layer, is_embedding, plain_layers
 
 TWO_STEPS = (
@@ -49,15 +49,15 @@ class Layout:
     sizes: list[tuple[object, str, object]]
 
 
-def layout_for(model: AnyModel, size: int, num_dropped: int = 0) -> Layout:
-    """What the model must be to hold `size` ids, or an error if it cannot become that where it is."""
+def layout_for(model: AnyModel, size: int, num_dropped: int = 0, old_ids: Sequence[int] = ()) -> Layout:
+    """What the model must be to hold `size` ids, or only `old_ids`. It is an error if it cannot become that here."""
     height, head = input_height(model), model.get_output_embeddings()
     inputs, outputs = plain_layers(input_layer(model)), [] if head is None else plain_layers(head)
     if head is not None and not outputs and getattr(head, "out_features", None) == height:
         raise VocabExtenderError(f"The model's output layer is a {type(head).__name__}, which cannot grow. {TWO_STEPS}")
     for layer in inputs + outputs:
         _check_plain(layer, layer.weight)
-    fields = {(name, value): max(value - num_dropped, size) for name, value in size_fields(model)}
+    fields = {field: max(size_after_trim(field[1], old_ids, num_dropped), size) for field in size_fields(model)}
     new_height = max(height - num_dropped, size)
     sizes: list[tuple[object, str, object]] = [
         (config, name, fields[name, value])

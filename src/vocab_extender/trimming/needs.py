@@ -14,6 +14,7 @@ from ..tokenizer.view import PROBE, TokenizerView
 _TEMPLATE_STRINGS = regex.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)\"""", regex.DOTALL)
 _TEMPLATE_CODE = regex.compile(r"\{[{%#].*?[}%#]\}", regex.DOTALL)
 _ROLES = "system", "user", "assistant", "tool"
+_ANSWERS = "yes", "no"  # A `CrossEncoder` that loads a plain causal model looks these up.
 RESERVED_IDS = 5  # Classes take the first ids for granted, and RoBERTa counts its positions from that of padding.
 
 
@@ -22,7 +23,8 @@ def always_needed(view: TokenizerView, editor: Editor, keep: Iterable[str]) -> s
     ids, family = editor.old, view.family
     first = range(min(RESERVED_IDS, view.size) if (view.wrapper.pad_token_id or 0) < RESERVED_IDS else 0)
     ours = chain.from_iterable((token.id, *token.pieces) for token in tokens_of(view.rounds))
-    named = [ids[token] for token in (family.unk_token, *keep, *editor.anchors()) if token in ids]
+    answers = _ANSWERS if view.model_writes else ()
+    named = [ids[token] for token in (family.unk_token, *keep, *answers, *editor.anchors()) if token in ids]
     texts = [*chain.from_iterable((text, f"a {text}") for text in keep if text not in ids or text.isalpha()), PROBE]
     encoded = (encoding.ids for encoding in view.encode(view.encoder, texts + _template_texts(view), ids_only=True))
     around = view.framed("a", "a")

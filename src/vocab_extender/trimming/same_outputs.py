@@ -11,6 +11,13 @@ from ..errors import VocabExtenderError
 from ..undo import Undo
 
 PROBED_IDS = 12
+PROBED_TEXTS, PROBED_CHARACTERS = 2, 100
+
+
+def probe_texts(texts: Sequence[str]) -> list[str]:
+    """The starts of `texts`, cut between words, so that their tokens are the data's."""
+    starts = (text if len(text) <= PROBED_CHARACTERS else text[:PROBED_CHARACTERS].rpartition(" ")[0] for text in texts)
+    return [start or "a" for start in starts] or ["a"]
 
 
 def probe_ids(old_ids: Sequence[int], markers: Container[int]) -> list[int]:

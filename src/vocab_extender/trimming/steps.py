@@ -9,6 +9,7 @@ from ..auditing.build_report import subject_of
 from ..auditing.scan import scan_splits
 from ..embeddings.configs import config_ids
 from ..embeddings.matching import plan_rows
+from ..embeddings.outer import following, outer_ids
 from ..errors import warn
 from ..garbage import without_collecting
 from ..messages import message
@@ -17,7 +18,8 @@ from ..report.results import Trimming
 from ..tokenizer.view import TokenizerView
 from ..undo import Undo
 from .choice import LEAST_HELD_OUT_TOKENS
-from .same_outputs import check_same, probe_ids, states_of
+from .prompts import ending_texts, framing_ids, template_around
+from .same_outputs import PROBED_TEXTS, check_same, probe_ids, probe_texts, states_of
 from .trim_plan import check_can_trim, choice_for, plan_trim
 
 
@@ -26,16 +28,21 @@ def trim_in_place(
     dataset: TextData,
     view: TokenizerView,
     model: AnyModel,
+    whole: object,
     size: int | None,
     keep: Sequence[str],
     prompts: Sequence[str],
     options: Options,
     undo: Undo,
 ) -> Trimming:
-    """`prompts` are those of a sentence-transformers model around `model`."""
+    """`whole` is the user's object, which is `model` or holds it, and `prompts` are those of `whole`."""
     check_can_trim(view, model)
     scans = list(scan_splits(dataset, view, options, count_ids=True).values())
-    choice = choice_for(view, model, scans, keep, size, prompts)
+    texts = probe_texts(scans[0][1].sample.first(PROBED_TEXTS))
+    held = outer_ids(whole, model, view) | framing_ids(whole, model, view, texts)
+    before, after = template_around(whole, model, view)
+    keep = [*keep, *ending_texts(after, [corpus for corpus, _ in scans])]
+    choice = choice_for(view, model, scans, keep, size, [*prompts, *before], held)
     if size is None and choice.num_held_out_tokens < LEAST_HELD_OUT_TOKENS:
         warn(message("There is too little text to tell which tokens unseen text will need. Pass more of it, or size=."))
     plan = plan_rows(plan_trim(choice, view, model, scans[0][1], options), view, model, options)
@@ -44,8 +51,9 @@ def trim_in_place(
     old_ids = choice.old_ids
     probe = probe_ids(old_ids, {*view.added_ids.values(), *config_ids(model, view.size)})
     states, (parameters, megabytes) = states_of(model, [old_ids[index] for index in probe]), _size_of(model)
-    staged.commit(undo)
-    check_same(model, states, probe)
+    with following(whole, model, view, plan.rows, undo, texts):
+        staged.commit(undo)
+        check_same(model, states, probe)
     return Trimming(
         old_ids=old_ids,
         num_tokens_before=view.size,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 
 from ..auditing.counts import Counts, added_up
@@ -55,12 +55,13 @@ def choice_for(
     keep: Sequence[str] = (),
     size: int | None = None,
     prompts: Sequence[str] = (),
+    held: Set[int] = frozenset(),
 ) -> Choice:
-    """The scans, one for each split, must have counted ids."""
+    """The scans, one for each split, must have counted ids. `held` are ids that stay, beside the configs'."""
     uses = added_up(*(uses_of(view, *pair) for pair in scans))
     sample = [text for _, counts in scans for text in counts.sample.first(SAMPLED_EXAMPLES)]
     keep = [*keep, *prompt_texts(view, model, prompts, [corpus for corpus, _ in scans])]
-    return choose_kept(view, uses, sample, config_ids(model, view.size), keep, size)
+    return choose_kept(view, uses, sample, config_ids(model, view.size) | held, keep, size)
 
 
 def plan_trim(choice: Choice, view: TokenizerView, model: AnyModel, counts: Counts, options: Options) -> PlanData:
