@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from datasets import Dataset
-from helpers import LOSSY, make_args, make_model, make_tokenizer, snapshot
+from helpers import LOSSY, SMOL, load, make_args, make_model, make_tokenizer, snapshot
 
 from vocab_extender import VocabExtender, VocabExtenderError, extend, trim
 from vocab_extender.cli.app import main
@@ -126,6 +126,20 @@ def test_a_trimmed_causal_reranker_gives_the_same_scores(way, template, tmp_path
     for result in changed(model, way, "trim", texts, tmp_path, monkeypatch):
         assert result[-1].true_token_id < old_id
         torch.testing.assert_close(result.predict(pairs, convert_to_tensor=True), before, atol=1e-6, rtol=0)
+
+
+@pytest.mark.downloads
+def test_a_trim_keeps_the_tokens_that_form_across_a_rerankers_template(tmp_path):
+    tokenizer = load(SMOL)
+    tokenizer.chat_template = "{# query document #}{% for m in messages %}Text: {{ m.content }}; {% endfor %}"
+    for part in make_model(tokenizer), tokenizer:
+        part.save_pretrained(tmp_path)
+    model = st.CrossEncoder(str(tmp_path), device="cpu")
+    texts = [f"{word} call{end}" for word in ("Paris", "London", "Water", "Music") for end in ("()", "[]", "%", '"')]
+    pairs = [(text, text) for text in texts]
+    before = model.predict(pairs, convert_to_tensor=True)
+    trim(texts, model.tokenizer, model)
+    torch.testing.assert_close(model.predict(pairs, convert_to_tensor=True), before, atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize("way", ["call", "command"])
