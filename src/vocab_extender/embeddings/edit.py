@@ -112,7 +112,7 @@ def _restarted(model: AnyModel, ids: frozenset[int]) -> list[tuple[torch.Tensor,
 
 def _layout(model: AnyModel, plan: RowPlan, padding: range) -> Layout:
     if plan.old_ids:
-        layout = layout_for(model, 0, plan.num_dropped)
+        layout = layout_for(model, 0, plan.num_dropped, plan.old_ids)
         return Layout(layout.tensors, layout.sizes + renumbered_fields(model, plan.old_ids))
     if plan.start or padding or plan.num_dropped:
         return check_can_grow(model, padding.stop if padding else plan.size, plan.end_id, plan.num_dropped)

@@ -16,6 +16,7 @@ from ..embeddings.adapter_files import save_base_with_adapter
 from ..embeddings.edit import ModelEdit
 from ..embeddings.frozen import FROZEN, is_frozen
 from ..embeddings.layers import text_model
+from ..embeddings.outer import following
 from ..errors import VocabExtenderError, warn
 from ..tokenizer.edit import save_without_python, tokenizer_edit
 from ..tokenizer.view import TokenizerView
@@ -49,7 +50,8 @@ def bring_along(
     other_changes = changes_beside(trainer, edit, view, start_teacher)
     old_parameters = dict(edit.model.named_parameters())
 
-    yield
+    with following(trainer.model, edit.model, view, edit.plan, undo):
+        yield
 
     for change in other_changes:
         change(undo)
@@ -87,7 +89,8 @@ def _grown_model(make: Callable[..., Any], trainer: Trainer, link: Link, trial: 
     with all_or_nothing() as undo:
         _share_tokenizer(trainer, model, undo)
         for plan, rows in link.model_changes:
-            ModelEdit(text_model(model), plan, rows).commit(undo)
+            with following(model, text_model(model), TokenizerView(tokenizer_of(trainer)), plan, undo):
+                ModelEdit(text_model(model), plan, rows).commit(undo)
         save_base_with_adapter(model, text_model(model), undo)
     return model
 

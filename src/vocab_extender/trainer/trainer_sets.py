@@ -29,7 +29,10 @@ SET_KINDS: dict[str, Callable[..., TokenizedSet]] = {
     "sft": SftSet,
     "reward-trainer": RewardSet,
     **dict.fromkeys(("dpo", "kto", "grpo", "rloo", "distillation"), TrlSet),
-    **dict.fromkeys(("SentenceTransformerTrainer", "CrossEncoderTrainer", "SparseEncoderTrainer"), SentenceSet),
+    **dict.fromkeys(
+        ("SentenceTransformerTrainer", "CrossEncoderTrainer", "SparseEncoderTrainer", "MultiVectorEncoderTrainer"),
+        SentenceSet,
+    ),
 }
 """The trainers that tokenize by themselves, by TRL's tag or by name, since their libraries may not be installed."""
 
@@ -44,6 +47,8 @@ def tokenizer_of(trainer: Trainer) -> AnyTokenizer:
         return model.wrapped_tokenizer()
     tokenizer: Any = trainer.processing_class
     tokenizer = getattr(trainer.data_collator, "tokenizer", None) if tokenizer is None else tokenizer
+    if tokenizer is None:  # sentence-transformers finds none for a model that begins with a `Router`.
+        tokenizer = getattr(trainer.model, "tokenizer", None)
     if not hasattr(tokenizer, "save_pretrained"):
         raise VocabExtenderError(
             "The Trainer has no transformers tokenizer to extend. Pass Trainer(processing_class=tokenizer), and wrap "
