@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 
-.PHONY: demo test quick test-oldest lint
+.PHONY: demo test quick test-oldest test-gpu lint
 
 demo: .venv/installed
 	$(BIN)/python examples/masked_lm.py
@@ -19,6 +19,16 @@ test-oldest: BIN := .venv-oldest/bin
 test-oldest: .venv-oldest/installed
 	$(PYTEST) -m "not slow and not downloads"
 	$(PYTEST) -m slow tests/test_guarantees.py
+
+# On the machine's own Python, which has torch, transformers and peft. WHEELS is a folder with all else that it lacks.
+test-gpu: export HF_HUB_OFFLINE := 1
+test-gpu: export PYTHONPATH := $(CURDIR)/src:$(CURDIR)/.venv-gpu
+test-gpu:
+	$(if $(WHEELS),$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target .venv-gpu $(WHEELS)/*.whl)
+	$(PYTHON) -c "import torch; print('On', torch.cuda.get_device_name(), 'with torch', torch.__version__)"
+	$(PYTHON) -m pytest tests/embeddings/test_cuda.py tests/trainer/test_twins.py tests/trainer/test_rows.py -k "not two_ranks"
+	$(PYTHON) benchmarks/fit_speed.py
+	$(PYTHON) benchmarks/memory.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -36,13 +36,14 @@ def peak_of(work: Callable[[], object]) -> int:
 
 
 def save_extended(folder: str, num_rows: int, tied: bool, width: int) -> None:
-    vocab = {"<unk>": 0, "</s>": 1} | {f"w{index}": index for index in range(2, OLD_TOKENS)}
-    backend = Tokenizer(models.WordPiece(vocab, unk_token="<unk>"))
+    pieces = ["<unk>", "</s>", "v", *(f"##{digit}" for digit in range(10))]
+    pieces += [f"w{index}" for index in range(OLD_TOKENS - len(pieces))]
+    backend = Tokenizer(models.WordPiece({piece: index for index, piece in enumerate(pieces)}, unk_token="<unk>"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, unk_token="<unk>", eos_token="</s>", pad_token="</s>")
     sizes = {"hidden_size": width, "intermediate_size": width, "num_hidden_layers": 1, "num_attention_heads": 4}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=OLD_TOKENS, tie_word_embeddings=tied, **sizes))
-    extend(None, tokenizer, model, special_tokens=[f"<w{index + 2}>" for index in range(num_rows)])
+    extend(None, tokenizer, model, tokens=[f"v{index}" for index in range(num_rows)])
     for part in tokenizer, model:
         part.save_pretrained(folder)
 
@@ -55,7 +56,7 @@ def step(folder: str, dtype: torch.dtype, length: int, *, ours: bool) -> tuple[f
     model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", trainable_token_indices=None if ours else rows))
     if not ours:
         base.lm_head.bias = None  # TRL reads it, and PEFT's wrapper has none.
-    data = Dataset.from_dict({"text": [" ".join(["<w2>", *(f"w{index + 2}" for index in range(length - 2))])]})
+    data = Dataset.from_dict({"text": [" ".join(["v0", *(f"w{index}" for index in range(length - 2))])]})
     settings = {"bf16": False, "max_length": None, "save_strategy": "no", "report_to": [], "disable_tqdm": True}
     args = SFTConfig(folder, max_steps=1, use_cpu=DEVICE == "cpu", **settings)
     callbacks = [VocabExtender()] if ours else []

@@ -212,8 +212,20 @@ def rows_to_float32(model: nn.Module, trainer: Any, undo: Undo) -> None:
 
 def _active_weight(_: object, name: str, modules: Mapping[str, Any]) -> torch.Tensor:
     inner = modules["token_adapter"]
-    names = [] if inner.disable_adapters else inner.active_adapters
-    return inner.get_merged_weights([name for name in names if name in inner.trainable_tokens_delta])
+    matrix = inner.base_layer.weight
+    for ids, rows in _active_rows(inner):
+        matrix = _gathered(matrix)
+        matrix = matrix.index_copy(0, torch.tensor(ids, device=matrix.device), _gathered(rows).to(matrix))
+    return matrix
+
+
+def _gathered(tensor: Any) -> torch.Tensor:
+    """TRL's fused loss reads the head without calling it, so FSDP2 leaves it sharded and averages no gradient."""
+    if not hasattr(tensor, "placements"):
+        return tensor
+    from torch.distributed.tensor import Partial
+
+    return tensor.full_tensor(grad_placements=[Partial("avg")] * tensor.device_mesh.ndim)
 
 
 def _forward(

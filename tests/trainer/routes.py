@@ -4,6 +4,7 @@ A route starts from the stock model and from ids that are stale, and has the cal
 that was extended beforehand, tokenizes afresh, and trains on one device with nothing of this package.
 """
 
+import os
 import sys
 from itertools import combinations, product
 from pathlib import Path
@@ -17,7 +18,7 @@ from helpers import CLEAN, LOSSY, make_args, make_tokenizer
 from peft import LoraConfig, get_peft_model
 from trainer.fsdp_script import with_fsdp_on_cpus
 
-from vocab_extender import VocabExtender, extend
+from vocab_extender import VocabExtender, VocabExtenderError, extend
 
 
 class Route(NamedTuple):
@@ -52,6 +53,8 @@ def covering_every_pair():
     """TRL has no `DataParallel`, and nor has a quantized model."""
     routes = (Route(*route) for route in product(*CHOICES))
     possible = [r for r in routes if r.place != "DataParallel" or {"SFT", "DPO", "QLoRA"}.isdisjoint(r)]
+    # sentence-transformers does not gather shards as it saves, and `save` below cannot gather quantized ones.
+    possible = [r for r in possible if r[:3] != ("SentenceTransformer", "FSDP2", "QLoRA")]
     left, routes = {pair for route in possible for pair in combinations(route, 2)}, []
     while left:
         routes.append(max(possible, key=lambda route: len(left.intersection(combinations(route, 2)))))
@@ -156,10 +159,18 @@ def save(trainer, folder):
 
 if __name__ == "__main__":
     AcceleratorState.__init__ = with_fsdp_on_cpus
-    for route in (route for route in ROUTES if route.place in ON_RANKS and sys.argv[2] in str(route)):
+    route = Route("Trainer", "DDP", "LoRA", "float32", "tied")
+    save_bases(folder := Path(sys.argv[1], f"cast on rank {os.environ['RANK']}"), route)
+    trainer = build(folder, route)
+    trainer.model.bfloat16()  # As TRL does under QLoRA, where no callback follows it.
+    try:
+        trainer.train()
+    except VocabExtenderError as error:
+        (folder / "error.txt").write_text(str(error))
+    # FSDP comes last, since it leaves itself on for later Trainers.
+    for route in (route for place in ON_RANKS for route in ROUTES if route.place == place):
         AcceleratorState._reset_state()  # It holds the last route's precision.
         trainer = build(folder := Path(sys.argv[1], str(route)), route)
         trainer.train()
         save(trainer, folder / "ours")
         torch.distributed.barrier()
-        print("done", route, flush=True)

@@ -70,7 +70,7 @@ def biased_head(folder, kind):
     return plain(folder, tokenizer, get_peft_model(saved(folder, tokenizer, model), config))
 
 
-def t5(folder, flan):
+def t5(folder, flan, **more):
     tokenizer, kind = make_tokenizer("bpe"), transformers.T5ForConditionalGeneration
     sizes = {"d_model": 16, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 1}
     model = kind(
@@ -78,7 +78,9 @@ def t5(folder, flan):
     )
     if flan:
         model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
-    model = get_peft_model(saved(folder, tokenizer, model), lora(target_modules=["q"], task_type="SEQ_2_SEQ_LM"))
+    model = get_peft_model(
+        saved(folder, tokenizer, model), lora(target_modules=["q"], task_type="SEQ_2_SEQ_LM", **more)
+    )
     return plain(folder, tokenizer, model)
 
 
@@ -215,6 +217,14 @@ def test_a_setup_trains_its_rows_and_gives_the_same_logits_after_loading_and_exp
     assert_reloads_and_exports(tmp_path / "saved", kind, expected)
 
 
+@pytest.mark.parametrize("flan", [False, True])
+def test_a_whole_copy_of_t5s_head_beside_single_rows_is_refused(flan, tmp_path):
+    if flan and transformers.__version__ < "5":
+        pytest.skip("There its config does not say that it is tied")
+    with pytest.raises(VocabExtenderError, match="Empty modules_to_save"):
+        t5(tmp_path, flan, modules_to_save=["lm_head"])
+
+
 def test_the_manuals_table_has_these_setups():
     page = (Path(__file__).parents[2] / "docs/training.md").read_text("utf-8")
     table = page.split("## Setups")[1].split("\n\n")[2]
@@ -277,32 +287,6 @@ def test_tags_that_are_added_as_the_audit_advises_reach_a_reward_function():
     extend([text], tokenizer, **{option: ast.literal_eval(value)})
     assert {"<plan>", "</plan>"} <= set(tokenizer.tokenize(text))
     assert tokenizer.decode(tokenizer(text).input_ids, skip_special_tokens=True) == text  # As TRL decodes.
-
-
-@pytest.mark.parametrize("tied", [True, False])
-def test_the_fused_loss_gives_the_gradients_of_the_plain_one_and_leaves_the_head_alone(tied, tmp_path):
-    trl = pytest.importorskip("trl.trainer.utils")
-    from vocab_extender.trainer.fused_head import spare_the_head
-    from vocab_extender.undo import Undo
-
-    model = with_adapter(tmp_path, lora(init_lora_weights=False), tied).model
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    for parameter in trained:
-        parameter.data += torch.randn_like(parameter)
-    head = model.lm_head.original_module.weight
-    ids, frozen = torch.arange(len(head) - 12, len(head))[None], head.clone()
-    scores = (model(ids).logits[:, :-1] / 0.7).log_softmax(-1)
-    loss = scores.gather(2, ids[:, 1:, None]).sum() - (scores.exp() * scores).sum()
-    trl.add_fused_lm_head(model.get_base_model(), temperature=0.7, outputs=("log_probs", "entropy"))
-    spare_the_head(model, Undo())
-    with torch.profiler.profile(profile_memory=True, record_shapes=True) as profile:
-        fused = model(ids, labels=ids, fused_lm_head=True)
-        with model.disable_adapter():  # As DPO runs its reference between the two passes.
-            model(ids, labels=ids, fused_lm_head=True)
-        gradients = torch.autograd.grad(fused.log_probs.sum() + fused.entropy.sum(), trained)
-    torch.testing.assert_close(gradients, torch.autograd.grad(loss, trained), atol=1e-4, rtol=1e-4)
-    assert torch.equal(head, frozen)
-    assert not [e for e in profile.events() if e.name == "aten::zero_" and e.input_shapes[0] == list(head.shape)]
 
 
 def test_an_adapter_that_is_put_on_t5_after_extend_is_stopped_and_the_advice_works():

@@ -1,5 +1,6 @@
 """Each route trains the new rows as its stock twin does, and gives the twin's outputs once it is loaded again."""
 
+import sys
 from pathlib import Path
 
 import pytest
@@ -23,7 +24,7 @@ for library in "trl", "sentence_transformers", "bitsandbytes":
 def trained_on_ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("routes")
     new_ids = {route: save_bases(folder / str(route), route) for route in ROUTES if route.place in ON_RANKS}
-    launch(Path(__file__).with_name("routes.py"), folder, "")
+    launch(Path(__file__).with_name("routes.py"), folder)
     return folder, new_ids
 
 
@@ -90,16 +91,14 @@ def assert_like_its_twin(folder, route, new_ids, device):
 
 @pytest.mark.parametrize("route", [route for route in ROUTES if route.place not in ON_RANKS], ids=str)
 def test_a_route_in_one_process_matches_its_twin(route, tmp_path, monkeypatch):
-    new_ids, module = save_bases(tmp_path, route), torch.sys.modules["torch.nn.parallel.replicate"]
+    new_ids, module = save_bases(tmp_path, route), sys.modules["torch.nn.parallel.replicate"]
     if DEVICE == "cpu":
         monkeypatch.setattr(torch.nn.DataParallel, "forward", on_two_replicas)
         monkeypatch.setattr(
             module, "_broadcast_coalesced_reshape", lambda found, *_, **__: [[t.clone() for t in found]] * 2
         )
     else:  # Both replicas share the one GPU.
-        monkeypatch.setattr(
-            torch.nn.parallel.data_parallel.__globals__["DataParallel"].__init__, "__defaults__", ([0, 0], None, 0)
-        )
+        monkeypatch.setattr(torch.nn.DataParallel.__init__, "__defaults__", ([0, 0], None, 0))
     trainer = build(tmp_path, route, DEVICE)
     trainer.train()
     assert isinstance(trainer.model_wrapped, torch.nn.DataParallel) == (route.place == "DataParallel")
@@ -112,3 +111,9 @@ def test_a_route_in_one_process_matches_its_twin(route, tmp_path, monkeypatch):
 def test_a_route_on_two_ranks_matches_its_twin(route, trained_on_ranks):
     folder, new_ids = trained_on_ranks
     assert_like_its_twin(folder / str(route), route, new_ids[route], "cpu")
+
+
+@pytest.mark.xdist_group("routes")
+def test_rows_that_were_cast_before_ddp_took_them_are_refused_on_two_ranks(trained_on_ranks):
+    errors = [path.read_text() for path in trained_on_ranks[0].glob("cast on rank */error.txt")]
+    assert len(errors) == 2 and all("hardly train" in error for error in errors)

@@ -112,6 +112,12 @@ class AdapterEdit:
                 "This version of PEFT leaves out the output layer's bias once it loads the adapter. Upgrade peft "
                 "before you load it, or merge it with `vocab-extender export`."
             )
+        says_tied = getattr(model.config, "tie_word_embeddings", False)
+        if ids and heads and says_tied and _is_saved_whole(heads[0]) and len(_readers(model)) > 1:
+            raise VocabExtenderError(
+                "The adapter trains a whole copy of the output layer, and on an encoder-decoder model PEFT cannot "
+                "train and load single input rows beside that. Empty modules_to_save to train only the rows."
+            )
         self.saves_input_whole = is_tied(model) and _is_saved_whole(heads[0]) and not _peft.is_wrapped(inputs)
         self.saves_input_whole &= bool(ids) and not _is_saved_whole(inputs)
         if self.saves_input_whole:

@@ -106,8 +106,16 @@ def _add_tensors(folder: Path, tensors: dict[str, torch.Tensor]) -> None:
 
 
 def _save_base(base: PreTrainedModel, folder: Path) -> None:
+    """A quantized layer is written as the values that it stands for, so the folder gives what was trained."""
+    from peft.utils.integrations import dequantize_module_weight
+
+    config = copy.deepcopy(base.config)
+    vars(config).pop("quantization_config", None)
     with torch.device("meta"):
-        plain = type(base)(copy.deepcopy(base.config))
+        plain = type(base)(config)
     state = {unwrapped_path(name): value for name, value in base.state_dict().items() if "modules_to_save" not in name}
+    for name, layer in base.named_modules() if getattr(base, "is_quantized", False) else ():
+        if isinstance(layer, nn.Linear) and type(layer) is not nn.Linear:
+            state[f"{unwrapped_path(name)}.weight"] = dequantize_module_weight(layer).to(base.dtype)
     plain.load_state_dict({name: state[name] for name in plain.state_dict()}, assign=True)
     plain.save_pretrained(folder)
