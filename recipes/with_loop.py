@@ -1,4 +1,4 @@
-"""Fine-tune a causal language model in a plain Accelerator loop. Each rank extends alone, to the same result."""
+"""Fine-tune a causal language model in a plain Accelerator loop. Each rank extends alone, to the same tokens."""
 
 from itertools import chain, repeat
 
@@ -16,12 +16,13 @@ tokenizer = AutoTokenizer.from_pretrained(args.model)
 tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
 model = load_model(args).train()
 
-with accelerator.main_process_first():  # Before `prepare`, which wraps or shards the model.
-    train = extend_and_tokenize(raw, tokenizer, model, max_length=args.max_length, compress=args.compress)
+# All ranks at once, each on its own GPU. Under `main_process_first`, the others would time out during a long fit.
+train = extend_and_tokenize(raw, tokenizer, model, max_length=args.max_length, compress=args.compress)
 
 collator = DataCollatorForLanguageModeling(tokenizer, mlm=False)
 loader = DataLoader(train.remove_columns(args.column), args.batch_size, shuffle=True, collate_fn=collator)
 optimizer = torch.optim.AdamW(model.parameters(), lr=args.learning_rate)
+# Two GPUs need not round alike. `prepare` makes one model of the ranks' copies, so it must come after extending.
 model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
 for step, batch in zip(range(1, args.steps + 1), chain.from_iterable(repeat(loader)), strict=False):
     loss = model(**batch).loss

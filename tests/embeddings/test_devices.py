@@ -1,10 +1,13 @@
 """Fitting and training on the devices that people have, with pretend ones under accelerate's real hooks."""
 
+from pathlib import Path
+from types import SimpleNamespace
+
 import pytest
 import torch
 import transformers
 from accelerate.hooks import attach_align_device_hook_on_blocks
-from helpers import LOSSY, make_model, make_tokenizer, snapshot
+from helpers import LOSSY, launch, make_model, make_tokenizer, snapshot
 from peft import LoraConfig, get_peft_model
 from pretend_devices import PretendDevices
 from test_fitting import TEXTS, pair
@@ -64,6 +67,37 @@ def test_a_model_that_waits_on_the_cpu_is_fitted_on_the_gpu_and_comes_back(name,
     assert pretend.used == {name} and extension.bits_per_byte_after < extension.bits_per_byte_before
     assert {tensor.device.type for tensor in (*model.parameters(), *model.buffers())} == {"cpu"}
     assert all(torch.equal(model.state_dict()[key][: len(value)], value) for key, value in old.items())
+
+
+@pytest.mark.parametrize(
+    ("rank", "current", "visible", "expected"),
+    [("1", 0, 2, 1), ("0", 0, 2, 0), ("1", 0, 1, 0), ("1", 3, 4, 3), ("-1", 0, 2, 0), (None, 0, 2, 0)],
+)
+def test_each_rank_fits_on_its_own_gpu(rank, current, visible, expected, pretend, monkeypatch):
+    tokenizer, model = pair()
+    monkeypatch.setenv("LOCAL_RANK", rank) if rank else monkeypatch.delenv("LOCAL_RANK", raising=False)
+    gpus = SimpleNamespace(
+        is_available=lambda: True,
+        current_device=lambda: current,
+        device_count=lambda: visible,
+        mem_get_info=lambda index=current: (10**9 * (index == expected), 10**9),
+    )
+    monkeypatch.setattr(devices, "torch", SimpleNamespace(**vars(torch) | {"cuda": gpus}))
+    extend(TEXTS, tokenizer, model, compress=12)
+    assert pretend.used == {f"cuda:{expected}"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("more", [[], ["--lora", 2]])
+def test_the_loops_ranks_fit_at_once_and_train_one_model(more, tmp_path):
+    for part in pair():
+        part.save_pretrained(tmp_path / "base")
+    (tmp_path / "data.txt").write_text("\n".join(TEXTS))
+    root = Path(__file__).parents[2]
+    options = ["--model", tmp_path / "base", "--data", tmp_path / "data.txt", "--compress", 12, "--steps", 1, *more]
+    scripts = Path(__file__).with_name("loop_script.py"), root / "recipes/with_loop.py"
+    launch(*scripts, *options, "--output", tmp_path / "out", path=[root / "src"])
+    torch.testing.assert_close(*(torch.load(tmp_path / f"rank-{rank}.pt") for rank in (0, 1)), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(("free", "cause"), [(None, "There is no GPU"), (0, "The GPU has 0.0 GB free")])

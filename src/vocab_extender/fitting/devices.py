@@ -1,5 +1,6 @@
 """Lending a model the best device there is, and the arithmetic that is quick on it."""
 
+import os
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -14,7 +15,11 @@ ROOM = 0.8  # The share of a device's free memory that the weights may take. The
 def accelerator() -> tuple[torch.device, int] | None:
     """This process's GPU, and its free bytes."""
     if torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device()), torch.cuda.mem_get_info()[0]
+        # Until an Accelerator or the script picks a GPU, the current one is the first in every rank.
+        index = (
+            torch.cuda.current_device() or max(int(os.environ.get("LOCAL_RANK") or 0), 0) % torch.cuda.device_count()
+        )
+        return torch.device("cuda", index), torch.cuda.mem_get_info(index)[0]
     if torch.backends.mps.is_available():
         return torch.device("mps", 0), torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
     return None
