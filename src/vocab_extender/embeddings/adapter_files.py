@@ -1,6 +1,7 @@
 """What a saved adapter needs beside its rows: the biases of its tokens, and a way to a base model that fits it."""
 
 import copy
+import json
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,7 @@ from .. import _peft
 from .._compat import is_sharded, unwrapped_path, wrap_method
 from ..record import KEY
 from ..undo import Undo
-from .layers import input_height
+from .layers import input_height, is_tied
 
 HOW_TO_LOAD = """# How to load this adapter
 
@@ -32,7 +33,11 @@ model = PeftModel.from_pretrained(base_model, folder)
 ```
 
 Or merge it into a model that loads anywhere, with `vocab-extender export FOLDER --format merged --output merged`.
+
+Both ways also make a chat model stop at the end of turn that it was taught, which an adapter's own files cannot do.
+Do not call `resize_token_embeddings` on Flan-T5 or mT5, since it overwrites their output layer.
 """
+NOT_AUTO = "(see HOW_TO_LOAD: AutoPeftModel would overwrite this model's output layer)"
 
 
 def finish_each_save(
@@ -54,7 +59,12 @@ def finish_each_save(
         for name, tensor in tensors.items()
         if any(tensor is bias for bias in biases) and not (tensor.requires_grad or tensor.is_meta or is_sharded(tensor))
     }
-    vars(model)[KEY] = {"biases": kept, "outgrew_base": base_height is None or size > base_height}
+    has_own_head = model.get_output_embeddings() is not None and not is_tied(model)
+    vars(model)[KEY] = {
+        "biases": kept,
+        "outgrew_base": base_height is None or size > base_height,
+        "resize_loses_head": has_own_head and getattr(model.config, "tie_word_embeddings", False),
+    }
 
 
 def save_base_with_adapter(whole: Any, model: Any, undo: Undo) -> None:
@@ -94,7 +104,20 @@ def _save(model: Any, save: Callable[..., object], save_directory: Any, *args: A
         _save_base(_peft.base_of(model), folder)
     elif extras["outgrew_base"]:
         (folder / "HOW_TO_LOAD.md").write_text(HOW_TO_LOAD, encoding="utf-8")
+        if extras.get("resize_loses_head"):
+            _stop_auto_loading(_peft.base_of(model), folder / "adapter_config.json")
     return result
+
+
+def _stop_auto_loading(base: PreTrainedModel, path: Path) -> None:
+    """Flan-T5's config says "tied", so `AutoPeftModel` puts the embeddings in the place of its head as it resizes.
+
+    Without a task, that loader must import the library that the config names, and its error shows our text instead.
+    `PeftModel.from_pretrained` needs neither.
+    """
+    mapping = {"base_model_class": type(base).__name__.removeprefix("FSDP"), "parent_library": NOT_AUTO}
+    config = json.loads(path.read_bytes()) | {"task_type": None, "auto_mapping": mapping}
+    path.write_text(json.dumps(config, indent=2), encoding="utf-8")
 
 
 def _add_tensors(folder: Path, tensors: dict[str, torch.Tensor]) -> None:
