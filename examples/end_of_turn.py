@@ -21,7 +21,7 @@ options = parser.parse_args()
 name = "HuggingFaceTB/SmolLM2-135M"
 tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 tokenizer.chat_template = AutoTokenizer.from_pretrained(f"{name}-Instruct").chat_template
-tokenizer.pad_token, tokenizer.eos_token = tokenizer.eos_token, "<|im_end|>"
+tokenizer.pad_token = tokenizer.eos_token
 
 sums = list(itertools.product(range(1, 16), repeat=2))
 random.Random(0).shuffle(sums)
@@ -51,5 +51,7 @@ tokenizer.padding_side = "left"
 prompts = [example["prompt"] for example in held_out]
 inputs = tokenizer.apply_chat_template(prompts, add_generation_prompt=True, padding=True, return_tensors="pt")
 ids = trainer.model.eval().generate(**inputs.to(model.device), max_new_tokens=20, do_sample=False, use_cache=True)
-answers = tokenizer.batch_decode(ids[:, inputs["input_ids"].shape[1] :])
-print(f"{sum('<|im_end|>' in answer for answer in answers)} of {len(answers)} answers end with <|im_end|>")
+answers = [
+    text.replace(tokenizer.pad_token, "") for text in tokenizer.batch_decode(ids[:, inputs["input_ids"].shape[1] :])
+]
+print(f"{sum(answer.endswith('<|im_end|>') for answer in answers)} of {len(answers)} answers end with <|im_end|>")

@@ -74,9 +74,9 @@ def test_only_rows_of_zeros_start_again_and_only_once(tmp_path):
 
 def test_near_copies_stay_bit_for_bit_until_they_train():
     tokenizer, model = pair()
-    before = snapshot(tokenizer, model)[:3]
+    vocabulary, _, weights, _ = snapshot(tokenizer, model)
     assert "<|end|>" in str(extend(CHATS, tokenizer, model))
-    assert snapshot(tokenizer, model)[:3] == before
+    assert snapshot(tokenizer, model)[::2] == (vocabulary, weights)
 
 
 def test_a_failure_puts_restarted_rows_back(monkeypatch):

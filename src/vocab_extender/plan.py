@@ -51,6 +51,8 @@ class RowPlan:
     """The old ids that the data uses and the model never learned. Their rows train as new ones do."""
     empty: frozenset[int] = frozenset()
     """Those of them whose rows start again, in each matrix in which they are zeros."""
+    stop_id: int | None = None
+    """The end of turn that the model is taught, at which `generate` must stop."""
 
     @property
     def untrained_markers(self) -> frozenset[int]:
@@ -98,6 +100,8 @@ class PlanData(Printable):
     exact_decoding: bool = False
     """Whether `decode` is to stop removing the spaces before punctuation."""
     restarted: tuple[str, ...] = field(default=(), metadata={"saved": False})
+    end_of_turn: str = field(default="", metadata={"saved": False})
+    """One that the data teaches, for the tokenizer's record. An adapter saves no config that could hold it."""
     rows: RowPlan | None = field(default=None, metadata={"saved": False})
     replacement: Replacement | None = field(default=None, metadata={"saved": False})
 
@@ -150,6 +154,14 @@ class PlanData(Printable):
                 options[name] = [text for text in options[name] if text not in excluded and text not in refused]
             changes["options"] = token_options(options)
         return replace(result, skipped=tuple(item for item in result.skipped if may_show(item.text)), **changes)
+
+
+def stop_ids(settings: object) -> list[int]:
+    """The ids at which a config or a generation config ends a text."""
+    ids = getattr(settings, "eos_token_id", None)
+    if isinstance(ids, list | tuple):
+        return list(ids)
+    return [] if ids is None else [ids]
 
 
 def token_options(options: Mapping[str, Any]) -> TokenOptions:

@@ -53,8 +53,9 @@ def export_gguf(
         if base_of(folder) is not None:
             (model := scratch / folder.resolve().name).mkdir()
             _save_merged(folder, base, view.wrapper, dtype, model)
-        file = gguf.convert(model, view, converter, dtype, scratch)
-        checked = gguf.compare_ids(file, view)
+        stop = gguf.stop_of(model, view)
+        file = gguf.convert(model, view, stop, converter, dtype, scratch)
+        checked = gguf.check_file(file, view, stop)
         if output.exists() and not overwrite:
             raise VocabExtenderError(f"Something else wrote to {output} during the run. Choose another --output.")
         output.parent.mkdir(parents=True, exist_ok=True)

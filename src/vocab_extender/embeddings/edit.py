@@ -5,7 +5,7 @@ import torch
 from .._compat import replace_data
 from ..errors import VocabExtenderError, warn
 from ..options import AnyModel
-from ..plan import RowPlan
+from ..plan import RowPlan, stop_ids
 from ..record import KEY, model_record, read_untrained, with_trim
 from ..undo import Undo
 from .adapter import adapter_edit, check_adapter, has_adapter
@@ -77,6 +77,8 @@ class ModelEdit:
         self.grow(undo)
         if self.suppressed is not None:
             undo.set(self.model.generation_config, "suppress_tokens", self.suppressed or None)
+        if self.plan.stop_id is not None:
+            stop_at(self.model, self.plan.stop_id, undo)
         for matrix, ids, values in self.restarted:
             undo.callback(matrix.data.__setitem__, ids, matrix.data[ids])
             matrix.data[ids] = values
@@ -92,6 +94,13 @@ class ModelEdit:
             self.adapter.commit(undo)
         elif (self.plan.start or self.plan.untrained_markers) and self.trains:
             watch_for_adapter(self.model, plan.start | plan.untrained_markers)
+
+
+def stop_at(model: AnyModel, index: int, undo: Undo) -> None:
+    """Make `generate` stop at this id too. The end of text stays what it is, since models also pad and pool by it."""
+    settings = getattr(model, "generation_config", None)
+    if settings is not None and index not in stop_ids(settings):
+        undo.set(settings, "eos_token_id", [*stop_ids(settings), index])
 
 
 def check_can_grow(model: AnyModel, size: int, end_id: int | None, num_dropped: int = 0) -> Layout:

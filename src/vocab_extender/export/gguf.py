@@ -2,12 +2,16 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 from ..errors import VocabExtenderError
+from ..plan import stop_ids
+from ..planning.end_of_turn import Token, end_of_turn, is_known_as_taught
 from ..record import tokens_of
 from ..tokenizer.components import from_json, steps_of
 from ..tokenizer.edit import state_before
@@ -55,7 +59,16 @@ def check_expressible(view: TokenizerView) -> None:
     raise VocabExtenderError(f"llama.cpp cannot express this tokenizer, since {cause}, or use --format merged.")
 
 
-def convert(model: Path, view: TokenizerView, converter: Path, dtype: str | None, scratch: Path) -> Path:
+def stop_of(model: Path, view: TokenizerView) -> Token | None:
+    """The end of turn, if the model is to stop at it. The converter does not read the generation config."""
+    path, end = model / "generation_config.json", end_of_turn(view, view.wrapper)
+    settings = SimpleNamespace(**json.loads(path.read_bytes())) if end and path.is_file() else None
+    return end if end and (end.id in stop_ids(settings) or is_known_as_taught(view, end)) else None
+
+
+def convert(
+    model: Path, view: TokenizerView, stop: Token | None, converter: Path, dtype: str | None, scratch: Path
+) -> Path:
     """The GGUF file, in `scratch`. The converter reads the weights, beside a freshly saved tokenizer."""
     staged, old, result = scratch / model.resolve().name, scratch / "old.json", scratch / "result.gguf"
     staged.mkdir(exist_ok=True)
@@ -74,7 +87,7 @@ def convert(model: Path, view: TokenizerView, converter: Path, dtype: str | None
         "-P",
         Path(__file__).with_name("run_converter.py"),
         old,
-        _known(view),
+        json.dumps(_known(view) | {"end_of_turn": stop and stop.id}),
         converter.resolve(),
         staged,
     ]
@@ -87,17 +100,17 @@ def convert(model: Path, view: TokenizerView, converter: Path, dtype: str | None
     return result
 
 
-def _known(view: TokenizerView) -> str:
+def _known(view: TokenizerView) -> dict[str, object]:
     """What the converter can no longer tell from a trimmed tokenizer: the first size, and how text is cut."""
     if view.trim is None:
-        return "{}"
+        return {}
     steps = json.dumps(view.word_steps).replace("\\\\", "\\")
     name = next((name for sign, name in PRE_TOKENIZERS.items() if sign in steps), None)
-    return json.dumps({"size": view.trim.original_size, "pre_tokenizer": name})
+    return {"size": view.trim.original_size, "pre_tokenizer": name}
 
 
-def compare_ids(file: Path, view: TokenizerView) -> str:
-    """Says what was checked, and raises if llama.cpp gives other ids."""
+def check_file(file: Path, view: TokenizerView, stop: Token | None) -> str:
+    """Says what was checked, and raises if llama.cpp gives other ids or would not stop."""
     if (program := shutil.which("llama-tokenize")) is None:
         return "The ids were not checked, since llama-tokenize is not on the path."
     tokens, prompt = tokens_of(view.rounds), file.with_name("prompt.txt")
@@ -119,7 +132,20 @@ def compare_ids(file: Path, view: TokenizerView) -> str:
             f"llama.cpp gives other ids than this tokenizer, first at {near!r}, so the model would misread text there. "
             "Leave that token out, or use --format merged."
         )
-    return f"llama-tokenize gives the same ids on a text with the {len(tokens):,} new tokens."
+    checked = f"llama-tokenize gives the same ids on a text with the {len(tokens):,} new tokens."
+    return checked + (_check_stop(stop, done.stderr) if stop else "")
+
+
+def _check_stop(stop: Token, log: str) -> str:
+    """llama.cpp lists its ends of generation as it loads a file."""
+    if not (ends := re.findall(r"EOG token += (\d+)", log)):
+        return f" It does not say whether it stops at {stop.text}."
+    if str(stop.id) not in ends:
+        raise VocabExtenderError(
+            f"llama.cpp would not stop at {stop.text}, which ends the model's turn. Use the converter of the same "
+            "release, or --format merged."
+        )
+    return f" llama.cpp stops at {stop.text}."
 
 
 def _stage_tokenizer(view: TokenizerView, folder: Path) -> None:

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 import transformers
 
-from ..embeddings.edit import ModelEdit
+from ..embeddings.edit import ModelEdit, stop_at
 from ..embeddings.layers import input_layer
 from ..embeddings.matching import rows_for
 from ..errors import VocabExtenderError
+from ..planning.end_of_turn import end_of_turn, is_known_as_taught
 from ..saving.checkpoint import Checkpoint
 from ..tokenizer.view import TokenizerView
 from ..undo import Undo
@@ -66,6 +67,8 @@ def merged_model(folder: Path, name: str, tokenizer: Any, dtype: str, multiple: 
         view = TokenizerView(tokenizer)
         with warnings.catch_warnings(action="ignore"):  # They speak of training.
             _grow(base, view, height)
+            end = end_of_turn(view, tokenizer)
+            old_row = end and _output_row(base, end.id)
             head, adapted = base.get_output_embeddings(), peft.PeftModel.from_pretrained(base, str(folder))
             if head is not None and any(f".{path}.lora_" in key for path in paths for key in weights):
                 head.weight = torch.nn.Parameter(head.weight.clone())  # Or one update would go into both tied layers.
@@ -73,6 +76,9 @@ def merged_model(folder: Path, name: str, tokenizer: Any, dtype: str, multiple: 
             if multiple:
                 _grow(merged, view, multiple)
         _take_special_ids(merged, tokenizer)
+        # An adapter that was trained without this package has no record, but its rows show what it learned.
+        if end and (is_known_as_taught(view, end) or _output_row(merged, end.id) != old_row):
+            stop_at(merged, end.id, Undo())
         return checkpoint
     except VocabExtenderError:
         raise
@@ -85,6 +91,11 @@ def merged_model(folder: Path, name: str, tokenizer: Any, dtype: str, multiple: 
 
 def _grow(model: Any, view: TokenizerView, multiple: int | None) -> None:
     ModelEdit(model, replace(rows_for(model, view, view.rounds), multiple=multiple), trains=False).commit(Undo())
+
+
+def _output_row(model: Any, index: int) -> list[list[float]]:
+    head = model.get_output_embeddings()
+    return [] if head is None else head.weight[index : index + 1].tolist()
 
 
 def _take_special_ids(model: Any, tokenizer: Any) -> None:

@@ -4,6 +4,7 @@ The converter names a pre-tokenizer by hashing the ids of a probe text, and new 
 pre-tokenizer is still the same, so that one question is answered by the tokenizer as it was before the extension.
 It also knows some models by their `vocab_size`, and those questions are answered in the same way.
 A trimmed tokenizer cannot answer either, so `KNOWN` is JSON with its `size` and `pre_tokenizer`.
+`KNOWN` also has the id of any `end_of_turn`, which llama.cpp would otherwise know only by a few spellings.
 """
 
 import builtins
@@ -31,6 +32,19 @@ class Size(int):
         return other == self.old if is_asked_which_model else int(self) == other
 
 
+def with_end_of_turn(write_header: Any, index: int) -> Any:
+    """A GGUF file has three fields for ids that end a generation. The id takes a free one, or else the last."""
+
+    def write(writer: Any, *args: Any, **kwargs: Any) -> Any:
+        fields = [f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom")]
+        held = {name: writer.kv_data[0][name].value for name in fields if name in writer.kv_data[0]}
+        if index not in held.values():
+            writer.add_uint32(next((name for name in fields if name not in held), fields[-1]), index)
+        return write_header(writer, *args, **kwargs)
+
+    return write
+
+
 if __name__ == "__main__":
     old, encode = Tokenizer.from_file(sys.argv[1]), PreTrainedTokenizerFast.encode
     known, build_class = json.loads(sys.argv[2]), builtins.__build_class__
@@ -46,15 +60,18 @@ if __name__ == "__main__":
             settings["vocab_size"] = Size(settings["vocab_size"])
         return settings
 
-    def knowing_the_name(*args: Any, **kwargs: Any) -> type:
+    def knowing_more(*args: Any, **kwargs: Any) -> type:
         """The converter's classes do not exist before it runs, so each is looked at as it is made."""
         kind = build_class(*args, **kwargs)
-        if "get_vocab_base_pre" in getattr(kind, "__dict__", ()):
+        names = getattr(kind, "__dict__", ())
+        if "get_vocab_base_pre" in names and known.get("pre_tokenizer"):
             kind.get_vocab_base_pre = lambda *_: known["pre_tokenizer"]
+        if "write_header_to_file" in names and known["end_of_turn"] is not None:
+            kind.write_header_to_file = with_end_of_turn(kind.write_header_to_file, known["end_of_turn"])
         return kind
 
-    if known.get("pre_tokenizer"):
-        builtins.__build_class__ = knowing_the_name
+    if known.get("pre_tokenizer") or known["end_of_turn"] is not None:
+        builtins.__build_class__ = knowing_more
     PreTrainedTokenizerFast.encode = answer  # type: ignore[method-assign]
     PretrainedConfig.to_dict = settings_of  # type: ignore[method-assign]
     sys.argv = sys.argv[3:]
