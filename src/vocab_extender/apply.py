@@ -12,6 +12,7 @@ from .embeddings.rows import Rows
 from .embeddings.static import StaticModel
 from .options import AnyModel, AnyTokenizer
 from .plan import PlanData
+from .record import with_end_of_turn
 from .report.results import Extension
 from .tokenizer.edit import TokenizerEdit, tokenizer_edit
 from .tokenizer.view import TokenizerView
@@ -53,6 +54,9 @@ class Staged:
 
     def commit(self, undo: Undo) -> None:
         self.tokenizer.commit(undo)
+        if self.plan.end_of_turn:
+            wrapper = self.tokenizer.old.wrapper
+            undo.set(wrapper, "init_kwargs", with_end_of_turn(wrapper.init_kwargs, self.plan.end_of_turn))
         if self.model is not None:
             self.model.commit(undo)
 

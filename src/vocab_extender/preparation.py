@@ -23,6 +23,7 @@ from .fitting.tasks import Task, is_causal
 from .messages import message, without_advice
 from .options import AnyModel, AnyTokenizer, Options, TextData
 from .plan import PlanData
+from .planning.end_of_turn import plan_end_of_turn
 from .planning.excluded import check_can_compress
 from .planning.given_plan import measured_on, part_not_applied
 from .planning.planner import choose
@@ -90,6 +91,7 @@ def prepare(
     check(staged.plan)
     view, model, corpus, options = context.view, context.model, context.corpus, context.options
     plan = plan_untrained(staged.plan, view, model, corpus, options, context.ranks, context.stored_uses)
+    plan = plan_end_of_turn(plan, view, model, corpus, context.counts, context.stored_uses)
     # One rank fits for all, since two GPUs need not round alike.
     rows = context.ranks.on_first(partial(start_rows, model, plan, view, corpus, options))
     return stage_model(replace(staged, plan=plan), model, rows)

@@ -14,7 +14,7 @@ from .errors import VocabExtenderError
 from .exclusions import without_hashes
 from .report.results import NewToken
 
-KEPT, LAST_TEXT = "kept", "last_text"
+KEPT, LAST_TEXT, END_OF_TURN = "kept", "last_text", "end_of_turn"
 KEY = "vocab_extender"
 VERSION = 1
 WITH_EXCLUSIONS = 2
@@ -121,7 +121,8 @@ def read_kept(tokenizer_config: Mapping[str, Any]) -> list[np.ndarray]:
 
 def carried_over(tokenizer_config: Mapping[str, Any], old_ids: Sequence[int]) -> dict[str, Any]:
     """The entries of a tokenizer's record that stay through a change. A trim has `old_ids`, and adds its mask."""
-    entries = {key: value for key, value in (tokenizer_config.get(KEY) or {}).items() if key in (KEPT, LAST_TEXT)}
+    record = tokenizer_config.get(KEY) or {}
+    entries = {key: record[key] for key in (KEPT, LAST_TEXT, END_OF_TURN) if key in record}
     if old_ids:
         mask = np.packbits(np.bincount(old_ids) > 0).tobytes()
         entries[KEPT] = [*entries.get(KEPT, ()), b64encode(zlib.compress(mask)).decode()]
@@ -136,6 +137,15 @@ def with_last_text(tokenizer_config: Mapping[str, Any], text: LastText) -> dict[
     if text == read_last_text(tokenizer_config):
         return dict(tokenizer_config)
     return {**tokenizer_config, KEY: (tokenizer_config.get(KEY) or tokenizer_record(())) | {LAST_TEXT: asdict(text)}}
+
+
+def read_end_of_turn(tokenizer_config: Mapping[str, Any]) -> str:
+    """The chat template's end of turn, if an extension found that its data teaches it."""
+    return (tokenizer_config.get(KEY) or {}).get(END_OF_TURN, "")
+
+
+def with_end_of_turn(tokenizer_config: Mapping[str, Any], text: str) -> dict[str, Any]:
+    return {**tokenizer_config, KEY: (tokenizer_config.get(KEY) or tokenizer_record(())) | {END_OF_TURN: text}}
 
 
 def read_model_record(config: object) -> tuple[int, str]:
