@@ -131,12 +131,19 @@ def test_rows_that_are_made_trainable_later_are_as_peft_makes_them():
 def test_trl_prepares_text_as_its_trainer_did(tmp_path):
     trl = pytest.importorskip("trl")
 
-    tokenizer, args = make_tokenizer("bpe"), make_args(tmp_path, trl.SFTConfig, bf16=False)
-    trainer = trl.SFTTrainer(
-        make_model(tokenizer), args, None, DATA, None, tokenizer, formatting_func=lambda _: "the dog"
-    )
-    assert _compat.formatting_func_of(trainer)({}) == "the dog"
-    assert _compat.prepare_like_trl(trainer, DATA, args, "train", False)[:] == trainer.train_dataset[:]
+    class Spy(TrainerCallback):
+        def on_init_end(self, *args, **kwargs):
+            found.append(_compat.formatting_func_of(_compat.calling_trainer(self)))
+
+    class Subclass(trl.SFTTrainer):
+        def _prepare_dataset(self, data, *rest):
+            return super()._prepare_dataset(data, *rest)
+
+    tokenizer, args, found = make_tokenizer("bpe"), make_args(tmp_path, trl.SFTConfig, bf16=False), []
+    more = {"callbacks": [Spy()], "formatting_func": lambda _: "the dog"}
+    trainer = Subclass(make_model(tokenizer), args, None, DATA, None, tokenizer, **more)
+    assert found[0]({}) == "the dog"
+    assert _compat.trl_preparation(trainer)(DATA, args, "train", False)[:] == trainer.train_dataset[:]
 
 
 def test_a_fingerprint_can_be_set_and_put_back():

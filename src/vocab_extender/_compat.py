@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
     from tokenizers.implementations import BaseTokenizer
     from transformers import Trainer, TrainerCallback, TrainingArguments
-    from trl import SFTTrainer
 
 SAVES_TOKENIZER = "_save_pretrained"
 """The last step of a tokenizer's `save_pretrained`, before any upload."""
@@ -275,11 +274,25 @@ def with_other_kernel(model: Any, forward: Callable[..., Any], undo: Undo) -> No
     undo.set(model, "forward", MethodType(method, model))
 
 
-def formatting_func_of(trainer: SFTTrainer) -> Callable[[dict], str] | None:
-    return trainer._formatting_func
+def formatting_func_of(trainer: Trainer) -> Callable[[dict], str] | None:
+    """Before TRL 1.7, only the constructor has it."""
+    return next(iter(given_beside(trainer, ["formatting_func", "_formatting_func"])), None)
 
 
-def prepare_like_trl(trainer: Any, text: Dataset, args: TrainingArguments, name: str, packed: bool | None) -> Dataset:
-    """Nothing public applies the same templates, masks and packing. Only `SFTTrainer` has the last."""
-    more = () if packed is None else (packed, None)
-    return trainer._prepare_dataset(text, trainer.processing_class, args, *more, name)
+def trl_preparation(trainer: Any) -> Callable[[Dataset, TrainingArguments, str, bool], Dataset] | None:
+    """TRL's way from text to ids, if it has one whose arguments we know. Nothing public applies its masks and packing.
+
+    The result takes the text, the trainer's arguments, the name of the split and whether to pack.
+    """
+    methods = [vars(kind)["_prepare_dataset"] for kind in type(trainer).__mro__ if "_prepare_dataset" in vars(kind)]
+    # The last is TRL's own. A subclass may have renamed its arguments, so they are passed by position.
+    names = list(inspect.signature(methods[-1]).parameters)[1:] if methods else []
+    known = "dataset", "processing_class", "args", "packing", "formatting_func", "dataset_name"
+    if not names or not set(names) <= set(known):
+        return None
+
+    def prepare(text: Dataset, args: TrainingArguments, split: str, packed: bool) -> Dataset:
+        values = dict(zip(known, (text, trainer.processing_class, args, packed, None, split), strict=True))
+        return trainer._prepare_dataset(*(values[name] for name in names))
+
+    return prepare

@@ -22,8 +22,9 @@ from ..tokenizer.view import TokenizerView
 from ..undo import Undo, all_or_nothing
 from .link import Link
 from .optimizer import check_optimizer, update_optimizer
-from .reference import StartTeacher, changes_beside
+from .reference import StartTeacher, changes_beside, check_averaged_teacher
 from .trainer_sets import tokenizer_of
+from .vllm import check_vllm_follows
 
 
 @contextmanager
@@ -51,6 +52,8 @@ def bring_along(
 
     yield
 
+    check_vllm_follows(trainer, edit)  # Only now is it known whether the adapter holds rows.
+    check_averaged_teacher(trainer, edit.model)
     for change in other_changes:
         change(undo)
     save_base_with_adapter(trainer.model, edit.model, undo)

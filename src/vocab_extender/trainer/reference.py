@@ -8,7 +8,7 @@ from typing import Any
 from transformers import Trainer
 
 from .._compat import given_beside, on_assignment, trl_kinds
-from .._peft import copy_trainable_rows
+from .._peft import copy_trainable_rows, is_wrapped
 from ..embeddings.edit import ModelEdit
 from ..embeddings.layers import input_height, text_model
 from ..embeddings.matching import check_match, ids_without_record
@@ -19,7 +19,11 @@ from ..plan import RowPlan
 from ..tokenizer.view import TokenizerView
 from ..undo import Undo, all_or_nothing
 
-WITH_REFERENCE = {"dpo", "kto", "grpo", "rloo", "online-dpo"}
+COPIES = {
+    **dict.fromkeys(("dpo", "kto", "grpo", "rloo", "online-dpo"), "ref_model"),
+    **dict.fromkeys(("sdft", "sdpo"), "teacher_model"),
+}
+"""By TRL's tag, where a trainer keeps a copy of the model as it starts. It may load that after our callback has run."""
 TEACHERS = ("teacher", "teacher_model", "teacher_models")
 Change = Callable[[Undo], None]
 StartTeacher = Callable[[AnyModel, RowPlan], Rows | None]
@@ -36,31 +40,46 @@ def changes_beside(trainer: Trainer, edit: ModelEdit, view: TokenizerView, start
     return [*_reference_changes(trainer, edit, view), *_teacher_changes(trainer, edit, view, start_teacher)]
 
 
+def check_averaged_teacher(trainer: Trainer, model: Any) -> None:
+    """Once the rows are in the adapter, TRL raises an error, or else lets the student itself stand in as teacher."""
+    if getattr(trainer.args, "teacher_model_kind", None) == "ema" and any(map(is_wrapped, model.modules())):
+        raise VocabExtenderError(
+            "TRL cannot keep a moving average of an adapter that trains the rows of new or untrained tokens. Set "
+            "teacher_model_kind to 'base' or 'live', or train without an adapter."
+        )
+
+
+def _name_of_copy(trainer: Trainer) -> str | None:
+    return next((COPIES[kind] for kind in trl_kinds(trainer) if kind in COPIES), None)
+
+
 def _reference_changes(trainer: Trainer, edit: ModelEdit, view: TokenizerView) -> list[Change]:
-    """A reference gets the rows that the policy starts with."""
-    policy = edit.model
+    """A reference gets the rows that the policy starts with. So does the teacher of a model that teaches itself."""
+    policy, name = edit.model, _name_of_copy(trainer)
 
     def grow(reference: AnyModel, its_plan: RowPlan, undo: Undo) -> None:
         ModelEdit(reference, its_plan, Rows.of(policy, sorted(its_plan.start)), trains=False).commit(undo)
 
     def grow_once_loaded(reference: AnyModel) -> None:
-        with all_or_nothing() as undo:
-            grow(reference, _plan_for(reference, edit, view), undo)
+        if reference is not trainer.model:
+            with all_or_nothing() as undo:
+                grow(reference, _plan_for(reference, edit, view), undo)
 
-    if given := [model for model in given_beside(trainer, ["ref_model"]) if not isinstance(model, str)]:
+    held = given_beside(trainer, [name or "ref_model"])
+    if given := [model for model in held if not isinstance(model, str) and model is not trainer.model]:
         return [partial(grow, given[0], _plan_for(given[0], edit, view))]
-    if WITH_REFERENCE.isdisjoint(trl_kinds(trainer)):
+    if name is None:
         return []
     if "ref" in getattr(policy, "peft_config", ()):
         return [partial(copy_trainable_rows, policy, "default", "ref")]
-    return [] if "ref_model" in vars(trainer) else [partial(on_assignment, trainer, "ref_model", grow_once_loaded)]
+    return [] if name in vars(trainer) else [partial(on_assignment, trainer, name, grow_once_loaded)]
 
 
 def _teacher_changes(
     trainer: Trainer, edit: ModelEdit, view: TokenizerView, start_teacher: StartTeacher
 ) -> list[Change]:
     """A teacher's rows start from its own, and it keeps any that it has for the tokens of an earlier extension."""
-    given, plan = given_beside(trainer, TEACHERS), edit.plan
+    given, plan = given_beside(trainer, [name for name in TEACHERS if name != _name_of_copy(trainer)]), edit.plan
     teachers = [text_model(model) for model in given if not isinstance(model, str)]
     if any(given_beside(trainer, ["teacher_tokenizer"])) or getattr(trainer.args, "use_uld_loss", False):
         return []  # It reads the ids of a tokenizer of its own.
@@ -79,15 +98,11 @@ def _teacher_changes(
 
 
 def _check_can_follow(trainer: Any) -> None:
-    if getattr(trainer.args, "use_vllm", False):
+    columns = getattr(trainer.train_dataset, "column_names", None) or ()
+    if any(name.startswith("ref") and name.endswith("_logps") for name in columns):
         raise VocabExtenderError(
-            "vLLM loads the model from disk, where it has no rows for the new tokens. Extend and save it first, with "
-            "`vocab-extender extend DATA --model NAME --output DIR`, then train from DIR."
-        )
-    if "ref_model" in vars(trainer) and getattr(trainer.args, "precompute_ref_log_probs", False):
-        raise VocabExtenderError(
-            "The reference log-probabilities were computed before the extension. Pass the callback in "
-            "callbacks=[...], in place of attach."
+            "train_dataset holds reference log-probabilities from before the extension. Let the trainer compute "
+            "them, and pass the callback in callbacks=[...], in place of attach."
         )
     if any(other is trainer.processing_class for other in getattr(trainer, "reward_processing_classes", ())):
         raise VocabExtenderError(

@@ -23,12 +23,13 @@ from ..tokenizer.view import TokenizerView
 from ..undo import Undo
 from .link import Link
 from .sentence_transformers import SentenceSet
-from .trl import RewardSet, SftSet, TrlSet
+from .trl import OrpoSet, RewardSet, SftSet, TrlSet
 
 SET_KINDS: dict[str, Callable[..., TokenizedSet]] = {
     "sft": SftSet,
     "reward-trainer": RewardSet,
-    **dict.fromkeys(("dpo", "kto", "grpo", "rloo", "distillation"), TrlSet),
+    **dict.fromkeys(("orpo", "cpo"), OrpoSet),
+    **dict.fromkeys(("dpo", "kto", "grpo", "rloo", "online-dpo", "distillation", "sdft", "sdpo"), TrlSet),
     **dict.fromkeys(("SentenceTransformerTrainer", "CrossEncoderTrainer", "SparseEncoderTrainer"), SentenceSet),
 }
 """The trainers that tokenize by themselves, by TRL's tag or by name, since their libraries may not be installed."""

@@ -1,56 +1,110 @@
 """TRL's trainers tokenize before any callback runs, so their own preparation is what rebuilds their ids."""
 
 import copy
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
+from uuid import uuid4
 
 import numpy as np
 from datasets import Dataset, IterableDataset
 
-from .._compat import formatting_func_of, prepare_like_trl
+from .._compat import formatting_func_of, trl_preparation
 from ..corpus.split import Split
 from ..options import TextData
+from ..plan import PlanData
+from ..retokenize.datasets import EXTEND_FIRST
 from ..retokenize.history import History
 from ..retokenize.retokenizer import Retokenizer, Unrepeatable
-from ..retokenize.stored_ids import spread
-from ..retokenize.tokenized_set import Setting, TokenizedSet
+from ..retokenize.stored_ids import IGNORED, spread
+from ..retokenize.tokenized_set import Setting, StaleIds, TokenizedSet
+from ..retokenize.without_text import Circumstances
 
 _ENCODED = (
     *("input_ids", "labels", "completion_mask", "assistant_masks", "seq_lengths"),
     *("prompt_ids", "chosen_ids", "rejected_ids", "completion_ids", "KL_completion_ids"),
+    *("prompt_input_ids", "chosen_input_ids", "rejected_input_ids", "chosen_labels", "rejected_labels"),
+    *("prompt_attention_mask", "chosen_attention_mask", "rejected_attention_mask"),
 )
+"""The columns that TRL makes from text, in any of its trainers and releases."""
+WORKING_VERSIONS = "TRL 0.24 to 1.21 have been tested, and KTOTrainer needs 1.3 or later."
+Preparation = Callable[[Dataset, Any, str, bool], Dataset]
+"""From text, the trainer's arguments, the split's name and whether to pack, to what the trainer is fed."""
 
 
 class TrlSet(TokenizedSet):
-    """A set of `DPOTrainer`, `KTOTrainer` or `GRPOTrainer`. The last holds no ids."""
+    """A set of `DPOTrainer` or `KTOTrainer`, or one without ids of a trainer that generates, as `GRPOTrainer` does."""
 
     def __init__(self, trainer: Any, name: str, dataset: TextData, raw: "TextData | None", setting: Setting) -> None:
         self.trainer = trainer
         super().__init__(name, dataset, raw, setting)
 
     def choose_columns(self, split: Split) -> list[str]:
+        if self._lacks_answers():
+            return []
         columns = [] if self.setting.options["columns"] else self.columns_read(split.text_columns)
         return columns or super().choose_columns(split)
 
     def find_retokenizer(self, history: History) -> Retokenizer:
-        columns = self.columns_read(self.text.column_names)
-        if self.setting.preprocess is None and not self.lazy and columns:
+        columns, prepare = self.columns_read(self.text.column_names), self.preparation()
+        if self.setting.preprocess is None and not self.lazy and columns and prepare and not self._lacks_answers():
             split = None if self.raw is None else "train" if self.is_train else "eval"
             found = TrlRetokenizer(
-                self.stored, self.text, history, columns, _ENCODED, self.trainer, self.packed(), split
+                self.stored, self.text, history, columns, _ENCODED, prepare, self.trainer.args, self.packed(), split
             )
             with suppress(Unrepeatable):  # The user may have tokenized it.
                 found.prove(np.arange(len(self.stored.dataset)))
                 return found
         return super().find_retokenizer(history)
 
-    def columns_read(self, names: list[str]) -> list[str]:
-        return [name for name in ("prompt", "chosen", "rejected", "completion") if name in names]
+    def prove(self, plan: PlanData | None, circumstances: Circumstances) -> None:
+        try:
+            super().prove(plan, circumstances)
+        except StaleIds as error:
+            if self.preparation():
+                raise
+            raise StaleIds(
+                f"The ids of {self.name} would be stale, and this release of {type(self.trainer).__name__} cannot be "
+                f"asked to tokenize again. {WORKING_VERSIONS} Or extend before you build the trainer. {EXTEND_FIRST}"
+            ) from error
 
-    def packed(self) -> bool | None:
-        return None
+    def preparation(self) -> Preparation | None:
+        return trl_preparation(self.trainer)
+
+    def columns_read(self, names: list[str]) -> list[str]:
+        return [name for name in ("prompt", "chosen", "rejected", "completion", "privileged_context") if name in names]
+
+    def packed(self) -> bool:
+        return False
+
+    def _lacks_answers(self) -> bool:
+        """Before TRL 0.29, `DPOTrainer` drops their text. The prompts alone are not what the model is fed."""
+        return "chosen_input_ids" in self.stored.types and "chosen" not in self.text.column_names
+
+
+class OrpoSet(TrlSet):
+    """`ORPOTrainer` and `CPOTrainer` prepare their sets in the constructor, from parts that are all public."""
+
+    def preparation(self) -> Preparation | None:
+        return partial(_prepare_like_orpo, self.trainer) if hasattr(self.trainer, "tokenize_row") else None
+
+
+def _prepare_like_orpo(trainer: Any, text: Dataset, *_: object) -> Dataset:
+    from trl.data_utils import maybe_apply_chat_template, maybe_extract_prompt
+
+    def tokenized(example: dict[str, Any]) -> dict[str, Any]:
+        example = {**example, **maybe_extract_prompt(example)}
+        example |= maybe_apply_chat_template(example, trainer.processing_class)
+        return example | trainer.tokenize_row(example)
+
+    def has_answers(*labels: list[int]) -> bool:
+        return all(set(answer) != {IGNORED} for answer in labels)
+
+    # For a cache key, `map` would hash the trainer with its whole model.
+    prepared = text.map(tokenized, new_fingerprint=uuid4().hex, desc="Re-encoding")
+    return prepared.filter(has_answers, input_columns=["chosen_labels", "rejected_labels"])
 
 
 class RewardSet(TrlSet):
@@ -78,8 +132,9 @@ class SftSet(TrlSet):
 class TrlRetokenizer(Retokenizer):
     """`raw` names the split, if the text is as the user gave it. The Trainer's own examples are shuffled already."""
 
-    trainer: Any
-    packed: bool | None
+    prepare: Preparation
+    args: Any
+    packed: bool
     raw: str | None
 
     def prove(self, examples: np.ndarray) -> bool:
@@ -103,12 +158,12 @@ class TrlRetokenizer(Retokenizer):
         return self._prepare(self.text)
 
     def _prepare(self, text: Dataset) -> Dataset:
-        args = copy.copy(self.trainer.args)
+        args = copy.copy(self.args)
         args.shuffle_dataset = bool(self.raw) and getattr(args, "shuffle_dataset", False)
         text = text.with_format(None).remove_columns([name for name in _ENCODED if name in text.column_names])
         # `RewardTrainer` has put the prompt in front of both answers already.
         hidden = (
             {"prompt": "_prompt"} if "prompt" in text.column_names and self.columns == ["chosen", "rejected"] else {}
         )
-        prepared = prepare_like_trl(self.trainer, text.rename_columns(hidden), args, self.raw or "vocab", self.packed)
+        prepared = self.prepare(text.rename_columns(hidden), args, self.raw or "vocab", self.packed)
         return prepared.rename_columns({new: old for old, new in hidden.items()})
