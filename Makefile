@@ -18,7 +18,7 @@ quick: .venv/installed
 test-oldest: BIN := .venv-oldest/bin
 test-oldest: .venv-oldest/installed
 	$(PYTEST) -m "not slow and not downloads"
-	$(PYTEST) -m slow tests/test_guarantees.py
+	$(PYTEST) -m slow tests/test_guarantees.py tests/trainer/test_sentence_transformers.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -36,5 +36,6 @@ lint: .venv/installed
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/python -m pip install --quiet --constraint constraints.txt --constraint constraints-oldest.txt torch
 	.venv-oldest/bin/python -m pip install --quiet --constraint constraints.txt --constraint constraints-oldest.txt \
-		--editable ".[peft,jieba]" hypothesis openpyxl optuna pytest pytest-xdist tensorboard
+		--editable ".[peft,trl,sentence-transformers,jieba]" \
+		hypothesis openpyxl optuna pytest pytest-xdist tensorboard
 	touch $@

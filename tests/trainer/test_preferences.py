@@ -16,8 +16,8 @@ trl = pytest.importorskip("trl")
 PAIRS = Dataset.from_dict({"prompt": [text + " ø" for text in CLEAN], "chosen": LOSSY, "rejected": CLEAN[::-1]})
 TEXT = Dataset.from_dict({"text": LOSSY})
 HINTS = Dataset.from_dict({"prompt": [text + " ø" for text in CLEAN], "privileged_context": LOSSY})
-VERSION = Version(trl.__version__)
-DPO_DROPS_TEXT, KTO_CAN_REPEAT = VERSION < Version("0.29"), VERSION >= Version("1.3")
+DPO_DROPS_TEXT = Version(trl.__version__) < Version("0.29")
+KTO_CAN_REPEAT = Version(trl.__version__) >= Version("1.3")
 
 
 def lora(task="CAUSAL_LM", **settings):
@@ -40,6 +40,7 @@ def build(name, folder, tokenizer, model, data=PAIRS, callback=True, args=(), op
     settings = {"bf16": False, "gradient_checkpointing": False, "logging_steps": 1, **dict(args)}
     if name in ("GRPO", "RLOO", "SDFT", "SDPO"):
         settings |= {"num_generations": 2, "max_completion_length": 4}
+        tokenizer.model_input_names = ["input_ids", "attention_mask"]  # Old releases pass all of them to `generate`.
     if name in ("GRPO", "RLOO", "SDPO"):
         more["reward_funcs"] = lambda completions, **_: [float(len(text)) for text in completions]
     if name in ("GRPO", "RLOO"):
@@ -121,7 +122,7 @@ def test_a_run_that_takes_over_a_checkpoints_tokens_has_the_same_reference(peft,
     args = {"max_steps": 3, "save_strategy": "steps", "save_steps": 2}
     whole, resumed = (
         build("DPO", tmp_path, *base(tmp_path), data, args=args, options=options, peft_config=lora() if peft else None)
-        for options in ({"compress": 12}, {"compress": 12, "min_word_count": 38})
+        for options in ({"dataset": data, "compress": 12, "min_word_count": count} for count in (2, 20))
     )
     assert len(resumed.processing_class) < len(whole.processing_class)
     last = losses(whole)[-1]
@@ -150,7 +151,10 @@ def test_a_saved_adapter_goes_on_training(name, tied, tmp_path):
     start = row(model, index)
     assert torch.equal(start, row(earlier.model, index))
     first = losses(trainer)[0]
-    assert (row(model, index) != start).any() and (name == "SFT" or first == pytest.approx(math.log(2), abs=1e-4))
+    assert (row(model, index) != start).any()
+    if "ref" in model.peft_config:  # Before TRL 0.29, the reference is the model without its adapter.
+        assert first == pytest.approx(math.log(2), abs=1e-4)
+    assert ("ref" in model.peft_config) == (name == "DPO" and not DPO_DROPS_TEXT)
 
 
 def test_a_reference_of_another_tokenizer_is_refused_before_any_change(tmp_path):

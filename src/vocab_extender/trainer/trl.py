@@ -26,10 +26,10 @@ _ENCODED = (
     *("input_ids", "labels", "completion_mask", "assistant_masks", "seq_lengths"),
     *("prompt_ids", "chosen_ids", "rejected_ids", "completion_ids", "KL_completion_ids"),
     *("prompt_input_ids", "chosen_input_ids", "rejected_input_ids", "chosen_labels", "rejected_labels"),
-    *("prompt_attention_mask", "chosen_attention_mask", "rejected_attention_mask"),
+    *("prompt_token_type_ids", "prompt_attention_mask", "chosen_attention_mask", "rejected_attention_mask"),
 )
 """The columns that TRL makes from text, in any of its trainers and releases."""
-WORKING_VERSIONS = "TRL 0.24 to 1.21 have been tested, and KTOTrainer needs 1.3 or later."
+WORKING_VERSIONS = "Use TRL 0.24 to 1.21, of which KTOTrainer needs 1.3 or later."
 Preparation = Callable[[Dataset, Any, str, bool], Dataset]
 """From text, the trainer's arguments, the split's name and whether to pack, to what the trainer is fed."""
 
@@ -109,7 +109,14 @@ def _prepare_like_orpo(trainer: Any, text: Dataset, *_: object) -> Dataset:
 
 class RewardSet(TrlSet):
     def columns_read(self, names: list[str]) -> list[str]:
-        return [name for name in super().columns_read(names) if name != "prompt" or self.raw is not None]
+        return [name for name in super().columns_read(names) if name != "prompt" or not self._holds_prompts()]
+
+    def _holds_prompts(self) -> bool:
+        """Whether TRL has left the prompt in front of the stored answers. Some releases do, and others do not."""
+        if self.raw is not None or not {"prompt", "chosen"} <= set(self.text.column_names):
+            return False
+        some = self.text[spread(np.arange(len(self.text))).tolist()]
+        return all(answer[: len(ask)] == ask for ask, answer in zip(some["prompt"], some["chosen"], strict=True))
 
 
 class SftSet(TrlSet):
