@@ -180,6 +180,8 @@ SETS = {
 def sft(folder, tokenizer, model, data, callback=None, peft_config=None, formatting_func=None, **args):
     tokenizer.chat_template = "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
     trl = pytest.importorskip("trl")
+    if not hasattr(trl.SFTConfig, "shuffle_dataset"):
+        args.pop("shuffle_dataset", None)
     args = make_args(folder, trl.SFTConfig, bf16=False, gradient_checkpointing=False, **args)
     callbacks = [callback] if callback else None
     return trl.SFTTrainer(

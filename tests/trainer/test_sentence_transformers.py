@@ -10,10 +10,11 @@ from datasets import Dataset
 from helpers import CLEAN, LOSSY, make_args, make_tokenizer
 from peft import LoraConfig
 
-from vocab_extender import VocabExtender, extend, trim
+from vocab_extender import VocabExtender, VocabExtenderError, extend, trim
 from vocab_extender.cli.app import main
 
 st = pytest.importorskip("sentence_transformers")
+layers = st.sentence_transformer.modules if hasattr(st, "sentence_transformer") else st.models
 pytestmark = pytest.mark.slow
 PAIRS = Dataset.from_dict({"a": CLEAN, "b": LOSSY, "label": [0.0, 1.0] * 2})
 KINDS = ["SentenceTransformer", "CrossEncoder"]
@@ -24,6 +25,7 @@ def load(kind, folder):
         tokenizer = make_tokenizer("wordpiece")
         sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
         config = transformers.BertConfig(vocab_size=len(tokenizer), num_labels=1, initializer_range=0.5, **sizes)
+        torch.manual_seed(0)
         model = (transformers.BertModel if kind == KINDS[0] else transformers.BertForSequenceClassification)(config)
         for part in model, tokenizer:
             part.save_pretrained(folder / "plain")
@@ -99,6 +101,12 @@ def test_an_added_adapter_trains_resumes_and_loads_from_a_moved_folder(tmp_path)
         model.add_adapter(LoraConfig(task_type="FEATURE_EXTRACTION"))
         return model
 
+    if transformers.__version__.startswith("4."):
+        with pytest.raises(VocabExtenderError, match="Extend the model without an adapter"):
+            trained(adapted(), tmp_path / "run")
+        plain = load(KINDS[0], tmp_path / "base")
+        extend(LOSSY, plain.tokenizer, plain)
+        plain.save_pretrained(str(tmp_path / "base"))
     model = trained(adapted(), tmp_path / "run")
     model.save_pretrained(str(tmp_path / "out"))
     (tmp_path / "out").rename(tmp_path / "moved")
@@ -110,10 +118,8 @@ def test_an_added_adapter_trains_resumes_and_loads_from_a_moved_folder(tmp_path)
 
 @pytest.mark.parametrize("way", ["extend", "callback"])
 def test_a_static_encoder_grows(way, tmp_path):
-    from sentence_transformers.sentence_transformer.modules import StaticEmbedding
-
     model = st.SentenceTransformer(
-        modules=[StaticEmbedding(make_tokenizer("wordpiece"), embedding_dim=8)], device="cpu"
+        modules=[layers.StaticEmbedding(make_tokenizer("wordpiece"), embedding_dim=8)], device="cpu"
     )
     old = model[0].embedding.weight.clone()
     if way == "extend":
@@ -131,9 +137,7 @@ def test_a_static_encoder_grows(way, tmp_path):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("static", [False, True])
 def test_a_trimmed_encoder_gives_the_same_vectors_after_loading(static, tmp_path):
-    from sentence_transformers.sentence_transformer.modules import StaticEmbedding
-
-    modules = [StaticEmbedding(make_tokenizer("wordpiece"), embedding_dim=8)]
+    modules = [layers.StaticEmbedding(make_tokenizer("wordpiece"), embedding_dim=8)]
     model = st.SentenceTransformer(modules=modules, device="cpu") if static else load(KINDS[0], tmp_path / "base")
     before = model.encode(["the fox"])
     trimming = trim(["the fox"] * 2, model.tokenizer, model)
@@ -164,7 +168,7 @@ def test_a_trim_keeps_the_tokens_of_the_prompts(tmp_path, monkeypatch):
 @pytest.mark.filterwarnings("ignore")
 def test_an_export_has_the_layers_that_were_trained_beside_the_adapter(tmp_path, monkeypatch):
     model = load(KINDS[0], tmp_path / "plain")
-    model.append(st.sentence_transformer.modules.Dense(8, 4))
+    model.append(layers.Dense(8, 4))
     model.save_pretrained(str(tmp_path / "base"))
     model = load(KINDS[0], tmp_path / "base")
     model.add_adapter(LoraConfig(target_modules=["query"], init_lora_weights=False))

@@ -107,13 +107,18 @@ def compiled(folder, first):
 
 def of_trl(folder, name, data, peft=True, rename=False, more=dict, **settings):
     trl = pytest.importorskip("trl")
+    if not hasattr(trl, f"{name}Trainer") or (name == "KTO" and not hasattr(trl.KTOTrainer, "_prepare_dataset")):
+        pytest.skip("This TRL lacks the trainer, or test_preferences.py tests its refusal.")
     (tokenizer, model), kind = llama(folder), getattr(trl, f"{name}Trainer")
+    tokenizer.model_input_names = ["input_ids", "attention_mask"]  # Old releases pass all of them to `generate`.
     if rename:  # Unsloth runs a copy of the class's source under a new name.
         names = dict(vars(inspect.getmodule(kind)))
         exec(inspect.getsource(kind).replace(f"{name}Trainer", f"_Unsloth{name}Trainer"), names)
         kind = names[f"_Unsloth{name}Trainer"]
     args = make_args(folder, getattr(trl, f"{name}Config"), bf16=False, gradient_checkpointing=False, **settings)
     given = {"train_dataset": Dataset.from_dict(data), "processing_class": tokenizer, "callbacks": [VocabExtender()]}
+    if name == "DPO" and hasattr(kind, "tokenize_row"):  # Before TRL 0.29, it drops the answers' text.
+        given["callbacks"] = [VocabExtender(given["train_dataset"])]
     return kind(model=model, args=args, peft_config=lora() if peft else None, **given | more())
 
 
@@ -281,6 +286,7 @@ def test_tags_that_are_added_as_the_audit_advises_reach_a_reward_function():
 
 @pytest.mark.parametrize("tied", [True, False])
 def test_the_fused_loss_gives_the_gradients_of_the_plain_one_and_leaves_the_head_alone(tied, tmp_path):
+    pytest.importorskip("trl", minversion="1.20")
     trl = pytest.importorskip("trl.trainer.utils")
     from vocab_extender.trainer.fused_head import spare_the_head
     from vocab_extender.undo import Undo

@@ -1,18 +1,21 @@
 """What a saved adapter needs beside its rows: the biases of its tokens, and a way to a base model that fits it."""
 
 import copy
+import inspect
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers import PreTrainedModel
 
 from .. import _peft
 from .._compat import is_sharded, unwrapped_path, wrap_method
+from ..errors import VocabExtenderError
 from ..record import KEY
 from ..undo import Undo
 from .layers import input_height
@@ -63,6 +66,13 @@ def save_base_with_adapter(whole: Any, model: Any, undo: Undo) -> None:
         return
     for module in whole.modules():
         if model in module.children() and hasattr(module, "config_keys"):
+            is_known = "config_kwargs" in inspect.signature(type(module).__init__).parameters
+            if not is_known or transformers.__version__.startswith("4."):
+                raise VocabExtenderError(
+                    "These releases could not load the saved adapter, since its base model lacks the new rows. Extend "
+                    "the model without an adapter, save it, load it from there and then call add_adapter. Or upgrade "
+                    "to sentence-transformers 6.3 and transformers 5."
+                )
             undo.remember(module, model)
             keys: Any = module.config_keys
             vars(module)["config_keys"] = list(dict.fromkeys([*keys, "config_kwargs"]))
