@@ -309,7 +309,7 @@ def test_a_teacher_gets_means_where_it_needs_no_fit_and_is_named_where_it_cannot
     if not (init or texts):
         with pytest.raises(VocabExtenderError, match=r"The teacher needs rows.*Pass the dataset"):
             VocabExtender().attach(trainer)
-    VocabExtender(dataset=None if init or texts else Dataset.from_dict({"text": TEXTS})).attach(trainer)
+    VocabExtender(None if init or texts else Dataset.from_dict({"text": TEXTS}), init=init).attach(trainer)
     assert teacher.config.vocab_size == student.config.vocab_size
 
 
