@@ -16,6 +16,7 @@ from .errors import VocabExtenderError
 from .undo import Undo
 
 KNOWN_VERSIONS = "Versions 0.18.1 to 0.22 work. Or list the embeddings and the output layer in modules_to_save."
+NOT_FOR_VLLM = "TRL cannot send vLLM the single rows that an adapter trains for new or untrained tokens."
 TRAINED_ROWS = "trainable_tokens_delta"
 """What PEFT calls the parameter that holds single trainable rows."""
 
@@ -183,8 +184,10 @@ def _stock_replica(replicate: Callable[[], nn.Module]) -> nn.Module:
 
 
 def _train(inner: Any, train: Callable[[bool], nn.Module], mode: bool = True) -> nn.Module:
-    """TRL casts all that trains to bfloat16 under QLoRA. Without the callback, this is where we learn of that."""
+    """Without the callback, this is where we meet the trainer. TRL's cast all that trains to bfloat16 under QLoRA."""
     trainer = calling_trainer()
+    if mode and trainer and getattr(trainer.args, "use_vllm", False):
+        raise VocabExtenderError(f"{NOT_FOR_VLLM} Put the embeddings and the output layer in modules_to_save instead.")
     if mode and (trainer or not torch.distributed.is_initialized()):
         rows_to_float32(inner, trainer, Undo())
     return train(mode)

@@ -110,11 +110,13 @@ def build(folder, route, device="cpu", twin_ids=None):
     given = {"train_dataset": data, "callbacks": [] if twin_ids else [VocabExtender()]}
     if route.trainer == "SentenceTransformer":
         import sentence_transformers as st
+        from sentence_transformers.losses import CosineSimilarityLoss  # It takes each example on its own.
 
         model = st.SentenceTransformer(source, device=None if "device_map" in loading else device, model_kwargs=loading)
         torch.manual_seed(0)
         if route.method != "full":
             model.add_adapter(LoraConfig(**lora))
+        given["loss"] = CosineSimilarityLoss(model)
         kind, args = (
             st.SentenceTransformerTrainer,
             make_args(folder, st.SentenceTransformerTrainingArguments, **settings),

@@ -303,6 +303,16 @@ def test_vllm_is_refused_an_adapter_with_single_rows(name, tied, tmp_path):
         build(name, tmp_path, *extended_and_saved(tmp_path, tied), args=VLLM, peft_config=lora())
 
 
+def test_single_rows_stop_a_run_with_vllm_before_its_first_step_without_the_callback_too(tmp_path):
+    tokenizer, model = base(tmp_path)
+    extend(PAIRS, tokenizer, model := get_peft_model(model, lora()))
+    trainer = build("GRPO", tmp_path, tokenizer, model, callback=False)
+    trainer.args.use_vllm = True  # Any earlier, and TRL would start it.
+    with pytest.raises(VocabExtenderError, match="TRL cannot send"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("name", ["GRPO", "RLOO"])
 def test_the_advised_adapter_sends_vllm_the_trained_model(name, tied, tmp_path):

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import Trainer
 
-from .._peft import base_of, is_wrapped
+from .._peft import NOT_FOR_VLLM, base_of, is_wrapped
 from ..embeddings.edit import ModelEdit
 from ..embeddings.layers import is_tied
 from ..errors import VocabExtenderError
@@ -29,7 +29,7 @@ def check_vllm_follows(trainer: Trainer, edit: ModelEdit) -> None:
         names = [path.rpartition(".")[2] for path, part in base_of(model).named_modules() if part in layers]
         tying = " and ensure_weight_tying=True" if is_tied(model) else ""
         problems.append(
-            "TRL cannot send vLLM the single rows that an adapter trains for new or untrained tokens. Train those "
+            f"{NOT_FOR_VLLM} Train those "
             f"layers whole, with modules_to_save={names}{tying} in a new LoraConfig. If an adapter has trained the "
             "rows already, merge it with `vocab-extender export`, and train from that folder without this callback."
         )
