@@ -90,5 +90,5 @@ if __name__ == "__main__":
             for dtype in (torch.float32, torch.bfloat16) if tied else (torch.bfloat16,):
                 (memory, seconds), stock = (step(folder, dtype, options.length, ours=ours) for ours in (True, False))
                 model = f"{'Tied' if tied else 'Untied'}, {str(dtype).removeprefix('torch.')}"
-                lines.append(f"| {num_rows:,} | {model} | {memory:.1f} | {stock[0]:.1f} | {seconds / stock[1]:.1f} |")
+                lines.append(f"| {num_rows:,} | {model} | {memory:.2f} | {stock[0]:.2f} | {seconds / stock[1]:.1f} |")
     print("\n".join(lines))

@@ -193,7 +193,7 @@ def _train(inner: Any, train: Callable[[bool], nn.Module], mode: bool = True) ->
     return train(mode)
 
 
-def rows_to_float32(model: nn.Module, trainer: Any, undo: Undo) -> None:
+def rows_to_float32(model: Any, trainer: Any, undo: Undo) -> None:
     """In half precision, most of a row's small steps are rounded away."""
     parameters = [item for name, item in model.named_parameters() if TRAINED_ROWS in name and item.requires_grad]
     if trainer is not None and parameters:

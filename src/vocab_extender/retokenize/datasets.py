@@ -50,7 +50,7 @@ def _fields_of(example: Any) -> dict[str, Any]:
     if isinstance(example, tuple):
         example = {f"item {place}": value for place, value in enumerate(example)}
     example = vars(example) if is_dataclass(example) else example if hasattr(example, "items") else {"text": example}
-    fields = {}
+    fields: dict[str, Any] = {}
     for name, value in example.items():
         if hasattr(value, "items") or is_dataclass(value):
             fields[name] = _fields_of(value) or None

@@ -10,6 +10,7 @@ from typing import Any
 from .._compat import SAVES_TOKENIZER, wrap_method
 from ..errors import warn
 from ..record import tokens_of
+from ..report.results import write_text
 from ..undo import Undo
 from .sentencepiece_file import brought_up_to_date
 from .view import TokenizerView
@@ -56,7 +57,10 @@ def _save(wrapper: Any, save: Callable[..., tuple[str, ...]], save_directory: An
 
 def _rewrite_config(view: TokenizerView, path: Path) -> None:
     """Use the names that transformers 4 reads as well as 5."""
-    config = json.loads(path.read_bytes())
+    try:
+        config = json.loads(path.read_bytes())
+    except json.JSONDecodeError:  # Another rank is saving into the same folder, and will rewrite it next.
+        return
     if config["tokenizer_class"] == "TokenizersBackend":
         config["tokenizer_class"] = "PreTrainedTokenizerFast"
     if isinstance(config.get("extra_special_tokens"), list):
@@ -64,7 +68,7 @@ def _rewrite_config(view: TokenizerView, path: Path) -> None:
     is_ours = config.get("src_lang") in {token.text for token in tokens_of(view.rounds)}
     if is_ours and "lang_code_to_id" in vars(view.wrapper):  # mBART-50 looks it up in a fixed list while it loads.
         del config["src_lang"]
-    path.write_text(json.dumps(config, indent=2, sort_keys=True, ensure_ascii=False) + "\n", encoding="utf-8")
+    write_text(path, json.dumps(config, indent=2, sort_keys=True, ensure_ascii=False) + "\n")
 
 
 def _write_sentencepiece(view: TokenizerView, path_of: Callable[[str], Path]) -> list[str]:
