@@ -173,12 +173,7 @@ SETUPS = {
         partial(of_trl, name="DPO", data=PAIRS, peft=False, rename=True),
     ],
 }
-ELSEWHERE = {
-    "DDP",
-    "FSDP2",
-    "DeepSpeed ZeRO-3",
-    "sentence-transformers",
-}  # test_ranks.py, test_sentence_transformers.py
+ELSEWHERE = {"DDP", "sentence-transformers", "TRL's other trainers"}
 
 
 @torch.no_grad()
@@ -233,7 +228,7 @@ def test_a_whole_copy_of_t5s_head_beside_single_rows_is_refused(flan, tmp_path):
 def test_the_manuals_table_has_these_setups():
     page = (Path(__file__).parents[2] / "docs/training.md").read_text("utf-8")
     table = page.split("## Setups")[1].split("\n\n")[2]
-    assert set(re.findall(r"^\| (.*?) \|", table, re.M)[2:]) == SETUPS.keys() | ELSEWHERE
+    assert set(re.findall(r"^\| (.*?) \| Run \|", table, re.M)) == SETUPS.keys() | ELSEWHERE
 
 
 @pytest.mark.parametrize("name", ["A head with a bias", "`add_adapter`", "`chat_template_path`"])
