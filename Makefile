@@ -40,6 +40,7 @@ lint: .venv/installed
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt torch
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/deepspeed deepspeed
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/tokenizers-1 "tokenizers>=1,<2"
 	touch $@
 
 .venv-oldest/installed: pyproject.toml constraints.txt constraints-oldest.txt

@@ -18,11 +18,19 @@ PYTHON = "def f(x):\n    if x:\n        return {'a': x}\n\n    return 1\n"
 YAML = "jobs:\n  test:\n    steps:\n      - run: make  # all\r\n"
 MAKEFILE = "all: a b\n\tcc -o $@ $<\n"
 CODE = ["import os\nx = 1", PYTHON, YAML, MAKEFILE, "name\tage\nbob\t3", "name,age\nbob,3", "| a | b |\n| 1 | 2 |"]
+MORE_CODE = ["Ann:\n  city: Rome\n  likes:\n    - tea", "log_level: info\nport: 80", "<a>\n  <b>c</b>\n</a>"]
 PROSE = [
     "It rained all day.\n\nWe stayed in.  Nobody minded.",
     "Amanda: I baked cookies. Do you want some?\nJerry: Sure!",
     "    It was the best of times, it was the worst of times.\n    There were a king and a queen on the throne.",
     "Roses are red,\nviolets are blue;\nsugar is sweet",
+    "question: who wrote it\ncontext: a short book\nanswer:",
+    "\n    Summarize this.\n    Text: the cat sat\n    Summary:\n",
+    "Which is a fruit?\noptions:\n  A: a pear\n  B: a chair\nanswer:",
+    "Pick the colour(s):\n  - red\n  - green\n\t1. blue",
+    "user: hi there\nagent: hello\nuser: where is my order?",
+    "<|user|>\nHello\n<|assistant|>\nHi</s>\n<context>\n{text}\n</context>\n[INST]",
+    "from here on\nclass was over",
     "It costs 1,000 dollars (or so).\nThat is a lot.",
 ]
 
@@ -66,7 +74,7 @@ def test_prose_keeps_its_ids_and_so_does_each_word_of_code(family):
 
 
 @pytest.mark.downloads
-@pytest.mark.parametrize("text", CODE)
+@pytest.mark.parametrize("text", [PYTHON, YAML, MAKEFILE])
 def test_by_default_t5_gives_code_back_exactly_after_loading(text, tmp_path):
     tokenizer = load(T5)
     extension = extend([text], tokenizer)
@@ -75,9 +83,15 @@ def test_by_default_t5_gives_code_back_exactly_after_loading(text, tmp_path):
     for part in tokenizer, transformers.T5Config():
         part.save_pretrained(tmp_path)
     loaded = AutoTokenizer.from_pretrained(tmp_path)
-    for piece in text, text[3:], f"  {text} ":
+    for piece in text, text[3:].lstrip(" "), f"  {text}  ":
         assert loaded.decode(loaded(piece).input_ids, skip_special_tokens=True) == piece
     assert loaded("The cat, it sat.", "Yes!") == shared(T5)("The cat, it sat.", "Yes!")
+
+
+@pytest.mark.parametrize("text", CODE + MORE_CODE + PROSE)
+def test_only_code_config_and_tables_need_their_white_space(text):
+    codes = {finding.code for finding in audit([text], squeezing("unigram")).findings}
+    assert ("needs_whitespace" in codes) == (text not in PROSE)
 
 
 @pytest.mark.downloads

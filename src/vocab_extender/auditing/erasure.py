@@ -5,6 +5,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import regex
 
@@ -31,11 +32,15 @@ _HAN = re.compile("[\u4e00-\u9fff]+")
 _SENTENCE = regex.compile(r"([\p{L}\p{M}'’]+[,.]? ){6}|\p{Han}{8}")
 _COLUMNS = re.compile(r"\S\t+\S|[^.!?:\s] {2,}\S.*[^.!?:\s] {2,}\S")
 _CODE = re.compile(
-    r"^(\t|  )"  # Indented.
-    r"|\w ?[:+?]?= ?\S|\w\(.*\)|([{}]|\);)\s*$|^\s*[\[{<].*[\]}>],?\s*$"  # An assignment, a call, a block or a tag.
-    r"|^[a-z_][\w.-]*:( |$)|^(import|from|def|class|SELECT|FROM|WHERE|#include) "
+    r"\w ?[:+?]?= ?\S|\w\((?!s\)).*\)|([{}]|\);)\s*$|^\s*[\[{].*[\]}],?\s*$"  # An assignment, a call or a block.
+    r"|^\s*<\w+ \w+=|^\s+<.*>\s*$"  # A tag with attributes or inside another, unlike a prompt's.
+    r"|^\s*(import [\w.]+( as \w+)?$|from [\w.]+ import |(def|class) \w+[(:]|(SELECT|FROM|WHERE|#include) )"
+    r"|^\s*(if|elif|else|for|while|with|try|except)\b.*:$|^\s+return\b"
     r"|\|.*\||\S[,;]\S*[^\d\s]|[^\d\s][,;]\S|^[\d.-]+([,;][\d.-]+)+$"  # Cells.
 )
+_TEMPLATE_MARK = re.compile(r"<\|\w+\|>|</s>|\[/?[A-Z]\w*\]|\{\w+\}")
+_KEY = re.compile(r"(\s*(?:- )?)([\w.-]+):(?: +(.*))?$")
+_NAME = re.compile(r"[A-Za-z][_./-]\w|^(true|false|null)$")
 
 
 @dataclass(frozen=True)
@@ -95,10 +100,33 @@ def layout_share(texts: Iterable[str]) -> float:
     num_lines = num_laid_out = 0
     for text in texts:
         lines = [line[:200] for line in text.splitlines() if line.strip()]
-        laid_out = (line for line in lines if _COLUMNS.search(line) or (len(lines) > 1 and _CODE.search(line)))
+        is_code, is_config = any(map(_is_code, lines)), _is_config(lines)
+        for line in lines:
+            # Prose has indents and labels too, so they count only beside a surer sign.
+            is_placed = (is_code or is_config) and (line.startswith(("\t", "  ")) or _KEY.match(line))
+            is_laid_out = _COLUMNS.search(line) or (len(lines) > 1 and (is_placed or _is_code(line)))
+            num_laid_out += bool(is_laid_out) and not _SENTENCE.search(line)
         num_lines += len(lines)
-        num_laid_out += sum(not _SENTENCE.search(line) for line in laid_out)
     return num_laid_out / max(num_lines, 1)
+
+
+def _is_code(line: str) -> bool:
+    return _CODE.search(_TEMPLATE_MARK.sub("", line)) is not None and not _SENTENCE.search(line)
+
+
+def _is_config(lines: list[str]) -> bool:
+    """Whether its keys are nested, or are mostly names and switches, unlike the labels of a prompt or a dialogue."""
+    keys = [match for line in lines if (match := _KEY.match(line))]
+    if any(not outer[3] and len(outer[1]) < len(inner[1]) and not _is_said(inner) for outer, inner in pairwise(keys)):
+        return True
+    names = sum(bool(_NAME.search(key[2]) or _NAME.search(key[3] or "")) for key in keys)
+    return len(keys) > 1 and 2 * names >= len(keys) and not any(map(_is_said, keys))
+
+
+def _is_said(key: re.Match[str]) -> bool:
+    """Whether the line is a speaker's turn or a lettered option."""
+    value = key[3] or ""
+    return len(key[2]) == 1 or value.endswith(tuple(".?!")) or len(value.split()) > 3
 
 
 def erases_layout(view: TokenizerView) -> bool:

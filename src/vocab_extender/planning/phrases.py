@@ -5,11 +5,13 @@ from itertools import groupby, takewhile
 
 import regex
 
-from ..tokenizer.components import Pipeline, Step, splitting
+from ..tokenizer.components import Pipeline, Step, normalizer_of, replacing, splitting
 from ..tokenizer.view import TokenizerView
 
-WORDS = r"(?:\S)+"
+_WORDS = r"▁?(?:[^\s▁])+"
 """The end of our pre-tokenizer's pattern. Phrases go in after its bracket."""
+_END, _END_BEFORE_MARKING = r"[^\s▁])+", r"\S)+"  # An earlier release cut first, which `tokenizers` 1.0 refuses.
+_SPACES = "\t\n\v\f\r\xa0\u1680\u2003\u2028\u2029\u202f\u205f\u3000"
 _FROM_MARKERS: list[Step] = [  # The stock decoder drops every `▁` in a text's first token, not just the one in front.
     {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
     {"type": "Fuse"},
@@ -17,10 +19,22 @@ _FROM_MARKERS: list[Step] = [  # The stock decoder drops every `▁` in a text's
 ]
 
 
-def word_pattern(step: Step) -> str:
-    """The pattern for the words that a pre-tokenizer's step cuts out, if it is stock or ours, and else nothing."""
-    pattern = WORDS if step["type"] == "WhitespaceSplit" else step.get("pattern", {}).get("Regex", "")
-    return pattern if pattern.endswith(WORDS.removeprefix("(?:")) else ""
+def word_steps(steps: list[Step]) -> tuple[Step, str] | None:
+    """The step that marks words with `▁` and the pattern for those words, if the pre-tokenizer is stock or ours."""
+    marking = [step for step in steps if step.get("replacement") == "▁" and step["prepend_scheme"] != "never"]
+    if len(marking) != 1 or len(steps) > 2:
+        return None
+    if steps in (marking, [{"type": "WhitespaceSplit"}, *marking]):
+        return marking[0], _WORDS
+    if _pattern(steps[-1]).endswith(_END):
+        return marking[0], _pattern(steps[-1])
+    if _pattern(steps[0]).endswith(_END_BEFORE_MARKING):
+        return marking[0], "▁?" + _pattern(steps[0]).removesuffix(_END_BEFORE_MARKING).replace(" ", "▁") + _END
+    return None
+
+
+def _pattern(step: Step) -> str:
+    return step.get("pattern", {}).get("Regex", "")
 
 
 def cutting_out(pattern: str) -> Step:
@@ -32,17 +46,28 @@ def decoder_for_markers(old: list[Step]) -> list[Step]:
 
 
 def keeping_phrases(view: TokenizerView, pipeline: Pipeline, tokens: Sequence[str]) -> Pipeline:
-    steps, decoder = pipeline["pre_tokenizer"], pipeline["decoder"]
-    if len(steps) < 2 or not (pattern := word_pattern(steps[-2])) or steps[-1].get("replacement") != "▁":
+    normalizer, steps, decoder = pipeline["normalizer"], pipeline["pre_tokenizer"], pipeline["decoder"]
+    found = word_steps(steps)
+    if len(steps) < 2 or not (found or _pattern(steps[-2]).endswith(_END_BEFORE_MARKING)):
         return pipeline
     spanning = (text for text in tokens if text not in view.added_ids and len(view.words(text)) > 1)
-    if not (phrases := sorted({" ".join(view.normalize(text).split()) for text in spanning})):
+    if not (phrases := {" ".join(view.normalize(text).split()) for text in spanning}):
         return pipeline
-    words = cutting_out(pattern.replace("(?:", rf"(?:(?<!\w){_any_of(phrases)}(?!\w)|", 1))
-    return pipeline | {
-        "pre_tokenizer": [*steps[:-2], words, steps[-1] | {"split": False}],
+    if found is None:  # White space that an earlier release kept.
+        return pipeline | {"pre_tokenizer": [*steps[:-2], _sparing(phrases, _pattern(steps[-2])), steps[-1]]}
+    marking, pattern = found
+    if steps[0] != marking and normalizer_of(normalizer)(_SPACES).strip(" ␤␉␌"):
+        normalizer = [*normalizer, replacing(r"[^\S ]", " ")]  # Only a plain space becomes a `▁`.
+    words = _sparing({phrase.replace(" ", "▁") for phrase in phrases}, pattern)
+    return {
+        "normalizer": normalizer,
+        "pre_tokenizer": [marking | {"split": False}, words],
         "decoder": decoder if {"type": "Fuse"} in decoder else decoder_for_markers(decoder),
     }
+
+
+def _sparing(phrases: set[str], pattern: str) -> Step:
+    return cutting_out(pattern.replace("(?:", rf"(?:(?<!\w){_any_of(sorted(phrases))}(?!\w)|", 1))
 
 
 def _any_of(ordered: list[str]) -> str:

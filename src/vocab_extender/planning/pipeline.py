@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ..errors import VocabExtenderError
+from ..exclusions import characters_in
 from ..options import TokenOptions
 from ..tokenizer.components import Pipeline, as_json
 from ..tokenizer.view import TokenizerView
@@ -22,7 +23,7 @@ def pipeline_for(
         )
     pipeline = keeping_marks(view.steps, marks, seen)
     if options["keep_whitespace"]:
-        pipeline = keeping_whitespace(view, pipeline)
+        pipeline = keeping_whitespace(view, pipeline, [*options["exclude"], *characters_in(view.excluded)])
     return keeping_phrases(view, pipeline, tokens)
 
 

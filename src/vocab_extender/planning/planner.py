@@ -39,6 +39,7 @@ from .marks import add_marks, add_spellings, marks_in, with_their_marks
 from .pipeline import changed_parts, pipeline_for
 from .repair import add_characters, add_words, beyond_repair, mendable
 from .requested import add_requested, add_stranded, still_split
+from .runtimes import unserved
 from .special import add_special
 from .stand_ins import new_tokens
 from .whitespace import add_whitespace
@@ -134,6 +135,7 @@ def _with_tokens(
         )
     if options["keep_whitespace"]:
         add_whitespace(view, cutting, editor, sample(), options["min_word_count"], excluded)
+        cutting = view.cutting_like(editor.edit()) if cutting.symbols else cutting
     if learns_words and not view.is_mirror:
         skipped += add_words(cutting, editor, lost, options, commonness)
     repair = set(editor.new)
@@ -166,6 +168,7 @@ def _with_tokens(
     if new.cuts_long_words and not view.cuts_long_words:
         plan = replace(plan, decisions=(*plan.decisions, PHRASES_ARE_CUT))
     if edit:
+        plan = replace(plan, decisions=(*plan.decisions, *unserved(view, new)))
         _check(view, new, [] if plan.changes_clean_text else counts.sample.first(CHECKED_EXAMPLES))
         skipped += still_split(new, [text for text in named if all(text != item.text for item in skipped)])
         spelt = zip(new_tokens(view, editor, lambda: sample().texts), edit.tokens, strict=True)

@@ -15,6 +15,7 @@ import regex
 
 from ..characters import REPLACEMENT, script_of
 from ..report.results import NewToken
+from ..tokenizer.character_map import SYMBOLS
 from ..tokenizer.family import BYTE_TOKEN, Editor
 from ..tokenizer.view import TokenizerView
 from .usage import Usage
@@ -22,6 +23,7 @@ from .usage import Usage
 STAND_INS = 16
 IN_A_WORD = 4  # So that a lost character's stand-ins do not drown the known parts of its word.
 _WHITE_SPACE_NAMES = {"\n": "line break", "\r": "return", "\t": "tab", "\f": "page break"}
+_BREAKS = {SYMBOLS[text]: text for text in _WHITE_SPACE_NAMES}
 _FILLER = regex.compile("letter|small|capital|syllable|sign|with|character|vowel|symbol|of|and|combining")
 
 
@@ -69,9 +71,11 @@ class _Finder:
         symbol = symbol.removesuffix(family.suffix) or symbol
         if BYTE_TOKEN.fullmatch(symbol):
             return Start([self.editor.old[known] for known in self._used_alike(REPLACEMENT, token)], "usage")
-        if len(run := self.view.readable(symbol)) > 1 and not run.strip(" "):
-            return Start(self._encoded(f"{len(run)} spaces") or [self.editor.old[self._any_known[0]]], "description")
+        if len(run := self.view.readable(symbol)) > 1 and run.isspace() and " " in run:
+            names = [*(_WHITE_SPACE_NAMES.get(c, "") for c in run.strip(" ")), f"{run.count(' ')} spaces"]
+            return Start(self._encoded(" ".join(names)) or [self.editor.old[self._any_known[0]]], "description")
         character = (self.view.readable(symbol) if self.view.byte_level and len(symbol) == 1 else symbol)[0]
+        character = _BREAKS.get(symbol, character)
         decomposed = unicodedata.normalize("NFKD", character)
         base = "".join(part for part in decomposed if not unicodedata.combining(part))
         # The fourth is a Hangul syllable without its final consonant.

@@ -1,46 +1,81 @@
-"""Keeping line breaks, tabs and runs of spaces.
+"""Keeping line breaks, tabs and runs of spaces, in one of three forms.
 
-Where `▁` marks a word, as in T5, the text then decodes exactly. The start of a text and of a line gets a `▁` that the
-decoder takes away again, so that words keep their old ids wherever they stand. Elsewhere, as in BERT, the white space
-becomes added tokens.
+With T5's steps, the character map turns breaks into symbols and runs of spaces are added tokens. Every runtime reads
+that form. Where `▁` marks a word in another way, the pre-tokenizer learns to leave white space in. Elsewhere, as in
+BERT, all of it becomes added tokens.
 """
 
 from collections import Counter
+from collections.abc import Container
 
 from ..auditing.erasure import erases_layout
 from ..exclusions import Exclusions
-from ..tokenizer.components import PREFIX_SPACE, Pipeline, Step, normalizer_of, replacing
+from ..tokenizer.character_map import LITERALS, SYMBOLS, map_in, precompiled, with_rules
+from ..tokenizer.components import Pipeline, Step, normalizer_of, replacing
 from ..tokenizer.family import Added, Editor
+from ..tokenizer.unigram import UnigramFamily
 from ..tokenizer.view import TokenizerView
 from .learning_sample import Sample, count_words
-from .phrases import WORDS, cutting_out, decoder_for_markers, word_pattern
+from .phrases import cutting_out, decoder_for_markers, word_steps
 
 BREAKS = "\n\t\r\f"
-USUAL_RUNS, LONGEST_RUN = (2, 4, 8), 32
+USUAL_RUNS = 2, 4, 8
+RUNS = [" " * length for length in range(2, 33)]  # A character map holds at most 31 rules that begin alike.
+DEEP_INDENTS = ["\n" + " " * length for length in range(33, 63)]
+"""The longest run would leave one space of a run of 33, and T5 drops a single space beside an added token."""
+RETURNS = "\r", " \r"
+"""`tokenizers` looks `\\r\\n` up in the map as one character, and would lose the `\\n`. So these are added tokens."""
 _ESCAPE = "\ufdd0"  # Unicode keeps these characters for a program's own use, and normalizers leave them alone.
 _STAND_INS = {text: _ESCAPE + chr(0xFDD1 + index) for index, text in enumerate(_ESCAPE + BREAKS)}
-# Spaces before the one that belongs to a word, spaces before no word, other white space, and a word's own space.
-_BEFORE_WORDS = r"[ ▁]+(?=[ ▁][^\s▁])|[ ▁]+(?![^\s▁])|[^\S ]| ?"
+# Spaces before the one that belongs to a word, spaces before no word, and breaks.
+_BEFORE_WORDS = r"▁+(?=▁[^\s▁])|▁+(?![^\s▁])|[\n\t\r\f]|"
+_AT_THE_START = r"(?<![\s\S])"
 
 
-def keeping_whitespace(view: TokenizerView, pipeline: Pipeline) -> Pipeline:
+def keeping_whitespace(view: TokenizerView, pipeline: Pipeline, excluded: Container[str]) -> Pipeline:
     if not erases_layout(view):
         return pipeline
-    if not _marks_words(pipeline):
+    if not (found := word_steps(pipeline["pre_tokenizer"])):
         return pipeline | {"decoder": _without_word_spaces(pipeline["decoder"])}
-    *cutting, marking = pipeline["pre_tokenizer"]
+    # With T5's steps, a word after an added token always begins with a space: `{a` would come back as `{ a`.
+    is_stock = pipeline["pre_tokenizer"][0]["type"] == "WhitespaceSplit" and all(t.special for t in view.added)
+    if is_stock and isinstance(view.family, UnigramFamily) and (charsmap := map_in(pipeline["normalizer"])):
+        return _in_the_map(pipeline, charsmap, [text for text in "\n\t\f" if text not in excluded])
+    return _in_the_pre_tokenizer(view, pipeline, *found)
+
+
+def _in_the_map(pipeline: Pipeline, charsmap: bytes, breaks: list[str]) -> Pipeline:
+    symbols = {text: SYMBOLS[text] for text in breaks}
+    step = precompiled(with_rules(charsmap, symbols | LITERALS))
+    normalizer = [step if old["type"] == "Precompiled" else old for old in pipeline["normalizer"]]
+    # transformers.js does not read the map, so plain steps around it do the same.
+    hiding = [_swapping(text, _STAND_INS[text]) for text in (_ESCAPE, *breaks)]
+    hiding += [_swapping(symbol, literal) for symbol, literal in LITERALS.items()]
+    showing = [_swapping(_STAND_INS[text], symbol) for text, symbol in (symbols | {_ESCAPE: _ESCAPE}).items()]
+    decoder = [
+        *(old for old in pipeline["decoder"] if old["type"] == "ByteFallback"),
+        {"type": "Fuse"},
+        replacing(f"(?:{_AT_THE_START}|(?<=[ \r]))▁", ""),  # The pre-tokenizer put these there.
+        *(_swapping(symbol, text) for text, symbol in ({" ": "▁"} | symbols | LITERALS).items()),
+    ]
+    return pipeline | {"normalizer": hiding + normalizer + showing, "decoder": decoder}
+
+
+def _in_the_pre_tokenizer(view: TokenizerView, pipeline: Pipeline, marking: Step, words: str) -> Pipeline:
+    """The start of a text and of a line gets a `▁` that the decoder takes away again, so that words keep their ids."""
     normalizer = _sparing_breaks([step for step in pipeline["normalizer"] if not _squeezes_spaces(step)])
+    normalizer.append(replacing(f"[^\\S{BREAKS} ]", " "))
     decoder = decoder_for_markers(pipeline["decoder"])
     # An added token that is cut out before the normalizer runs would hide the start of a line from it.
     if not any(token.content.isspace() and not token.normalized for token in view.added):
         normalizer.append(replacing(f"(?<=[{BREAKS}])(?=[^{BREAKS}])", " "))
         decoder.append(replacing(f"(?<=[{BREAKS}]) ", ""))
     return {
-        "normalizer": [*normalizer, replacing("(?<![\\s\\S]) ", "▁")],  # Or the next step would add no space there.
+        # The next step adds no `▁` to a text that begins with a space. The one after it drops the `\v` again.
+        "normalizer": [*normalizer, replacing(f"{_AT_THE_START} ", "\v ")],
         "pre_tokenizer": [
-            PREFIX_SPACE | {"prepend_scheme": "first"},
-            cutting_out(_BEFORE_WORDS + (word_pattern(cutting[0]) if cutting else WORDS)),
-            marking | {"prepend_scheme": "never", "split": False},
+            marking | {"prepend_scheme": "first", "split": False},
+            cutting_out(_BEFORE_WORDS + words),
         ],
         "decoder": decoder,
     }
@@ -52,26 +87,23 @@ def add_whitespace(
     """`new` has the steps of `keeping_whitespace`."""
     if not erases_layout(old):
         return
-    uses: Counter[str] = Counter(count_words(new, sample.texts))
+    if new.symbols:
+        for text in filter(new.symbols.__contains__, BREAKS):
+            editor.add(new.spell(text), round(sum(part.count(text) for part in sample.texts) / sample.share))
     if erases_layout(new):
-        for text in *BREAKS, *(" " * length for length in range(2, LONGEST_RUN + 1)):
+        for text in (*RETURNS, *RUNS, *DEEP_INDENTS) if new.symbols else (*BREAKS, *RUNS):
             if text not in new.added_ids and text not in excluded:
                 editor.add(text, 0)
                 editor.added.append(Added(text))
         return
+    uses: Counter[str] = Counter(count_words(new, sample.texts))
     for text in BREAKS:
-        if (uses[text] or text != "\f") and text not in excluded:
+        if text not in excluded:
             editor.add(text, round(uses[text] / sample.share))
-    for run in ("▁" * length for length in range(2, LONGEST_RUN + 1)):
+    for run in map(new.spell, RUNS):
         if run not in editor and (len(run) in USUAL_RUNS or uses[run] >= min_count):
             editor.add_like(run, "▁", round(uses[run] / sample.share))
             editor.new[run].parts = ()  # Means of `▁` alone would all be the same row.
-
-
-def _marks_words(pipeline: Pipeline) -> bool:
-    *cutting, last = pipeline["pre_tokenizer"] or [{}]
-    is_plain = len(cutting) < 2 and all(map(word_pattern, cutting))
-    return is_plain and last.get("replacement") == "▁" and last["prepend_scheme"] != "never"
 
 
 def _squeezes_spaces(step: Step) -> bool:

@@ -7,7 +7,8 @@ The generic class reads the file as it is.
 import tempfile
 import warnings
 from contextlib import suppress
-from inspect import signature
+from functools import partial
+from inspect import getattr_static, getmembers, isfunction, signature
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,7 @@ def can_be_generic(wrapper: Any) -> bool:
 
 
 def make_generic(wrapper: Any, undo: Undo) -> None:
-    """Stock `save_pretrained` then names the right class, in any process."""
+    """Stock `save_pretrained` then names the right class, in any process. The old class's own methods stay."""
     from transformers import PreTrainedTokenizerFast  # An audit need not wait for transformers.
 
     settings = {name: getattr(wrapper, name) for name in ("model_input_names", "padding_side", "truncation_side")}
@@ -53,6 +54,9 @@ def make_generic(wrapper: Any, undo: Undo) -> None:
         settings["strip_accents"] = False  # For those who load the folder with BERT's own class.
     undo.remember(wrapper)
     vars(wrapper).update(settings)
+    for name, method in getmembers(type(wrapper), isfunction):
+        if not hasattr(PreTrainedTokenizerFast, name) and not isinstance(getattr_static(wrapper, name), staticmethod):
+            vars(wrapper).setdefault(name, partial(method, wrapper))
     wrapper.init_kwargs.update(settings)
     undo.set(wrapper, "__class__", PreTrainedTokenizerFast)
 

@@ -12,6 +12,7 @@ from ..errors import warn
 from ..record import tokens_of
 from ..report.results import write_text
 from ..undo import Undo
+from .scores import write_exact_scores
 from .sentencepiece_file import brought_up_to_date
 from .view import TokenizerView
 
@@ -40,6 +41,8 @@ def _save(wrapper: Any, save: Callable[..., tuple[str, ...]], save_directory: An
         return Path(save_directory, f"{kwargs['filename_prefix']}-{name}" if kwargs.get("filename_prefix") else name)
 
     _rewrite_config(view, path_of("tokenizer_config.json"))
+    if "Unigram" in type(view.backend.model).__name__ and path_of("tokenizer.json").exists():
+        write_exact_scores(path_of("tokenizer.json"))
     written = _write_sentencepiece(view, path_of)
     if any(path_of(name).exists() for name in WORD_LISTS):  # A folder that is saved over holds the old vocabulary's.
         with tempfile.TemporaryDirectory(dir=save_directory) as scratch:
@@ -81,8 +84,14 @@ def _write_sentencepiece(view: TokenizerView, path_of: Callable[[str], Path]) ->
     if source is None:
         return []
     # SentencePiece has its own normalizer, and cuts around an added token in its own way.
-    has_added = any(not token.special and view.added_ids[token.content] in new_ids for token in view.added)
-    can_agree = not has_added and not any(entry.pipeline for entry in view.rounds)
+    added = [token.content for token in view.added if not token.special and view.added_ids[token.content] in new_ids]
+    changed = {name for entry in view.rounds for name in entry.pipeline}
+    if view.symbols:  # Its character map can keep the same white space.
+        has_nfc = {"type": "NFC"} in view.steps["normalizer"]
+        can_agree = all(text.isspace() for text in added) and "pre_tokenizer" not in changed and not has_nfc
+        can_agree &= not view.family.byte_fallback
+    else:
+        can_agree = not added and not changed
     content = (
         brought_up_to_date(source.read_bytes(), view.backend, new_ids, is_trimmed=bool(view.trim))
         if can_agree

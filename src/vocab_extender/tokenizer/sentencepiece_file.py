@@ -8,6 +8,8 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from .._compat import state_of
+from .character_map import SYMBOLS, in_symbols, map_in, symbols_in, with_rules
+from .components import steps_of
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 
@@ -16,13 +18,19 @@ def brought_up_to_date(
     content: bytes, backend: Tokenizer, new_ids: Container[int], *, is_trimmed: bool
 ) -> bytes | None:
     """The file with a piece for each id past its last one, or None if it is not this tokenizer's."""
-    if (model := _parsed(content)) is not None and is_trimmed:
+    if (model := _parsed(content)) is None:
+        return None
+    white_space = _added_white_space(backend)
+    texts = {f"▁{in_symbols(text)}": text for text in white_space}
+    for piece in model.pieces if texts else ():
+        piece.piece = texts.get(piece.piece, piece.piece)
+    if is_trimmed:
         # A piece that was trimmed and then added again now has its place at the end.
         kept = [p for p in model.pieces if (index := backend.token_to_id(p.piece)) is not None and index not in new_ids]
         copied = type(model)(pieces=kept)
         del model.pieces[:]
         model.pieces.extend(copied.pieces)
-    if model is None or not model.pieces or (last := backend.token_to_id(model.pieces[-1].piece)) is None:
+    if not model.pieces or (last := backend.token_to_id(model.pieces[-1].piece)) is None:
         return None
     middle = len(model.pieces) // 2
     if backend.token_to_id(model.pieces[middle].piece) != middle + last + 1 - len(model.pieces):
@@ -37,8 +45,26 @@ def brought_up_to_date(
         else:  # In BPE, a piece's score is its rank.
             score = min(score - np.float32(1), np.nextafter(score, np.float32("-inf")))
             model.pieces.add(piece=backend.id_to_token(index), score=float(score))
+    if symbols_in(steps_of(backend.decoder)):
+        _keep_white_space(model, backend, white_space)
     model.trainer_spec.vocab_size = len(model.pieces)
     return model.SerializeToString()
+
+
+def _added_white_space(backend: Tokenizer) -> list[str]:
+    """The added tokens that keep white space beside the character map."""
+    added = backend.get_added_tokens_decoder().values() if symbols_in(steps_of(backend.decoder)) else ()
+    return [token.content for token in added if set(token.content) <= SYMBOLS.keys()]
+
+
+def _keep_white_space(model: Any, backend: Tokenizer, added: list[str]) -> None:
+    """SentencePiece has no added tokens, but its map takes the longest match as they do. Each becomes a word there."""
+    rules = {text: f" {in_symbols(text)} " for text in added}
+    charsmap = map_in(steps_of(backend.normalizer)) or model.normalizer_spec.precompiled_charsmap
+    model.normalizer_spec.precompiled_charsmap = with_rules(charsmap, rules)
+    for piece in model.pieces:
+        if piece.piece in rules:
+            piece.piece, piece.type = f"▁{in_symbols(piece.piece)}", NORMAL
 
 
 def from_merges(backend: Tokenizer) -> bytes:

@@ -15,6 +15,7 @@ from ..record import KEY, Round, Trim, read_excluded, read_rounds, read_trim, to
 from ..report.results import NewToken
 from .bpe import BpeFamily
 from .byte_level import UTF8_BYTES, bytes_to_symbols, symbols_to_bytes
+from .character_map import symbols_in
 from .components import PARTS, from_json, has_python, keeping_settings, steps_of, unwrap
 from .family import BYTE_TOKEN, Family, VocabularyEdit, byte_token, byte_tokens
 from .mirror import ListFamily, added_ids_of, mirror_of
@@ -81,6 +82,10 @@ class TokenizerView:
         spaces += ["▁"] if self.is_mirror and self.family.has("▁") else []
         self.space_marker: str = spaces[0] if spaces and len(spaces[0]) == 1 else ""
         """The character that stands for a space, such as `▁`."""
+        self.symbols = symbols_in(self.steps["decoder"])
+        """The other characters that the vocabulary spells in its own way, such as `␤` for a line break."""
+        self._to_symbols = str.maketrans(self.symbols)
+        self._from_symbols = str.maketrans({symbol: text for text, symbol in self.symbols.items()})
         self.word_steps = [step for step in self.steps["pre_tokenizer"] if step != cut_at(self.family.max_word_length)]
         """The pre-tokenizer's steps, but for one that touches only words over WordPiece's limit."""
         self.cuts_long_words = self.word_steps != self.steps["pre_tokenizer"]
@@ -251,6 +256,8 @@ class TokenizerView:
         """The text that the vocabulary's spelling stands for, with real spaces."""
         if self.byte_level:
             symbols = symbols_to_bytes(symbols).decode(errors="replace")
+        if self.symbols:
+            symbols = symbols.translate(self._from_symbols)
         return symbols.replace(self.space_marker, " ") if self.space_marker else symbols
 
     def surface(self, token: str) -> str | None:
@@ -272,6 +279,8 @@ class TokenizerView:
 
     def spell(self, text: str) -> str:
         """The reverse of `readable`."""
+        if self.symbols:
+            text = text.translate(self._to_symbols)
         text = text.replace(" ", self.space_marker) if self.space_marker else text
         return bytes_to_symbols(text.encode()) if self.byte_level else text
 

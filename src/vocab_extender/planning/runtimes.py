@@ -1,0 +1,26 @@
+"""The sentences that name the runtimes that cannot serve a change which the user asked for."""
+
+from collections.abc import Iterator
+
+from ..auditing.erasure import erases_layout
+from ..messages import message
+from ..tokenizer.view import TokenizerView
+from .phrases import word_steps
+
+
+def unserved(old: TokenizerView, new: TokenizerView) -> Iterator[str]:
+    own = type(old.wrapper).__name__ if type(old.wrapper).__module__.startswith("transformers.models") else ""
+    own_class = f"{own or 'a named tokenizer class'} in transformers 5"
+    steps = new.steps["pre_tokenizer"]
+    if new.byte_level and not old.byte_level:
+        yield _sentence("byte_fallback=True", own_class, "tokenizers 1.0", "llama.cpp")
+    elif new.family.byte_fallback and not old.family.byte_fallback:
+        yield _sentence("byte_fallback=True", own_class, "SentencePiece", "llama.cpp", "transformers.js")
+    if steps != old.steps["pre_tokenizer"] and word_steps(steps):
+        keeps_layout = erases_layout(old) and not erases_layout(new) and not new.symbols
+        yield _sentence("kept white space" if keeps_layout else "its phrases", own_class, "SentencePiece", "llama.cpp")
+
+
+def _sentence(change: str, *runtimes: str) -> str:
+    text = f"With {change}, these cannot serve the tokenizer: {{runtimes}}. Load it with AutoTokenizer."
+    return message(text, runtimes=", ".join(runtimes))
