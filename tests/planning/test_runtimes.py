@@ -85,7 +85,7 @@ def test_sentencepiece_reads_t5_on_code_also_after_a_second_extension(t5, tmp_pa
 def test_layout_comes_back_and_prose_keeps_its_ids(t5):
     loaded = AutoTokenizer.from_pretrained(t5[1])
     assert [loaded.decode(ids(loaded, text)) for text in LAYOUTS] == LAYOUTS
-    prose = [" The <extra_id_0> sat. ", "a \u0301b", "No\xa0break\vhere"]
+    prose = [" The <extra_id_0> sat. ", "a \u0301b", "No\xa0break\vhere", *TIES]
     assert loaded(prose).input_ids == shared(T5)(prose).input_ids
 
 

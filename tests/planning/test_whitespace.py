@@ -18,6 +18,7 @@ PYTHON = "def f(x):\n    if x:\n        return {'a': x}\n\n    return 1\n"
 YAML = "jobs:\n  test:\n    steps:\n      - run: make  # all\r\n"
 MAKEFILE = "all: a b\n\tcc -o $@ $<\n"
 CODE = ["import os\nx = 1", PYTHON, YAML, MAKEFILE, "name\tage\nbob\t3", "name,age\nbob,3", "| a | b |\n| 1 | 2 |"]
+TEMPLATE = "<|user|>\nHello\n<|assistant|>\nHi</s>\n<context>\n{text}\n</context>\n[INST]"
 MORE_CODE = ["Ann:\n  city: Rome\n  likes:\n    - tea", "log_level: info\nport: 80", "<a>\n  <b>c</b>\n</a>"]
 PROSE = [
     "It rained all day.\n\nWe stayed in.  Nobody minded.",
@@ -29,7 +30,6 @@ PROSE = [
     "Which is a fruit?\noptions:\n  A: a pear\n  B: a chair\nanswer:",
     "Pick the colour(s):\n  - red\n  - green\n\t1. blue",
     "user: hi there\nagent: hello\nuser: where is my order?",
-    "<|user|>\nHello\n<|assistant|>\nHi</s>\n<context>\n{text}\n</context>\n[INST]",
     "from here on\nclass was over",
     "It costs 1,000 dollars (or so).\nThat is a lot.",
 ]
@@ -88,10 +88,10 @@ def test_by_default_t5_gives_code_back_exactly_after_loading(text, tmp_path):
     assert loaded("The cat, it sat.", "Yes!") == shared(T5)("The cat, it sat.", "Yes!")
 
 
-@pytest.mark.parametrize("text", CODE + MORE_CODE + PROSE)
+@pytest.mark.parametrize("text", [*CODE, *MORE_CODE, *PROSE, TEMPLATE])
 def test_only_code_config_and_tables_need_their_white_space(text):
     codes = {finding.code for finding in audit([text], squeezing("unigram")).findings}
-    assert ("needs_whitespace" in codes) == (text not in PROSE)
+    assert ("needs_whitespace" in codes) == (text in CODE + MORE_CODE)
 
 
 @pytest.mark.downloads
@@ -134,8 +134,8 @@ def test_an_encoder_gets_it_only_on_request(name, tmp_path):
 
 def test_a_model_that_cannot_write_counts_as_an_encoder():
     tokenizer = squeezing("unigram")
-    assert not extend(["a\n  b"], tokenizer, make_model(tokenizer).model).new_tokens
-    assert extend(["a\n  b"], tokenizer, make_model(tokenizer)).new_tokens
+    assert not extend(["a\n  b\n    c"], tokenizer, make_model(tokenizer).model).new_tokens
+    assert extend(["a\n  b\n    c"], tokenizer, make_model(tokenizer)).new_tokens
 
 
 @pytest.mark.downloads

@@ -36,9 +36,11 @@ _CODE = re.compile(
     r"|^\s*<\w+ \w+=|^\s+<.*>\s*$"  # A tag with attributes or inside another, unlike a prompt's.
     r"|^\s*(import [\w.]+( as \w+)?$|from [\w.]+ import |(def|class) \w+[(:]|(SELECT|FROM|WHERE|#include) )"
     r"|^\s*(if|elif|else|for|while|with|try|except)\b.*:$|^\s+return\b"
+    r"|\$[@<({]|^\s*[\w./-]+ (\S+ )?--?[a-z]"  # A shell's variable or flag.
     r"|\|.*\||\S[,;]\S*[^\d\s]|[^\d\s][,;]\S|^[\d.-]+([,;][\d.-]+)+$"  # Cells.
 )
 _TEMPLATE_MARK = re.compile(r"<\|\w+\|>|</s>|\[/?[A-Z]\w*\]|\{\w+\}")
+_ITEM_OR_SENTENCE = re.compile(r"^\s*([-*•]|\(?\w{1,2}[.):]) |[.?!]\s*$")
 _KEY = re.compile(r"(\s*(?:- )?)([\w.-]+):(?: +(.*))?$")
 _NAME = re.compile(r"[A-Za-z][_./-]\w|^(true|false|null)$")
 
@@ -100,10 +102,10 @@ def layout_share(texts: Iterable[str]) -> float:
     num_lines = num_laid_out = 0
     for text in texts:
         lines = [line[:200] for line in text.splitlines() if line.strip()]
-        is_code, is_config = any(map(_is_code, lines)), _is_config(lines)
+        is_sure = any(map(_is_code, lines)) or _is_config(lines) or _is_nested(lines)
         for line in lines:
             # Prose has indents and labels too, so they count only beside a surer sign.
-            is_placed = (is_code or is_config) and (line.startswith(("\t", "  ")) or _KEY.match(line))
+            is_placed = is_sure and (line.startswith(("\t", "  ")) or _KEY.match(line))
             is_laid_out = _COLUMNS.search(line) or (len(lines) > 1 and (is_placed or _is_code(line)))
             num_laid_out += bool(is_laid_out) and not _SENTENCE.search(line)
         num_lines += len(lines)
@@ -112,6 +114,12 @@ def layout_share(texts: Iterable[str]) -> float:
 
 def _is_code(line: str) -> bool:
     return _CODE.search(_TEMPLATE_MARK.sub("", line)) is not None and not _SENTENCE.search(line)
+
+
+def _is_nested(lines: list[str]) -> bool:
+    """Whether it is indented to three depths, apart from its lists and sentences."""
+    others = (line for line in lines if not _ITEM_OR_SENTENCE.search(line) and not _SENTENCE.search(line))
+    return len({line.removesuffix(line.lstrip()) for line in others}) >= 3
 
 
 def _is_config(lines: list[str]) -> bool:

@@ -12,7 +12,6 @@ from ..errors import warn
 from ..record import tokens_of
 from ..report.results import write_text
 from ..undo import Undo
-from .scores import write_exact_scores
 from .sentencepiece_file import brought_up_to_date
 from .view import TokenizerView
 
@@ -41,8 +40,6 @@ def _save(wrapper: Any, save: Callable[..., tuple[str, ...]], save_directory: An
         return Path(save_directory, f"{kwargs['filename_prefix']}-{name}" if kwargs.get("filename_prefix") else name)
 
     _rewrite_config(view, path_of("tokenizer_config.json"))
-    if "Unigram" in type(view.backend.model).__name__ and path_of("tokenizer.json").exists():
-        write_exact_scores(path_of("tokenizer.json"))
     written = _write_sentencepiece(view, path_of)
     if any(path_of(name).exists() for name in WORD_LISTS):  # A folder that is saved over holds the old vocabulary's.
         with tempfile.TemporaryDirectory(dir=save_directory) as scratch:

@@ -13,6 +13,7 @@ from .._compat import non_ascii_text, state_of, unigram_settings
 from .family import Editor, Family, Loss, VocabularyEdit
 
 UNK_PENALTY = 10.0  # `tokenizers` scores an unknown character this far below the worst piece.
+SCORE_STEP = 2.0**-40  # Sums of its multiples are exact, so that a tie stays a tie.
 NUDGE = 0.25  # Enough to beat the same text in more pieces, too little to change a clear choice.
 
 
@@ -68,8 +69,11 @@ class UnigramFamily(Family):
 
     def extended(self, added: Mapping[str, int], edit: VocabularyEdit) -> Unigram:
         pieces = [(piece, score) for piece, score in self.spec["vocab"]]
+        if edit.pipeline:  # It then loads through the generic class, which lets `tokenizers` read the scores.
+            pieces = [(piece, _readable(score)) for piece, score in pieces]
         above = [token for token in sorted(added, key=added.__getitem__) if added[token] >= len(pieces)]
-        pieces += [*((token, self.losing_score(token)) for token in above), *zip(edit.tokens, edit.scores, strict=True)]
+        new = [*((token, self.losing_score(token)) for token in above), *zip(edit.tokens, edit.scores, strict=True)]
+        pieces += [(piece, _readable(score)) for piece, score in new]
         return Unigram(pieces, self.spec["unk_id"], self.byte_fallback or edit.byte_fallback)
 
     def losing_score(self, token: str) -> float:
@@ -160,3 +164,15 @@ class UnigramEditor(Editor):
 
     def spares_clean_text(self, parts: Sequence[str]) -> bool:
         return not self.family.byte_fallback and not self.alphabet.issuperset(self.join(parts))
+
+
+def _readable(score: float) -> float:
+    """The score or one just below it, which `tokenizers` reads from a file as it was written.
+
+    It divides the digits by a power of ten, and that moves a quarter of all scores by one bit. `-------` would then be
+    split in another way after loading.
+    """
+    whole, _, fraction = repr(score).partition(".")
+    if not fraction.isdigit() or float(int(whole + fraction)) / 10.0 ** len(fraction) == score:
+        return score
+    return _readable((round(score / SCORE_STEP) - 1) * SCORE_STEP)
