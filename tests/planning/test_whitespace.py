@@ -160,3 +160,12 @@ def test_the_callback_renews_all_ids_and_each_run_of_spaces_starts_apart(tmp_pat
 def test_excluded_white_space_gets_no_token(make):
     texts = {token.text for token in extend([MAKEFILE], make(), keep_whitespace=True, exclude="\t").new_tokens}
     assert "\n" in texts and "\t" not in texts
+
+
+def test_phrases_that_were_cut_out_before_words_were_marked_can_still_keep_white_space():
+    tokenizer, text = squeezing("unigram"), " the lazy dog\n  the fox "
+    extend(None, tokenizer, tokens="lazy dog")
+    words = pre_tokenizers.Split(Regex(r"(?:(?<!\w)lazy dog(?!\w)|\S)+"), "removed", invert=True)
+    tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.Metaspace(split=False)])
+    extend([text], tokenizer, tokens="the fox", keep_whitespace=True)
+    assert {"▁lazy▁dog", "▁the▁fox"} <= set(tokenizer.tokenize(text)) and tokenizer.decode(ids(tokenizer, text)) == text
