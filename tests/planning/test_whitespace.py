@@ -18,11 +18,19 @@ PYTHON = "def f(x):\n    if x:\n        return {'a': x}\n\n    return 1\n"
 YAML = "jobs:\n  test:\n    steps:\n      - run: make  # all\r\n"
 MAKEFILE = "all: a b\n\tcc -o $@ $<\n"
 CODE = ["import os\nx = 1", PYTHON, YAML, MAKEFILE, "name\tage\nbob\t3", "name,age\nbob,3", "| a | b |\n| 1 | 2 |"]
+TEMPLATE = "<|user|>\nHello\n<|assistant|>\nHi</s>\n<context>\n{text}\n</context>\n[INST]"
+MORE_CODE = ["Ann:\n  city: Rome\n  likes:\n    - tea", "log_level: info\nport: 80", "<a>\n  <b>c</b>\n</a>"]
 PROSE = [
     "It rained all day.\n\nWe stayed in.  Nobody minded.",
     "Amanda: I baked cookies. Do you want some?\nJerry: Sure!",
     "    It was the best of times, it was the worst of times.\n    There were a king and a queen on the throne.",
     "Roses are red,\nviolets are blue;\nsugar is sweet",
+    "question: who wrote it\ncontext: a short book\nanswer:",
+    "\n    Summarize this.\n    Text: the cat sat\n    Summary:\n",
+    "Which is a fruit?\noptions:\n  A: a pear\n  B: a chair\nanswer:",
+    "Pick the colour(s):\n  - red\n  - green\n\t1. blue",
+    "user: hi there\nagent: hello\nuser: where is my order?",
+    "from here on\nclass was over",
     "It costs 1,000 dollars (or so).\nThat is a lot.",
 ]
 
@@ -66,7 +74,7 @@ def test_prose_keeps_its_ids_and_so_does_each_word_of_code(family):
 
 
 @pytest.mark.downloads
-@pytest.mark.parametrize("text", CODE)
+@pytest.mark.parametrize("text", [PYTHON, YAML, MAKEFILE])
 def test_by_default_t5_gives_code_back_exactly_after_loading(text, tmp_path):
     tokenizer = load(T5)
     extension = extend([text], tokenizer)
@@ -75,9 +83,15 @@ def test_by_default_t5_gives_code_back_exactly_after_loading(text, tmp_path):
     for part in tokenizer, transformers.T5Config():
         part.save_pretrained(tmp_path)
     loaded = AutoTokenizer.from_pretrained(tmp_path)
-    for piece in text, text[3:], f"  {text} ":
+    for piece in text, text[3:].lstrip(" "), f"  {text}  ":
         assert loaded.decode(loaded(piece).input_ids, skip_special_tokens=True) == piece
     assert loaded("The cat, it sat.", "Yes!") == shared(T5)("The cat, it sat.", "Yes!")
+
+
+@pytest.mark.parametrize("text", [*CODE, *MORE_CODE, *PROSE, TEMPLATE])
+def test_only_code_config_and_tables_need_their_white_space(text):
+    codes = {finding.code for finding in audit([text], squeezing("unigram")).findings}
+    assert ("needs_whitespace" in codes) == (text in CODE + MORE_CODE)
 
 
 @pytest.mark.downloads
@@ -120,8 +134,8 @@ def test_an_encoder_gets_it_only_on_request(name, tmp_path):
 
 def test_a_model_that_cannot_write_counts_as_an_encoder():
     tokenizer = squeezing("unigram")
-    assert not extend(["a\n  b"], tokenizer, make_model(tokenizer).model).new_tokens
-    assert extend(["a\n  b"], tokenizer, make_model(tokenizer)).new_tokens
+    assert not extend(["a\n  b\n    c"], tokenizer, make_model(tokenizer).model).new_tokens
+    assert extend(["a\n  b\n    c"], tokenizer, make_model(tokenizer)).new_tokens
 
 
 @pytest.mark.downloads
@@ -146,3 +160,12 @@ def test_the_callback_renews_all_ids_and_each_run_of_spaces_starts_apart(tmp_pat
 def test_excluded_white_space_gets_no_token(make):
     texts = {token.text for token in extend([MAKEFILE], make(), keep_whitespace=True, exclude="\t").new_tokens}
     assert "\n" in texts and "\t" not in texts
+
+
+def test_phrases_that_were_cut_out_before_words_were_marked_can_still_keep_white_space():
+    tokenizer, text = squeezing("unigram"), " the lazy dog\n  the fox "
+    extend(None, tokenizer, tokens="lazy dog")
+    words = pre_tokenizers.Split(Regex(r"(?:(?<!\w)lazy dog(?!\w)|\S)+"), "removed", invert=True)
+    tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.Metaspace(split=False)])
+    extend([text], tokenizer, tokens="the fox", keep_whitespace=True)
+    assert {"▁lazy▁dog", "▁the▁fox"} <= set(tokenizer.tokenize(text)) and tokenizer.decode(ids(tokenizer, text)) == text

@@ -81,8 +81,14 @@ def _write_sentencepiece(view: TokenizerView, path_of: Callable[[str], Path]) ->
     if source is None:
         return []
     # SentencePiece has its own normalizer, and cuts around an added token in its own way.
-    has_added = any(not token.special and view.added_ids[token.content] in new_ids for token in view.added)
-    can_agree = not has_added and not any(entry.pipeline for entry in view.rounds)
+    added = [token.content for token in view.added if not token.special and view.added_ids[token.content] in new_ids]
+    changed = {name for entry in view.rounds for name in entry.pipeline}
+    if view.symbols:  # Its character map can keep the same white space.
+        has_nfc = {"type": "NFC"} in view.steps["normalizer"]
+        can_agree = all(text.isspace() for text in added) and "pre_tokenizer" not in changed and not has_nfc
+        can_agree &= not view.family.byte_fallback
+    else:
+        can_agree = not added and not changed
     content = (
         brought_up_to_date(source.read_bytes(), view.backend, new_ids, is_trimmed=bool(view.trim))
         if can_agree
