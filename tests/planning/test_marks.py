@@ -1,6 +1,7 @@
 """What a normalizer erases or decoding alters, and `keep_marks`."""
 
 import copy
+import json
 import unicodedata
 
 import pytest
@@ -27,7 +28,7 @@ from helpers import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Regex, normalizers, pre_tokenizers
+from tokenizers import BertWordPieceTokenizer, Regex, normalizers, pre_tokenizers
 from transformers import AutoTokenizer
 
 from vocab_extender import Plan, VocabExtender, VocabExtenderError, audit, extend, propose
@@ -279,3 +280,31 @@ def test_the_second_of_two_separate_marks_is_kept(name):
     assert [extension.metrics()[f"row_coverage_{when}"] for when in ("before", "after")] == [0, 1]
     assert round_trip(tokenizer, unicodedata.normalize("NFD", text)) == round_trip(tokenizer, text) == text
     assert not propose([text, "किताब مُحَمَّد"], shared(name)).decisions
+
+
+@pytest.mark.downloads
+@pytest.mark.parametrize(
+    ("train", "held_out"),
+    [
+        ("Tiếng Việt có dấu: bán nhà, bàn", "NHÀ Ấy bền, ệ"),
+        ("Příliš žluťoučký kůň", "Ženy ňadra Óda"),
+        ("कुल कल किताब हिंदी", "कुंती लिखा"),
+        ("กิน ข้าว ที่ นี่", "น้ิ ขี่"),
+        ("কোন কৌশল বন্ধু", "লোক মৌ কে"),
+        ("கொடு போ பால்", "தொ கோல்"),
+    ],
+    ids=["Vietnamese", "Czech", "Hindi", "Thai", "Bengali", "Tamil"],
+)
+def test_the_word_list_and_the_flags_give_our_ids_on_text_with_the_train_texts_marks(train, held_out, tmp_path):
+    tokenizer, texts = load(MINILM), [train, held_out, "Plain text, 我去."]
+    assert extend([train], tokenizer, keep_marks=True).after.num_rows_with_loss == 0
+    tokenizer.save_pretrained(tmp_path)
+    expected = [ids(tokenizer, text) for text in texts]
+    assert expected == [ids(tokenizer, unicodedata.normalize("NFD", text)) for text in texts]
+    assert expected == [ids(transformers.BertTokenizer.from_pretrained(tmp_path), text) for text in texts]
+    flags = json.loads((tmp_path / "tokenizer_config.json").read_bytes())
+    plain = BertWordPieceTokenizer(
+        str(tmp_path / "vocab.txt"), lowercase=flags["do_lower_case"], strip_accents=flags["strip_accents"]
+    )
+    assert expected == [plain.encode(text, add_special_tokens=False).ids for text in texts]
+    assert tokenizer.unk_token_id not in expected[0]

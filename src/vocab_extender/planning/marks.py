@@ -62,7 +62,8 @@ def add_marks(
             if not has_all and new.words(character) and can_continue(new, character):
                 add_characters(new, editor, {character: 0})
         for letter in _every(_ANY_COMPOSED):
-            if unicodedata.normalize("NFD", letter)[0] in alphabet and new.normalize(letter) == letter:
+            base = unicodedata.normalize("NFD", letter)[0]
+            if (base in alphabet or base in marks) and new.normalize(letter) == letter:
                 for form, bare in zip(*map(new.family.forms, (letter, _without_marks(old, letter))), strict=True):
                     _add_spelling(editor, form, bare, 0, excluded)
     add_characters(new, editor, dict.fromkeys(marks, 0), every_form=True)
@@ -145,7 +146,16 @@ def _keeping(step: Step, marks: Sequence[str]) -> list[Step]:
     if step["type"] == "StripAccents":
         return [erase, *COMPOSING]
     lower = [{"type": "Lowercase"}] if step["lowercase"] else []
-    return [step | {"strip_accents": False, "lowercase": False}, {"type": "NFD"}, erase, *lower, *COMPOSING]
+    return [step | {"strip_accents": False, "lowercase": False}, {"type": "NFD"}, erase, *lower, *_composing(marks)]
+
+
+def _composing(marks: Sequence[str]) -> list[Step]:
+    """Runtimes that read only BERT's flags never take a vowel sign of two parts apart, such as Bengali's `ো`."""
+    later = {part for letter in _every(_ANY_COMPOSED) for part in unicodedata.normalize("NFD", letter)[1:]}
+    if not (halves := "".join(mark for mark in marks if mark in later and unicodedata.category(mark) == "Mc")):
+        return COMPOSING
+    apart, *others = COMPOSING
+    return [replacing(f"{apart['pattern']['Regex']}(?![{halves}])", apart["content"]), *others]
 
 
 def _joining(step: Step, marks: Sequence[str]) -> list[Step]:

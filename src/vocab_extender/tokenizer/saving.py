@@ -3,20 +3,22 @@
 import json
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from .._compat import SAVES_TOKENIZER, wrap_method
 from ..errors import warn
-from ..record import tokens_of
+from ..record import KEY, tokens_of
 from ..report.results import write_text
 from ..undo import Undo
+from .plain_steps import bert_flags
 from .sentencepiece_file import brought_up_to_date
 from .view import TokenizerView
+from .word_lists import WORD_LISTS, source_had, word_lists
 
 SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
-WORD_LISTS = ("vocab.json", "vocab.txt", "merges.txt")
 
 
 def keep_files_in_step(wrapper: Any, undo: Undo) -> None:
@@ -33,6 +35,48 @@ def save_tokenizer(wrapper: Any, folder: Path) -> None:
         wrapper.save_pretrained(folder)
 
 
+def warn_of_stale_files(view: TokenizerView) -> None:
+    """A tokenizer that was loaded again is stock, so saving it over an older folder leaves that folder's files."""
+    if view.wrapper is None or view.is_mirror or not view.wrapper.name_or_path or not (view.rounds or view.trim):
+        return
+    folder = Path(view.wrapper.name_or_path)
+    names = [*SENTENCEPIECE_FILES, *WORD_LISTS.get(type(view.backend.model), ()), "tekken.json"]
+    present = [name for name in names if (folder / name).is_file()]
+    if not present or not _is_as_loaded(view, folder):
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        _write_sentencepiece(view, partial(Path, scratch))
+        _write_word_lists(view, partial(Path, scratch))
+        stale = [name for name in present if _content(folder / name) != _content(Path(scratch, name))]
+    if stale:
+        warn(
+            f"{folder} holds {' and '.join(stale)} of an older vocabulary, so a server that reads that in place of "
+            "tokenizer.json gets other ids. Call extend(None, tokenizer) and save the tokenizer there again."
+        )
+
+
+def _is_as_loaded(view: TokenizerView, folder: Path) -> bool:
+    """Whether the folder holds this same extension, and the extension changed any ids."""
+    try:
+        record = json.loads((folder / "tokenizer_config.json").read_bytes()).get(KEY)
+    except (OSError, ValueError):
+        return False
+    changed = view.trim or any(entry.tokens or entry.pipeline for entry in view.rounds)
+    return bool(changed) and record == view.wrapper.init_kwargs[KEY]
+
+
+def _content(path: Path) -> object:
+    """Without what depends on who wrote the file."""
+    if not path.exists():
+        return None
+    content = path.read_bytes()
+    with suppress(ValueError):
+        return json.loads(content)
+    if path.suffix == ".txt":
+        return [line for line in content.splitlines() if not line.startswith(b"#version")]
+    return content
+
+
 def _save(wrapper: Any, save: Callable[..., tuple[str, ...]], save_directory: Any, **kwargs: Any) -> tuple[str, ...]:
     files, view = save(save_directory=save_directory, **kwargs), TokenizerView(wrapper)
 
@@ -40,19 +84,14 @@ def _save(wrapper: Any, save: Callable[..., tuple[str, ...]], save_directory: An
         return Path(save_directory, f"{kwargs['filename_prefix']}-{name}" if kwargs.get("filename_prefix") else name)
 
     _rewrite_config(view, path_of("tokenizer_config.json"))
-    written = _write_sentencepiece(view, path_of)
-    if any(path_of(name).exists() for name in WORD_LISTS):  # A folder that is saved over holds the old vocabulary's.
-        with tempfile.TemporaryDirectory(dir=save_directory) as scratch:
-            for file in map(Path, view.backend.model.save(scratch)):
-                if path_of(file.name).exists():
-                    file.replace(path_of(file.name))
+    written = _write_sentencepiece(view, path_of) + _write_word_lists(view, path_of)
     if view.trim and (path := path_of("added_tokens.json")).exists():
         added = {text: view.added_ids[text] for text in json.loads(path.read_bytes()) if text in view.added_ids}
         path.write_text(json.dumps(added, indent=2) + "\n")
     if (view.rounds or view.trim) and path_of("tekken.json").exists():
         _put_aside(path_of("tekken.json"))
         warn(f"{path_of('tekken.json')} cannot hold the new tokens, so it was renamed to tekken.json.before-extension.")
-    return tuple(dict.fromkeys([*files, *written]))
+    return tuple(dict.fromkeys(file for file in [*files, *written] if Path(file).exists()))
 
 
 def _rewrite_config(view: TokenizerView, path: Path) -> None:
@@ -68,7 +107,27 @@ def _rewrite_config(view: TokenizerView, path: Path) -> None:
     is_ours = config.get("src_lang") in {token.text for token in tokens_of(view.rounds)}
     if is_ours and "lang_code_to_id" in vars(view.wrapper):  # mBART-50 looks it up in a fixed list while it loads.
         del config["src_lang"]
+    for name in "vocab_file", "merges_file":  # A slow class would follow such a path to the source's file.
+        config.pop(name, None)
+    config |= bert_flags(view)
     write_text(path, json.dumps(config, indent=2, sort_keys=True, ensure_ascii=False) + "\n")
+
+
+def _write_word_lists(view: TokenizerView, path_of: Callable[[str], Path]) -> list[str]:
+    """Write those that the source or the folder had, or put them aside if they would give other ids."""
+    names = WORD_LISTS.get(type(view.backend.model), ())
+    if not any(path_of(name).exists() or source_had(view, name) for name in names):
+        return []
+    contents = word_lists(view)
+    for name in names:
+        if name in contents:
+            with tempfile.TemporaryDirectory(dir=path_of(name).parent) as scratch:
+                Path(scratch, name).write_bytes(contents[name].encode())
+                Path(scratch, name).replace(path_of(name))  # The old one may be a link into the Hub's cache.
+        elif view.rounds or view.trim:
+            with suppress(FileNotFoundError):
+                _put_aside(path_of(name))
+    return [str(path_of(name)) for name in contents]
 
 
 def _write_sentencepiece(view: TokenizerView, path_of: Callable[[str], Path]) -> list[str]:

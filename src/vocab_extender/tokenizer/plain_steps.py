@@ -1,0 +1,45 @@
+"""What a runtime can follow that builds its own steps, and takes only a vocabulary and a few flags from us."""
+
+from .components import COMPOSING, Pipeline, Step, from_json, steps_of
+from .view import TokenizerView
+
+
+def bert_flags(view: TokenizerView) -> dict[str, bool]:
+    """If an extension made BERT's normalizer keep marks, the settings with which the stock one keeps them too."""
+    steps = view.steps["normalizer"]
+    if not (block := steps[_keeping_marks(steps)]):
+        return {}
+    return {
+        "do_lower_case": {"type": "Lowercase"} in block,
+        "strip_accents": False,
+        "tokenize_chinese_chars": block[0]["handle_chinese_chars"],
+    }
+
+
+def has_plain_steps(view: TokenizerView) -> bool:
+    """Whether the steps from before any extension still cut text as ours do, given `bert_flags` and the character map.
+
+    Left aside are marks that the train text lacked, text that is not composed, and words over WordPiece's limit.
+    """
+    first, now = _first_steps(view), list(view.steps["normalizer"])
+    if bert_flags(view):
+        now[_keeping_marks(now)] = [step for step in first["normalizer"] if step["type"] == "BertNormalizer"]
+    same_cuts = first["pre_tokenizer"] in (view.word_steps, view.steps["pre_tokenizer"])
+    return same_cuts and _but_for_the_map(now) == _but_for_the_map(first["normalizer"])
+
+
+def _first_steps(view: TokenizerView) -> Pipeline:
+    replaced = (item for entry in reversed(view.rounds) for item in entry.pipeline.items())
+    return view.steps | {name: steps_of(from_json(name, state)) for name, state in replaced}
+
+
+def _keeping_marks(steps: list[Step]) -> slice:
+    """The steps that stand in for BERT's normalizer once marks are kept."""
+    kinds = [step["type"] for step in steps]
+    if "BertNormalizer" not in kinds or COMPOSING[-1] not in steps:
+        return slice(0)
+    return slice(kinds.index("BertNormalizer"), steps.index(COMPOSING[-1]) + 1)
+
+
+def _but_for_the_map(steps: list[Step]) -> list[Step]:
+    return [step for step in steps if step["type"] not in ("Precompiled", "NFC")]
