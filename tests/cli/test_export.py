@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from helpers import BERT, CLEAN, LOSSY, SMOL, ids, load, make_model, make_tokenizer
+from helpers import BERT, CLEAN, LOSSY, MBERT, MINILM, SMOL, ids, load, make_model, make_tokenizer
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -207,15 +207,17 @@ def test_a_merged_adapter_stops_and_pads_as_its_tokenizer_says(run):
         ("adapter --format gguf --converter none.py", "no converter none.py"),
         ("tok --format gguf --converter fails.py", "no model or adapter"),
         ("phrase --format gguf --converter fails.py", "inside longer words"),
-        ("marks --format gguf --converter fails.py", "cannot express"),
+        ("marks --format gguf --converter fails.py", "Extend with --no-keep-marks"),
+        ("bytes --format gguf --converter fails.py", "without --byte-fallback"),
         pytest.param("adapter --format gguf --converter fails.py", "failed: KeyError: 'mine'", marks=pytest.mark.slow),
     ],
 )
 def test_what_cannot_be_exported_gives_one_line_and_no_file(run, command, says):
     tokenizer = make_tokenizer("bpe")
     adapter(tokenizer, make_model(tokenizer), LOSSY)
-    for name, options in ("marks", {"keep_marks": True}), ("phrase", {"tokens": "lazy dog"}):
-        other = make_tokenizer("bytes")
+    kinds = {"marks": {"keep_marks": True}, "phrase": {"tokens": "lazy dog"}, "bytes": {"byte_fallback": True}}
+    for name, options in kinds.items():
+        other = make_tokenizer("unigram" if name == "bytes" else "bytes")
         extend(["किताब"], other, model := make_model(other), **options)
         for part in other, model:
             part.save_pretrained(name)
@@ -301,17 +303,72 @@ def test_llama_cpp_gives_the_ids_of_a_model_that_was_trimmed_and_extended(run, n
     assert llama_ids("model.gguf", text) == ids(tokenizer, text)
 
 
+def extended_bert(name, texts):
+    """Saved in `model`."""
+    tokenizer = load(name)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = transformers.BertModel(transformers.BertConfig(vocab_size=len(tokenizer), **sizes))
+    assert extend(texts, tokenizer, model).after.causes == {}
+    for part in model, tokenizer:
+        part.save_pretrained("model")
+    return tokenizer
+
+
+def reads_berts_flags():
+    """Since June 2026, the name of that setting is in the program or its library."""
+    program = Path(shutil.which("llama-tokenize")).resolve()
+    files = [program, *program.parent.glob("*llama.*"), *program.parent.parent.glob("lib/libllama.*")]
+    return any(b"normalizer.strip_accents" in file.read_bytes() for file in files)
+
+
+VIETNAMESE = ["Bán nhà ở Hà Nội", "bàn nhà", "Tiếng Việt có dấu"]
+CANNOT_BE_STRIPPED = [(MINILM, VIETNAMESE), (MINILM, ["कुल कल", "किताब हिंदी"]), (MBERT, TEXTS)]
+
+
 @with_llama_cpp
 @pytest.mark.downloads
 def test_a_bert_that_cuts_long_phrases_can_be_served(run):
-    tokenizer = load(BERT)
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
-    model = transformers.BertModel(transformers.BertConfig(**sizes))
-    assert extend(["กขค" * 50], tokenizer, model).after.causes == {}
-    for part in model, tokenizer:
-        part.save_pretrained("model")
+    extended_bert(BERT, ["กขค" * 50])
     code, _, errors = run(f"export model {CONVERT} --output model.gguf")
     assert code == 0 and "gives the same ids" in errors, errors
+
+
+@with_llama_cpp
+@pytest.mark.downloads
+@pytest.mark.parametrize(("name", "texts"), CANNOT_BE_STRIPPED, ids=["Vietnamese", "Hindi", "cased"])
+def test_llama_cpp_keeps_marks_and_capitals_or_is_called_too_old(run, name, texts):
+    tokenizer, text = extended_bert(name, texts), "\n".join([*texts, *CLEAN[:3]])
+    code, _, errors = run(f"export model {CONVERT} --output model.gguf")
+    if reads_berts_flags():
+        assert code == 0 and "June 2026" in errors, errors
+        assert llama_ids("model.gguf", text) == ids(tokenizer, text)
+    else:
+        assert code == 2 and "llama-tokenize on the path is too old" in errors and not Path("model.gguf").exists()
+        assert ("--no-keep-marks" in errors) == (name == MINILM)
+
+
+@pytest.mark.downloads
+def test_a_converter_that_does_not_write_berts_flags_is_called_too_old(run):
+    extended_bert(MINILM, VIETNAMESE)
+    Path("old.py").write_text("import sys; open(sys.argv[3], 'w').write('GGUF')")
+    code, _, errors = run("export model --format gguf --converter old.py --output model.gguf")
+    assert code == 2 and "converter is too old" in errors and not Path("model.gguf").exists()
+
+
+@with_llama_cpp
+@pytest.mark.downloads
+def test_the_gguf_file_gives_our_sentence_vectors_after_kept_marks(run):
+    if not (reads_berts_flags() and shutil.which("llama-embedding")):
+        pytest.skip("needs a llama.cpp from June 2026 or later")
+    Path("vi.txt").write_text("\n".join(VIETNAMESE), encoding="utf-8")
+    assert run(f"extend vi.txt --model {MINILM} --output model")[0] == 0
+    code, _, errors = run(f"export model {CONVERT} --output model.gguf")
+    assert code == 0, errors
+    command = ["llama-embedding", "-m", "model.gguf", "-f", "vi.txt", "--embd-output-format", "array"]
+    theirs = torch.tensor(json.loads(subprocess.run(command, capture_output=True, check=True).stdout))
+    tokenizer, model = load("model"), transformers.AutoModel.from_pretrained("model")
+    ours = torch.cat([model(**tokenizer(text, return_tensors="pt")).last_hidden_state.mean(1) for text in VIETNAMESE])
+    assert tokenizer.tokenize("bán") == ["bán"] and torch.cosine_similarity(ours, theirs).min() > 0.999
 
 
 @with_llama_cpp

@@ -6,6 +6,7 @@ from typing import Any
 from ..errors import VocabExtenderError
 from ..export import gguf
 from ..export.merged import base_of, merged_model
+from ..export.release import check_release
 from ..tokenizer.saving import save_tokenizer
 from ..tokenizer.view import TokenizerView
 from .models import copy_companions, load_tokenizer
@@ -55,7 +56,8 @@ def export_gguf(
             _save_merged(folder, base, view.wrapper, dtype, model)
         stop = gguf.stop_of(model, view)
         file = gguf.convert(model, view, stop, converter, dtype, scratch)
-        checked = gguf.check_file(file, view, stop)
+        needs = check_release(file, view)
+        checked = gguf.check_file(file, view, stop) + needs
         if output.exists() and not overwrite:
             raise VocabExtenderError(f"Something else wrote to {output} during the run. Choose another --output.")
         output.parent.mkdir(parents=True, exist_ok=True)

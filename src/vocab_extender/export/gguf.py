@@ -10,11 +10,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from ..errors import VocabExtenderError
+from ..messages import message
 from ..plan import stop_ids
 from ..planning.end_of_turn import Token, end_of_turn, is_known_as_taught
 from ..record import tokens_of
-from ..tokenizer.components import from_json, steps_of
 from ..tokenizer.edit import state_before
+from ..tokenizer.plain_steps import has_plain_steps
 from ..tokenizer.saving import save_tokenizer
 from ..tokenizer.sentencepiece_file import from_merges
 from ..tokenizer.view import TokenizerView
@@ -41,13 +42,14 @@ TOKENIZER_FILES = (
 
 
 def check_expressible(view: TokenizerView) -> None:
-    # llama.cpp's WordPiece has no limit on a word's length, so it can do without the step that cuts long ones.
-    steps = view.steps | {"pre_tokenizer": view.word_steps}
-    if any(steps_of(from_json(name, old)) != steps[name] for r in view.rounds for name, old in r.pipeline.items()):
-        cause = (
-            "kept marks or white space, byte_fallback or a phrase changed its steps. Extend with --no-keep-marks, "
-            "--no-keep-whitespace and none of the others"
+    cause: str
+    if not has_plain_steps(view):
+        cause = message(
+            "an option changed how it normalizes or cuts text. Extend with keep_marks=False and keep_whitespace=False, "
+            "and without byte_fallback=True or phrases"
         )
+    elif view.family.byte_fallback and view.family.spec["type"] == "Unigram" and any(r.pipeline for r in view.rounds):
+        cause = message("its Unigram does not fall back on bytes. Extend without byte_fallback=True")
     elif words := [
         t.text for t in tokens_of(view.rounds) if t.text in {a.content for a in view.added if a.single_word}
     ]:
@@ -56,7 +58,9 @@ def check_expressible(view: TokenizerView) -> None:
         cause = "it splits text in Python code. Train with a stock pre-tokenizer"
     else:
         return
-    raise VocabExtenderError(f"llama.cpp cannot express this tokenizer, since {cause}, or use --format merged.")
+    raise VocabExtenderError(
+        message("llama.cpp cannot express this tokenizer, since {cause}, or use --format merged.", cause=cause)
+    )
 
 
 def stop_of(model: Path, view: TokenizerView) -> Token | None:
@@ -72,12 +76,14 @@ def convert(
     """The GGUF file, in `scratch`. The converter reads the weights, beside a freshly saved tokenizer."""
     staged, old, result = scratch / model.resolve().name, scratch / "old.json", scratch / "result.gguf"
     staged.mkdir(exist_ok=True)
-    for path in model.iterdir() if staged != model else ():
+    # sentence-transformers keeps its pooling and its other modules in folders such as 1_Pooling.
+    for path in (*model.iterdir(), *model.glob("[0-9]*_*/*")) if staged != model else ():
         if path.is_file() and not path.name.startswith((*TOKENIZER_FILES, "chat_template", "optimizer")):
+            (target := staged / path.relative_to(model)).parent.mkdir(exist_ok=True)
             try:
-                os.link(path.resolve(), staged / path.name)  # Windows lets few users make symbolic links.
+                os.link(path.resolve(), target)  # Windows lets few users make symbolic links.
             except OSError:
-                shutil.copyfile(path, staged / path.name)
+                shutil.copyfile(path, target)
     _stage_tokenizer(view, staged)
     old.write_text(state_before(view, min((token.id for token in tokens_of(view.rounds)), default=view.size)))
     config = json.loads((staged / "config.json").read_bytes())
@@ -103,7 +109,8 @@ def convert(
 def _known(view: TokenizerView) -> dict[str, object]:
     """What the converter can no longer tell from a trimmed tokenizer: the first size, and how text is cut."""
     if view.trim is None:
-        return {}
+        # llama.cpp has one way to cut text for WordPiece, yet the converter refuses a vocabulary that it has not met.
+        return {"pre_tokenizer": "bert-bge"} if view.word_steps == [{"type": "BertPreTokenizer"}] else {}
     steps = json.dumps(view.word_steps).replace("\\\\", "\\")
     name = next((name for sign, name in PRE_TOKENIZERS.items() if sign in steps), None)
     return {"size": view.trim.original_size, "pre_tokenizer": name}
