@@ -24,6 +24,8 @@ def has_plain_steps(view: TokenizerView) -> bool:
     first, now = _first_steps(view), list(view.steps["normalizer"])
     if bert_flags(view):
         now[_keeping_marks(now)] = [step for step in first["normalizer"] if step["type"] == "BertNormalizer"]
+    if _maps(now) != _maps(first["normalizer"]):  # Swaps around a changed map repeat it, for those who read no map.
+        now = [step for step in now if step in first["normalizer"] or "String" not in step.get("pattern", ())]
     same_cuts = first["pre_tokenizer"] in (view.word_steps, view.steps["pre_tokenizer"])
     return same_cuts and _but_for_the_map(now) == _but_for_the_map(first["normalizer"])
 
@@ -39,6 +41,10 @@ def _keeping_marks(steps: list[Step]) -> slice:
     if "BertNormalizer" not in kinds or COMPOSING[-1] not in steps:
         return slice(0)
     return slice(kinds.index("BertNormalizer"), steps.index(COMPOSING[-1]) + 1)
+
+
+def _maps(steps: list[Step]) -> list[Step]:
+    return [step for step in steps if step["type"] == "Precompiled"]
 
 
 def _but_for_the_map(steps: list[Step]) -> list[Step]:
