@@ -339,7 +339,7 @@ def test_a_bert_that_cuts_long_phrases_can_be_served(run):
 def test_llama_cpp_keeps_marks_and_capitals_or_is_called_too_old(run, name, texts):
     tokenizer, text = extended_bert(name, texts), "\n".join([*texts, *CLEAN[:3]])
     code, _, errors = run(f"export model {CONVERT} --output model.gguf")
-    if reads_berts_flags():
+    if reads_berts_flags() or "कुल" in text:  # An old one strips only marks that are part of a letter.
         assert code == 0 and "June 2026" in errors, errors
         assert llama_ids("model.gguf", text) == ids(tokenizer, text)
     else:

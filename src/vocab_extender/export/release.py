@@ -1,4 +1,4 @@
-"""Whether llama.cpp is new enough. Until June 2026, its WordPiece always lowercased text and stripped its marks."""
+"""Whether llama.cpp is new enough. Until June 2026, its WordPiece always lowercased text and stripped accents."""
 
 import mmap
 import shutil
@@ -30,17 +30,18 @@ def check_release(file: Path, view: TokenizerView) -> str:
     elif pair and _cannot_tell_apart(file, view, pair):
         old = "llama-tokenize on the path"
     else:
-        return f" Serve it with a llama.cpp from June 2026 or later, since an older one drops {what}."
+        return f" Serve it with a llama.cpp from June 2026 or later, since an older one can drop {what}."
     advice = "Use a llama.cpp from June 2026 or later, for the converter and its programs"
     advice += ", or extend with keep_marks=False." if bert_flags(view) else "."
     raise VocabExtenderError(message("{old} is too old to keep this tokenizer's {what}. " + advice, old=old, what=what))
 
 
 def _with_and_without_marks(view: TokenizerView) -> tuple[str, str] | None:
+    """A new token with an accented letter. An old llama.cpp leaves a mark that stands apart, as in Hindi."""
     for token in tokens_of(view.rounds):
         word = view.surface(token.text) or ""
         bare = "".join(c for c in unicodedata.normalize("NFD", word) if unicodedata.category(c) != "Mn")
-        if bare and len(bare) < len(unicodedata.normalize("NFD", word)):
+        if bare and not unicodedata.is_normalized("NFD", word):
             return word, bare
     return None
 
