@@ -15,6 +15,7 @@ from .plan import PlanData
 from .record import with_end_of_turn
 from .report.results import Extension
 from .tokenizer.edit import TokenizerEdit, tokenizer_edit
+from .tokenizer.saving import warn_of_stale_files
 from .tokenizer.view import TokenizerView
 from .undo import Undo
 
@@ -80,6 +81,7 @@ def view_and_model(tokenizer: AnyTokenizer, model: Any) -> tuple[TokenizerView, 
     if isinstance(model, StaticModel) and tokenizer is model.module.tokenizer:
         tokenizer = model.wrapped_tokenizer()
     view = TokenizerView(tokenizer)
+    warn_of_stale_files(view)
     if model is not None and view.wrapper is not None:
         check_match(model, view, view.rounds, view.size, final=False)
         view.model_writes = model.can_generate()

@@ -18,6 +18,7 @@ from .planning.refusals import refusals_for, with_refusals
 from .record import read_untrained
 from .report.results import Report
 from .report.syntax import own_options
+from .tokenizer.saving import warn_of_stale_files
 from .tokenizer.view import TokenizerView
 
 
@@ -43,6 +44,8 @@ def audit(
         from .apply import view_and_model
 
         view, model = view_and_model(tokenizer, model)
+    else:
+        warn_of_stale_files(view)
     scans = scan_splits(dataset, view, settings, count_ids=model is not None)
     for corpus, totals in scans.values() if settings["columns"] is None else ():
         totals.labels = label_columns(corpus.split, list(totals.columns))
