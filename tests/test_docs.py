@@ -38,7 +38,7 @@ def commands(page):
 
 
 def reads_data(words):
-    return words[0] == "vocab-extender" and words[1] not in ("export", "trim")
+    return words[0] == "vocab-extender" and words[1] not in ("export", "trim", "check")
 
 
 def each_page(has=bool):

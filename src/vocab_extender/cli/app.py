@@ -18,7 +18,7 @@ from ..options import AuditOptions, Options, TrimOptions, values_of
 from ..report.syntax import COMMAND, Command
 from .flags import options_of, reading_of, with_flags
 
-UNDER_THE_GATE, BAD_INPUT = 1, 2
+FAILED, BAD_INPUT = 1, 2
 FROM_COMMAND = {COMMAND: Command()}
 ESCAPES = re.compile(r"( *\\([nrt]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}) *)+")
 
@@ -90,7 +90,7 @@ def audit(
         _say(f"Wrote {output}")
     if (coverage := min(report["metrics"]["row_coverage"] for report in reports.values())) < min_coverage:
         _say(f"Row coverage is {coverage:.6f}, under --min-coverage {min_coverage}.")
-        raise typer.Exit(UNDER_THE_GATE)
+        raise typer.Exit(FAILED)
 
 
 @app.command()
@@ -218,6 +218,24 @@ def export(
     else:
         checked = export_gguf(folder, output, base, converter, dtype, overwrite)
         _say(f"Wrote {output}. {checked}")
+
+
+@app.command()
+@with_flags(AuditOptions, only=("columns", "max_rows"))
+def check(
+    folder: Annotated[Path, Argument(help="A saved tokenizer, model or adapter.")], data: Data = None, **flags: Any
+) -> None:
+    """Show whether a folder gives the same ids wherever it is loaded, and has a row for each."""
+    options_of(flags)  # It refuses a bad value.
+    from .check import as_text, checked
+    from .output import scratch_folder
+
+    with scratch_folder() as scratch:
+        findings = checked(folder, data or [], reading_of(flags, scratch))
+    _show(as_text(findings))
+    if failed := dict.fromkeys(finding.subject for finding in findings if finding.verdict == "FAILED"):
+        _say(f"The check failed for: {'; '.join(failed)}.")
+        raise typer.Exit(FAILED)
 
 
 def _show(result: object) -> None:

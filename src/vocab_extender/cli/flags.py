@@ -1,7 +1,7 @@
 """Flags made from the library's options and from `Reading`, so that each is declared once."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, get_args
@@ -15,13 +15,14 @@ from .reading import Reading
 READING_FLAGS = [item for item in fields(Reading) if item.name not in ("scratch", "matters", *declared(Options))]
 
 
-def with_flags(kind: type) -> Callable[[Call], Call]:
-    """Spell out a command's `**flags`: the options of `kind`, and those that say how to read DATA."""
+def with_flags(kind: type, only: Collection[str] = ()) -> Callable[[Call], Call]:
+    """Spell out a command's `**flags`: the options of `kind`, or `only` some, and those that say how to read DATA."""
 
     def decorate(command: Call) -> Call:
         signature = inspect.signature(command)
         parameters = [item for item in signature.parameters.values() if item.kind is not item.VAR_KEYWORD]
         flags = {name: _flag(name, hint, option) for name, (hint, option) in declared(kind).items()}
+        flags = {name: flags[name] for name in only or flags}
         flags |= {item.name: (item.type, item.default) for item in READING_FLAGS}
         for name, (hint, default) in flags.items():
             parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=hint))

@@ -1,0 +1,67 @@
+"""The steps of the `check` command."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import transformers
+
+from ..checking.configs import config_findings
+from ..checking.finding import Finding
+from ..checking.folder import open_folder
+from ..checking.ids import id_findings
+from ..checking.rows import row_findings
+from ..corpus.columns import columns_to_audit
+from ..corpus.corpus import Corpus
+from ..corpus.split import Split, splits_of
+from ..report.summary import visible
+from .data import load_data
+from .reading import Reading
+
+
+def checked(path: Path, data: Sequence[str], reading: Reading) -> list[Finding]:
+    with _quietly():
+        folder = open_folder(path)
+    of_model = [*row_findings(folder), *config_findings(folder)]
+    corpora = _corpora(data, reading) if data else []
+
+    def texts() -> Iterator[str]:
+        for batch in (batch for corpus in corpora for batch in corpus.batches()):
+            yield from (text for cells in batch.columns.values() for text in cells.texts.to_pylist() if text)
+
+    tried = "your data and its last tokens" if data else "its last tokens"
+    kind = type(folder.view.wrapper).__name__
+    reference = Finding("ok", "AutoTokenizer", f"It loads a {kind}. The others are compared with it on {tried}.")
+    with _quietly():
+        return [reference, *id_findings(folder, texts), *of_model]
+
+
+def as_text(findings: Sequence[Finding]) -> str:
+    lines = []
+    for finding in findings:
+        lines.append(f"{finding.verdict:<8} {finding.subject}: {finding.text}")
+        details = {"Cause": finding.cause, "Fix": finding.fix}
+        lines += [f"{'':<8} {label}: {text}" for label, text in details.items() if text]
+    return "\n".join(map(visible, lines))
+
+
+def _corpora(data: Sequence[str], reading: Reading) -> list[Corpus]:
+    dataset = load_data(data, replace(reading, matters=lambda _: False))  # A header is as good a text as any.
+    parts = list((splits_of(dataset) or {"": dataset}).values())
+    filled = [part for part in parts if getattr(part, "num_rows", 1)] or parts
+    splits = [Split(part, reading.max_rows) for part in filled]
+    return [Corpus(split, columns_to_audit(split, reading.columns or None)) for split in splits]
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """transformers warns of a class that is not the folder's own, and we load one on purpose."""
+    level = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        transformers.logging.set_verbosity(level)
