@@ -9,6 +9,9 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+from ..checking import llama_cpp
+from ..checking.causes import other_marks
+from ..checking.comparing import compare, near, texts_with
 from ..errors import VocabExtenderError
 from ..plan import stop_ids
 from ..planning.end_of_turn import Token, end_of_turn, is_known_as_taught
@@ -111,29 +114,17 @@ def _known(view: TokenizerView) -> dict[str, object]:
 
 def check_file(file: Path, view: TokenizerView, stop: Token | None) -> str:
     """Says what was checked, and raises if llama.cpp gives other ids or would not stop."""
-    if (program := shutil.which("llama-tokenize")) is None:
+    if not llama_cpp.is_installed():
         return "The ids were not checked, since llama-tokenize is not on the path."
-    tokens, prompt = tokens_of(view.rounds), file.with_name("prompt.txt")
-    words = [word for token in tokens if token.text not in view.added_ids and (word := view.surface(token.text))]
-    # The two disagree on the space after any added token, so those come last and side by side.
-    added = "".join(token.text for token in tokens if token.text in view.added_ids)
-    text = " ".join(["The text", *(f"{word} ({word})" for word in words), "ends."]) + added
-    prompt.write_bytes(text.encode())
-    done = _run([program, "--model", file, "--file", prompt, "--ids", "--no-bos", "--no-escape"])
-    if done.returncode or not done.stdout.strip().endswith("]"):
+    tokens, runtime = [token.text for token in tokens_of(view.rounds)], llama_cpp.llama_cpp(file, view)
+    if differences := compare(view, runtime, texts_with(view, tokens)).differences:
+        fix = " ".join(other_marks(view, runtime, differences) or ["Leave that token out, or use --format merged."])
         raise VocabExtenderError(
-            f"llama-tokenize cannot read the converted file: {_last_line(done)} Use the converter of the same release."
-        )
-    theirs, ours = json.loads(done.stdout[done.stdout.rindex("[") :]), next(view.encode(view.encoder, [text]))
-    if theirs != ours.ids:
-        place = next((i for i, (a, b) in enumerate(zip(theirs, ours.ids, strict=False)) if a != b), len(ours) - 1)
-        near = text[ours.offsets[place][0] :][:20]
-        raise VocabExtenderError(
-            f"llama.cpp gives other ids than this tokenizer, first at {near!r}, so the model would misread text there. "
-            "Leave that token out, or use --format merged."
+            f"llama.cpp gives other ids than this tokenizer, first at {near(view, differences[0])!r}, so the model "
+            f"would misread text there. {fix}"
         )
     checked = f"llama-tokenize gives the same ids on a text with the {len(tokens):,} new tokens."
-    return checked + (_check_stop(stop, done.stderr) if stop else "")
+    return checked + (_check_stop(stop, llama_cpp.tokenize(file, "a")[1]) if stop else "")
 
 
 def _check_stop(stop: Token, log: str) -> str:
