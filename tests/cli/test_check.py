@@ -118,9 +118,6 @@ def test_a_stock_folder_passes_even_on_messy_text(run, name, runtime):
     assert code == 0 and any(line.startswith("ok") and runtime in line for line in output.splitlines()), output
 
 
-NEEDS_THE_MAP = pytest.mark.xfail(strict=False, reason="T5's own class drops the white space that is kept")
-
-
 @pytest.mark.downloads
 @pytest.mark.parametrize(
     ("name", "texts"),
@@ -128,7 +125,7 @@ NEEDS_THE_MAP = pytest.mark.xfail(strict=False, reason="T5's own class drops the
         *[(name, MIXED) for name in (BERT, MBERT, T5, XLMR, GPT2, SMOL)],
         (BERT, CZECH),
         (MINILM, ["ma má mà mã, tiếng Việt", "हिंदी में किताब", "ที่นี่มีน้ำ"]),
-        pytest.param(T5, CODE, marks=NEEDS_THE_MAP),
+        (T5, CODE),
     ],
 )
 def test_a_published_tokenizer_that_the_defaults_extended_passes(run, name, texts):
@@ -136,7 +133,6 @@ def test_a_published_tokenizer_that_the_defaults_extended_passes(run, name, text
 
 
 @pytest.mark.downloads
-@pytest.mark.xfail(strict=False, reason="a saved folder does not get vocab.txt and merges.txt")
 @pytest.mark.parametrize(
     ("name", "texts", "says"),
     [(BERT, CZECH, "vocab.txt and the flags"), (GPT2, MIXED, "merges.txt"), (T5, CODE, "spiece.model")],
