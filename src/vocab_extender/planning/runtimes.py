@@ -1,4 +1,4 @@
-"""The sentences that name the runtimes that cannot serve a change which the user asked for."""
+"""The sentences that name the runtimes that cannot serve a change."""
 
 from collections.abc import Iterator
 
@@ -16,6 +16,8 @@ def unserved(old: TokenizerView, new: TokenizerView) -> Iterator[str]:
         yield _sentence("byte_fallback=True", own_class, "tokenizers 1.0", "llama.cpp")
     elif new.family.byte_fallback and not old.family.byte_fallback:
         yield _sentence("byte_fallback=True", own_class, "SentencePiece", "llama.cpp", "transformers.js")
+    elif new.cuts_long_words and not old.cuts_long_words:
+        yield _sentence("long phrases cut into parts", own_class, "llama.cpp")
     if steps != old.steps["pre_tokenizer"] and word_steps(steps):
         keeps_layout = erases_layout(old) and not erases_layout(new) and not new.symbols
         yield _sentence("kept white space" if keeps_layout else "its phrases", own_class, "SentencePiece", "llama.cpp")
