@@ -229,18 +229,22 @@ def wrap_method(owner: object, name: str, wrapper: Callable[..., Any], undo: Und
     vars(owner)[name] = partial(wrapper, method) if pickles else Hook(partial(wrapper, method), method)
 
 
-def add_special_tokens(wrapper: Any, texts: list[str], undo: Undo) -> None:
-    """Put added tokens on the wrapper's own lists, which `all_special_ids` and mBART's language codes are read from."""
+def list_special_tokens(wrapper: Any, texts: list[str], undo: Undo) -> None:
+    """Put added tokens on the wrapper's own lists, which `all_special_ids` and mBART's language codes are read from.
+
+    Tokens that the backend no longer has are taken off.
+    """
     undo.remember(wrapper)
-    extra = (
-        wrapper.additional_special_tokens
-        if hasattr(wrapper, "additional_special_tokens")
-        else wrapper.extra_special_tokens
-    )
-    by_text = {token.content: token for token in wrapper.added_tokens_decoder.values()}
-    wrapper.add_special_tokens(
-        {"additional_special_tokens": [by_text[t] for t in dict.fromkeys([*map(str, extra), *texts])]}
-    )
+    name = "additional_special_tokens" if hasattr(wrapper, "additional_special_tokens") else "extra_special_tokens"
+    extra = getattr(wrapper, name)
+    added = wrapper.backend_tokenizer.get_added_tokens_decoder()
+    by_text = {token.content: token for token in added.values()}
+    listed = [by_text[text] for text in dict.fromkeys([*map(str, extra), *texts]) if text in by_text]
+    setattr(wrapper, name, listed)
+    settings = wrapper.init_kwargs
+    settings |= {key: listed for key in settings if key.endswith("_special_tokens") and type(settings[key]) is list}
+    if "added_tokens_decoder" in settings:
+        settings["added_tokens_decoder"] = added
     vars(wrapper).get("lang_code_to_id", {}).update(zip(texts, wrapper.convert_tokens_to_ids(texts), strict=True))
 
 

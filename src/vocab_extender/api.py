@@ -7,7 +7,7 @@ from os import PathLike
 from typing import Unpack
 
 from .apply import view_and_model
-from .embeddings.outer import following
+from .embeddings.outer import following, prompts_of
 from .errors import VocabExtenderError
 from .finishing import finish, log_once, renew_cache_keys
 from .options import (
@@ -124,7 +124,8 @@ def extend_and_tokenize(
     view, inner = view_and_model(tokenizer, model)
     text, settings = what_to_learn_from(dataset, checked(options))
     encode, columns = encoding_for(dataset, view, inner, settings, target, max_length, preprocess)
-    staged = prepare(Context(view, inner, train_text(text, settings | {"columns": columns}), settings))
+    corpus = train_text(text, settings | {"columns": columns})
+    staged = prepare(Context(view, inner, corpus, settings, prompts=prompts_of(model)))
     with all_or_nothing() as undo:
         with following(model, inner, view, staged.plan.rows, undo):
             staged.commit(undo)
@@ -146,7 +147,7 @@ def trim(dataset: TextData, tokenizer: AnyTokenizer, model: AnyModel, **options:
     view, inner = view_and_model(tokenizer, model)
     if inner is None:
         raise VocabExtenderError("A tokenizer can be trimmed only together with its model. Pass one.")
-    choices, prompts = values_of(TrimOptions, options), list((getattr(model, "prompts", None) or {}).values())
+    choices, prompts = values_of(TrimOptions, options), prompts_of(model)
     with all_or_nothing() as undo:
         trimming = trim_in_place(
             dataset, view, inner, model, choices["size"], choices["keep"], prompts, checked(options), undo

@@ -31,6 +31,9 @@ _MARK = regex.compile(r"[\p{M}--\p{Default_Ignorable_Code_Point}--\p{Me}]", rege
 RESHAPED = regex.compile(r"[\p{dt=Super}\p{dt=Sub}\p{dt=Fraction}\p{dt=Circle}\p{dt=Square}\p{dt=Font}]")
 """A symbol whose meaning lies in its shape or place, such as `²` or `™`. Some normalizers flatten those."""
 
+BRACKETED = regex.compile(r"<.+>|\[.+\]")
+"""How a marker is spelt."""
+
 REPLACEMENT = "\ufffd"
 
 

@@ -1,6 +1,8 @@
 """What the public calls take. Each option is declared here once, with its default, its meaning and its check."""
 
 import inspect
+import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from functools import partial, wraps
@@ -8,6 +10,7 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypeAlias, TypedDict, TypeVar, cast
 
 from .errors import VocabExtenderError
+from .messages import message
 
 if TYPE_CHECKING:
     import torch
@@ -22,9 +25,14 @@ TextData: TypeAlias = "AnyDataset | torch.utils.data.Dataset | Iterable[str | Ma
 AnyTokenizer: TypeAlias = "PreTrainedTokenizerBase | ProcessorMixin | Tokenizer | BaseTokenizer"
 AnyModel: TypeAlias = "PreTrainedModel | PeftModel"
 Strings = str | Iterable[str]
+Names = Strings | Mapping[str, object]
 Segmenter = Callable[[str], Iterable[str]]
 Preprocess = Callable[[Any], Mapping[str, Any]]
 Call = TypeVar("Call", bound=Callable[..., Any])
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+ROLES = {f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")}
+USE_COMPRESS = "To learn the pieces of a language, pass its text and compress=, such as compress=2000."
 
 
 class Option(NamedTuple):
@@ -46,10 +54,33 @@ def check_count(name: str, value: Any, least: int = 1, *, optional: bool = True)
 def _strings(name: str, value: object) -> tuple[str, ...]:
     items: list[Any] = list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else [value]
     for item in items:
-        if not isinstance(item, str) or any("\ud800" <= character <= "\udfff" for character in item):
+        if not isinstance(item, str) or _SURROGATE.search(item):
             raise VocabExtenderError(f"{name} must be a string or strings of valid text, but holds {item!r}.")
     # A set's order changes with the hash seed, and the ids would follow it.
     return tuple(sorted(items) if isinstance(value, set | frozenset) else dict.fromkeys(items))
+
+
+def _names(name: str, value: object) -> dict[str, str | None]:
+    """Each token, with its description if it has one."""
+    if isinstance(value, os.PathLike) or hasattr(value, "get_vocab") or hasattr(value, "id_to_piece"):
+        raise VocabExtenderError(message(f"{name}= takes words, and not a file or a tokenizer. {USE_COMPRESS}"))
+    if not isinstance(value, Mapping):
+        return dict.fromkeys(_strings(name, value))
+    descriptions = {key: value[key] if isinstance(value[key], str) else None for key in _strings(name, value)}
+    for key, description in descriptions.items():
+        if value[key] is None or isinstance(value[key], Integral):
+            continue
+        is_role = key in ROLES or key.endswith("_special_tokens") or (name != "tokens" and key.endswith("_token"))
+        if is_role:
+            texts = list(map(str, value[key])) if isinstance(value[key], list | tuple) else [str(value[key])]
+            then = f" Then set tokenizer.{key} = {texts[0]!r}." if key in ROLES and texts else ""
+            raise VocabExtenderError(
+                f"In {name}, each key is a token and its value a description, so {key!r} would become a token. Pass "
+                f"special_tokens={texts!r:.100}.{then}"
+            )
+        if description is not None and not _strings(name, description)[0].strip(" "):
+            raise VocabExtenderError(f"The description of {key!r:.60} is empty. Describe the token, or pass None.")
+    return descriptions
 
 
 def _column_names(name: str, value: object) -> tuple[str, ...] | None:
@@ -134,14 +165,24 @@ class TokenOptions(TypedDict, total=False):
     max_words: Annotated[
         int | None, Option(1000, partial(check_count, least=0), "The most lost words to add, best savings first.")
     ]
-    tokens: Annotated[Strings, Option((), _strings, "Words to have as single tokens, lost or not.")]
+    tokens: Annotated[
+        Names, Option((), _names, "Words and markers to have as single tokens, or a dict of them with descriptions.")
+    ]
     exclude: Annotated[Strings, Option((), _filled_strings, "Characters or words that no new token may hold.")]
     compress: Annotated[
         int,
         Option(0, partial(check_count, least=0, optional=False), "Learn up to this many tokens that shorten the text."),
     ]
     special_tokens: Annotated[
-        Strings, Option((), _strings, 'Markers such as "<tool_call>" or a language code, which are never split.')
+        Names, Option((), _names, 'The same for markers that decoding can skip, such as "<|end|>" or a language code.')
+    ]
+    reuse_reserved: Annotated[
+        bool,
+        Option(
+            False,
+            partial(_one_of, (True, False)),
+            "Give the new tokens the ids of reserved ones, such as [unused0], so that the model keeps its shape.",
+        ),
     ]
     keep_marks: Annotated[
         bool | None, Option(None, _yes_or_no, "Keep accents and vowel signs. By default, if the text needs them.")
@@ -195,6 +236,11 @@ def checked(given: Mapping[str, Any]) -> Options:
 
 def values_of(kind: type, given: Mapping[str, Any]) -> dict[str, Any]:
     return {name: item.check(name, given.get(name, item.default)) for name, (_, item) in declared(kind).items()}
+
+
+def descriptions_in(options: TokenOptions, name: Literal["tokens", "special_tokens"]) -> dict[str, str | None]:
+    """The named tokens of checked options."""
+    return cast("dict[str, str | None]", options[name] or {})
 
 
 def changes_clean_text(options: TokenOptions) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 from .errors import VocabExtenderError
 from .exclusions import Exclusions, characters_in, to_record, without_hashes
 from .options import TokenOptions, changes_clean_text, checked, declared
-from .record import Round, Trim, check_version, tokens_of
+from .record import Round, Trim, check_version, first_ids, tokens_of
 from .report.private import without_private_text
 from .report.results import Extension, NewToken, Printable, Report, Skipped, from_plain, write_text
 from .tokenizer.components import as_json
@@ -61,6 +61,10 @@ class RowPlan:
     @property
     def tokens(self) -> list[NewToken]:
         return tokens_of(self.rounds)
+
+    @property
+    def first_ids(self) -> list[int]:
+        return first_ids(self.rounds, self.size)
 
 
 @dataclass(frozen=True)
@@ -120,10 +124,12 @@ class PlanData(Printable):
     def rounds_after(self, view: TokenizerView) -> tuple[Round, ...]:
         if self.replacement:
             return self.replacement.rounds
-        if not self.edit:
-            return view.rounds
+        return (*view.rounds, self.as_round(view)) if self.edit else view.rounds
+
+    def as_round(self, view: TokenizerView) -> Round:
         old_steps = {name: as_json(name, view.steps[name]) for name, _ in self.edit.pipeline}
-        return (*view.rounds, Round(self.new_tokens, self.compressed, old_steps))
+        replaced = tuple(str(view.backend.id_to_token(index)) for index in self.edit.reused_ids)
+        return Round(self.new_tokens, self.compressed, old_steps, replaced, self.edit.revived)
 
     def shareable(self, result: Result) -> Result:
         """This plan or its extension, without the user's text. The only words left are tokens, or were asked for."""
@@ -151,6 +157,7 @@ class PlanData(Printable):
         else:
             options: dict[str, Any] = dict(self.options) | {"exclude": ()}
             for name in "tokens", "special_tokens":
+                # A description is in the plan as the pieces of its token.
                 options[name] = [text for text in options[name] if text not in excluded and text not in refused]
             changes["options"] = token_options(options)
         return replace(result, skipped=tuple(item for item in result.skipped if may_show(item.text)), **changes)

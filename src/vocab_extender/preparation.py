@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -10,24 +10,28 @@ from typing import Any
 import numpy as np
 
 from .apply import Staged, stage_model, stage_tokenizer, view_and_model
-from .auditing.counts import Counts
+from .auditing.counts import Counts, added_up
 from .auditing.scan import scan
 from .corpus.corpus import Corpus
 from .corpus.split import Split
-from .embeddings.configs import check_id_ranges
+from .embeddings.configs import check_id_ranges, config_ids, configs_of, named_ids
 from .embeddings.edit import check_can_grow
 from .embeddings.matching import plan_rows
+from .embeddings.outer import prompts_of
 from .errors import VocabExtenderError
 from .fitting.start import most_default_tokens, start_rows
 from .fitting.tasks import Task, is_causal
 from .messages import message, without_advice
-from .options import AnyModel, AnyTokenizer, Options, TextData
+from .options import AnyModel, AnyTokenizer, Options, TextData, descriptions_in
 from .plan import PlanData
 from .planning.end_of_turn import plan_end_of_turn
 from .planning.excluded import check_can_compress
+from .planning.foreign_pieces import check_no_foreign_pieces
 from .planning.given_plan import measured_on, part_not_applied
+from .planning.meanings import described
 from .planning.planner import choose
 from .planning.refusals import check_tokenizer, refusals_for, with_refusals
+from .planning.reserved import free_ids, in_reserved_ids
 from .planning.train_text import train_text, what_to_learn_from
 from .ranks import ONE_PROCESS, Ranks
 from .record import read_model_record, tokens_of
@@ -50,12 +54,14 @@ class Context:
     """How often a Trainer's train set holds each id."""
     has_weights: bool = True
     """False if the model was built from its config alone, for a dry run."""
+    prompts: Sequence[str] = ()
+    """What the user's object, such as a sentence encoder, puts around each text."""
 
     @classmethod
     def of(cls, dataset: TextData | None, tokenizer: AnyTokenizer, model: Any, options: Options) -> Context:
-        view, model = view_and_model(tokenizer, model)
+        view, inner = view_and_model(tokenizer, model)
         text, options = what_to_learn_from(dataset, options)
-        return cls(view, model, train_text(text, options), options)
+        return cls(view, inner, train_text(text, options), options, prompts=prompts_of(model))
 
     @cached_property
     def counts(self) -> Counts:
@@ -72,6 +78,8 @@ def draft(context: Context, given: PlanData | None = None) -> Staged:
         plan = measured_on(given, context.counts, corpus, view, options, context.ranks)
     else:
         plan = choose(context.counts, corpus, view, options, model, context.ranks)
+        if options["reuse_reserved"] and plan.new_tokens:
+            plan = in_reserved_ids(plan, _free_ids(context))
     context.ranks.require_same(plan.edit, "The processes chose different tokens. Is the segmenter deterministic?")
     refusals = refusals_for(plan.after, view, model)
     plan = replace(
@@ -110,6 +118,8 @@ def _check_before_scan(context: Context, given: PlanData | None) -> None:
     check_tokenizer(view, given.options if given else options, has_model=model is not None)
     if given is None:
         check_can_compress(view, options)
+        check_no_foreign_pieces(view, descriptions_in(options, "tokens"))
+        described(view, descriptions_in(options, "tokens") | descriptions_in(options, "special_tokens"))
     if options["compress"] and context.corpus is None and given is None:
         raise VocabExtenderError(message("compress= learns from text, and the dataset is None. Pass one."))
     if model is None:
@@ -117,6 +127,8 @@ def _check_before_scan(context: Context, given: PlanData | None) -> None:
             raise VocabExtenderError(message("init='fitted' fits a model's rows, and there is no model. Pass one."))
         return
     check_fit(view, model, options)
+    if (given.options if given else options)["reuse_reserved"]:
+        return
     try:
         if context.has_weights:
             check_can_grow(model, view.size + 1, view.wrapper.eos_token_id)
@@ -127,6 +139,23 @@ def _check_before_scan(context: Context, given: PlanData | None) -> None:
         may_have_rows = read_model_record(model.config)[0] > len(tokens_of(view.rounds))
         if not may_have_rows and (given.new_tokens if given else _surely_adds_tokens(context)):
             raise
+
+
+def _free_ids(context: Context) -> list[int]:
+    view, model, corpus, options = context.view, context.model, context.corpus, context.options
+    configs = [*configs_of(model), getattr(model, "generation_config", None)] if model else []
+    held = {*named_ids(model), *config_ids(model, view.size)} if model else set()
+
+    def uses(matching: TokenizerView) -> np.ndarray:
+        stored = context.stored_uses() if context.stored_uses else np.zeros(0, np.int64)
+        if corpus is None:
+            return stored
+        only_ids = options | {"sample_size": 1, "segmenter": None}
+        counts = scan(corpus, matching, only_ids, context.ranks, count_ids=True, title="Looking for reserved tokens")
+        return added_up(stored, counts.uses)
+
+    names = [*options["tokens"], *options["special_tokens"]]
+    return free_ids(view, [*configs, *context.prompts, *names], held, uses)
 
 
 def _surely_adds_tokens(context: Context) -> bool:

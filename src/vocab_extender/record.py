@@ -17,8 +17,10 @@ from .report.results import NewToken
 KEPT, LAST_TEXT, END_OF_TURN = "kept", "last_text", "end_of_turn"
 KEY = "vocab_extender"
 VERSION = 1
-WITH_EXCLUSIONS = 2
-"""The version of a tokenizer's record that has `excluded`. Any other record stays readable for earlier releases."""
+NEWEST = 2
+"""Only for a tokenizer's record that has `excluded` or `replaced`. Any other stays readable for earlier releases."""
+SPELT = frozenset({"spelling", "meaning", "alias", "code"})
+"""The bases of the new tokens that are not for lost text, so that the old tokenizer spelt them in pieces."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +32,10 @@ class Round:
     """The `compress=` that has been served, by the size of the text that it learned from, or once by its digest."""
     pipeline: Mapping[str, str] = field(default_factory=dict)
     """The normalizer, pre-tokenizer or decoder that it replaced, by name, as JSON."""
+    replaced: tuple[str, ...] = ()
+    """If its tokens were not appended, the placeholder whose id each one took."""
+    revived: tuple[str, ...] = ()
+    """The old tokens that no text reached before it."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,14 @@ def tokens_of(rounds: Sequence[Round]) -> list[NewToken]:
     return [token for entry in rounds for token in entry.tokens]
 
 
+def first_ids(rounds: Sequence[Round], size: int) -> list[int]:
+    """The vocabulary's size before each round. `size` is the one after the last."""
+    firsts = [size]
+    for entry in reversed(rounds):
+        firsts.insert(0, entry.tokens[0].id if entry.tokens and not entry.replaced else firsts[0])
+    return firsts[:-1]
+
+
 def same_compression(saved: Sequence[Round], rounds: Sequence[Round]) -> bool:
     """Whether both spent the same budgets on the same text. If `saved` has a digest, any text will do."""
     theirs, ours = ({text: n for entry in side for text, n in entry.compressed.items()} for side in (saved, rounds))
@@ -91,9 +105,15 @@ def check_version(owner: str, version: int, newest: int = VERSION) -> None:
 def read_rounds(tokenizer_config: Mapping[str, Any]) -> tuple[Round, ...]:
     """The rounds in a tokenizer's `init_kwargs`, or in its saved form."""
     record = tokenizer_config.get(KEY) or tokenizer_record(())
-    check_version("This tokenizer's extension record", record["version"], WITH_EXCLUSIONS)
+    check_version("This tokenizer's extension record", record["version"], NEWEST)
     return tuple(
-        Round(tuple(map(_read_token, entry["tokens"])), entry["compressed"], entry.get("pipeline", {}))
+        Round(
+            tuple(map(_read_token, entry["tokens"])),
+            entry["compressed"],
+            entry.get("pipeline", {}),
+            tuple(entry.get("replaced", ())),
+            tuple(entry.get("revived", ())),
+        )
         for entry in record["rounds"]
     )
 
@@ -107,11 +127,12 @@ def tokenizer_record(rounds: Sequence[Round], excluded: Sequence[str] = ()) -> d
     entries = [
         {"compressed": dict(r.compressed), "tokens": list(map(_token_as_json, r.tokens))}
         | ({"pipeline": dict(r.pipeline)} if r.pipeline else {})
+        | ({"replaced": list(r.replaced)} if r.replaced else {})
+        | ({"revived": list(r.revived)} if r.revived else {})
         for r in rounds
     ]
-    if excluded:
-        return {"version": WITH_EXCLUSIONS, "rounds": entries, "excluded": list(excluded)}
-    return {"version": VERSION, "rounds": entries}
+    version = NEWEST if excluded or any(entry.replaced for entry in rounds) else VERSION
+    return {"version": version, "rounds": entries} | ({"excluded": list(excluded)} if excluded else {})
 
 
 def read_kept(tokenizer_config: Mapping[str, Any]) -> list[np.ndarray]:

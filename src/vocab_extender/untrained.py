@@ -78,7 +78,8 @@ def plan_untrained(
     if model is None or plan.rows is None:
         return plan
     named = {*plan.options["tokens"], *plan.options["special_tokens"]}
-    named_ids = {view.added_ids[text]: text for text in named if text in view.added_ids}
+    reached = {*view.added_ids, *plan.edit.revived}
+    named_ids = {view.backend.token_to_id(text): text for text in named & reached}
     untrained, used = Untrained(), dict[int, int]()
     if corpus or stored_uses or named_ids:
         untrained, used = untrained_uses(model, view, corpus, options, ranks, stored_uses)

@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 
 import pytest
-from transformers import AutoTokenizer
+from helpers import load, make_model, make_tokenizer
+from transformers import AutoModel, AutoTokenizer
 
 from vocab_extender.cli.data import read_words
 
@@ -32,7 +33,7 @@ WORDS = ["quux", "Dvořák", "lazy dog"]
 )
 def test_a_list_or_a_table_gives_its_words(run, name, content):
     Path(name).write_text(content, encoding="utf-8", newline="")
-    assert read_words(Path(name)) == WORDS
+    assert list(read_words(Path(name))) == WORDS
 
 
 @pytest.mark.parametrize("header", ["", "token\n"])
@@ -41,18 +42,18 @@ def test_a_list_or_a_table_gives_its_words(run, name, content):
 )
 def test_a_cell_of_a_csv_is_one_token_whatever_it_ends_with(run, header, words):
     Path("w.csv").write_text(header + "\n".join(words))
-    assert read_words(Path("w.csv")) == words
+    assert list(read_words(Path("w.csv"))) == words
 
 
 def test_a_json_list_of_symbols_is_known_without_its_suffix(run):
     Path("w.txt").write_text(json.dumps(["🦊", "<b>"]))
-    assert read_words(Path("w.txt")) == ["🦊", "<b>"]
+    assert list(read_words(Path("w.txt"))) == ["🦊", "<b>"]
 
 
 def test_words_with_brackets_or_numbers_stay_as_they_are(run):
     words = ["[zorb]", "quux 12", "{quux}"]
     Path("w.txt").write_text("\n".join(words))
-    assert read_words(Path("w.txt")) == words
+    assert list(read_words(Path("w.txt"))) == words
 
 
 @pytest.mark.parametrize(
@@ -93,3 +94,25 @@ def test_the_encoding_of_the_data_is_not_applied_to_the_words(run, encoding):
     assert run("extend a.txt --encoding cp1252 --tokens-file w.txt --tokenizer tok --output out")[0] == 0
     tokens = AutoTokenizer.from_pretrained("out").tokenize("Dvořák é")
     assert tokens == ["▁Dvořák", "▁", "é"]
+
+
+def test_a_json_object_describes_its_tokens(run):
+    tokenizer = make_tokenizer("wordpiece")
+    tokenizer.add_tokens(["[unused0]", "[unused1]"], special_tokens=True)
+    model = make_model(tokenizer)
+    for part in tokenizer, model:
+        part.save_pretrained("base")
+    Path("w.json").write_text('{"<a>": "dog", "<b>": null}')
+    assert run("extend --model base --tokens-file w.json --reuse-reserved --output new")[0] == 0
+    old, new = model.get_input_embeddings().weight, AutoModel.from_pretrained("new").get_input_embeddings().weight
+    assert old.shape == new.shape and new[load("new").convert_tokens_to_ids("<a>")].equal(old[tokenizer.vocab["dog"]])
+    assert run("check new")[0] == 0
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "vocab.json", "am.model"])
+def test_another_tokenizers_file_is_answered_with_compress(run, name):
+    other = make_tokenizer("bpe")
+    other.save_pretrained("base")
+    Path(name).write_text(json.dumps(other.vocab) if name == "vocab.json" else other.backend_tokenizer.to_str())
+    code, _, errors = run(f"extend --tokenizer base --tokens-file {name} --output new")
+    assert code == 2 and "--compress 2000" in errors and not Path("new").exists()

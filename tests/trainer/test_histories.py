@@ -20,6 +20,7 @@ WORDS = " ".join(CLEAN[:3]).split()
 RARE_WORDS = sorted({*" ".join(LOSSY).split(), "ø", "zorb", "<tag>", "lazy dog"})
 NAMES = ["input_ids", "query_ids", "source_ids", "input_ids_b", "input_ids_chosen", "labels", "x"]
 OPTIONS = [{}, {}, {"compress": 4, "init": "mean"}, {"tokens": ["zorb", "lazy dog"]}, {"special_tokens": "<tag>"}]
+OPTIONS += [{"tokens": {"<tag>": "the"}, "reuse_reserved": True}]
 WAYS = {
     "plain": lambda tokenizer, texts: tokenizer(texts),
     "truncated": lambda tokenizer, texts: tokenizer(texts, truncation=True, max_length=12),
@@ -33,6 +34,7 @@ class History:
         self.random, self.folder = random.Random(seed), folder
         self.variant = self.random.choice(VARIANTS)
         self.tokenizer = make_tokenizer(self.variant)
+        self.tokenizer.add_tokens([f"<unused{number}>" for number in range(16)], special_tokens=True)
         self.model = make_model(self.tokenizer)
         self.sources = dict(zip(self.random.sample(NAMES, self.random.choice([1, 2])), ["text", "query"], strict=False))
         self.way = self.random.choice(list(WAYS))
@@ -80,7 +82,7 @@ class History:
             try:
                 step()
             except VocabExtenderError as error:
-                assert "is too small" in str(error)
+                assert "is too small" in str(error) or "free reserved tokens" in str(error)
         joined = concatenate_datasets([part for part, _ in self.parts])
         return joined.shuffle(0) if self.random.random() < 0.5 else joined
 

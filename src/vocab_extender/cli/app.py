@@ -131,7 +131,7 @@ def extend(
     from .output import check_apart, check_replaceable, new_folder, scratch_folder
 
     if tokens_file:
-        options = options_of(flags | {"tokens": [*options["tokens"], *read_words(tokens_file)]})
+        options = options_of(flags | {"tokens": dict.fromkeys(options["tokens"]) | read_words(tokens_file)})
     sources = Sources(data, name, model, read_plan(plan) if plan else None)
     inputs = paths_of(data) + [path for path in (tokens_file, plan) if path]
     if save_plan is not None:

@@ -15,7 +15,8 @@ import pyarrow.dataset
 
 from ..audit_api import audit
 from ..errors import VocabExtenderError
-from ..options import AnyDataset, AnyTokenizer
+from ..messages import message
+from ..options import USE_COMPRESS, AnyDataset, AnyTokenizer
 from .files import FORMATS, expand, files_by_split, format_of, has_dataset_card, in_batches, open_text, stored
 from .json_files import read_json
 from .reading import Reading
@@ -43,14 +44,19 @@ def load_data(arguments: Sequence[str], reading: Reading, tokenizers: Collection
         return datasets.concatenate_datasets(parts)
 
 
-def read_words(path: Path) -> list[str]:
-    """The words of --tokens-file."""
+def read_words(path: Path) -> dict[str, str | None]:
+    """The words of --tokens-file, each with its description if it has one."""
+    if path.suffix in (".model", ".tiktoken"):
+        raise VocabExtenderError(
+            message("{path} is a tokenizer's file, and no list of words. " + USE_COMPRESS, path=path)
+        )
     with _blaming(str(path), "utf-8"), open_text(str(path), "utf-8") as file:
         try:
             lines = [line.strip(" \r\n") for line in file]
         except UnicodeError:
             raise VocabExtenderError("it is not UTF-8 text. Save it as that: --encoding is for DATA alone.") from None
-        return words_in(lines, format_of(str(path)))
+        words = words_in(lines, format_of(str(path)))
+        return words if isinstance(words, dict) else dict.fromkeys(words)
 
 
 def subject_of(tokenizer: str, arguments: Sequence[str] | None) -> str:
@@ -161,4 +167,4 @@ def _blaming(name: str, encoding: str) -> Iterator[None]:
         cause = error if isinstance(error, VocabExtenderError) else error.__cause__ or error
         if isinstance(cause, MemoryError):  # The file is not to blame.
             raise cause from None
-        raise VocabExtenderError(f"Cannot read {name}: {cause}") from error
+        raise VocabExtenderError(message("Cannot read {name}: {cause}", name=name, cause=cause)) from error

@@ -114,7 +114,8 @@ def _tokenizer_source(sources: Sources) -> str:
 def _context(sources: Sources, reading: Reading, model: AnyModel | None, options: Options) -> Context:
     tokenizer = load_tokenizer(_tokenizer_source(sources))
     judges = [] if options["compress"] else [tokenizer]  # Compression learns from text that is not lost, too.
-    return Context.of(load_data(sources.data, reading, judges) if sources.data else None, tokenizer, model, options)
+    context = Context.of(load_data(sources.data, reading, judges) if sources.data else None, tokenizer, model, options)
+    return replace(context, prompts=ModuleFiles(sources.model).prompts()) if sources.model else context
 
 
 def _named(staged: Staged, sources: Sources) -> Staged:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, get_args
 import typer
 
 from ..errors import VocabExtenderError
-from ..options import Call, Option, Options, Strings, checked, declared
+from ..options import Call, Names, Option, Options, Strings, checked, declared
 from .reading import Reading
 
 READING_FLAGS = [item for item in fields(Reading) if item.name not in ("scratch", "matters", *declared(Options))]
@@ -36,7 +36,7 @@ def with_flags(kind: type, only: Collection[str] = ()) -> Callable[[Call], Call]
 def _flag(name: str, hint: Any, option: Option) -> tuple[Any, Any]:
     """The flag's type and its default."""
     flag, types = _spelt(name), {hint, *get_args(hint)}
-    if hint == Strings or name == "columns":
+    if hint in (Strings, Names) or name == "columns":
         names = dict.fromkeys([flag.removesuffix("s"), flag])
         return Annotated[list[str] | None, typer.Option(*names, help=f"{option.meaning} Repeat for more.")], None
     if bool in types:

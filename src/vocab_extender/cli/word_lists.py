@@ -5,17 +5,22 @@ import re
 from statistics import median
 
 from ..errors import VocabExtenderError, warn
+from ..messages import message
+from ..options import USE_COMPRESS
 from .headers import is_value
 from .json_files import parse_json
 
+Words = list[str] | dict[str, str | None]
 _STARTS_AS_JSON = re.compile(r"""\s*(\[\s*[\[{]?|\{)\s*(".+"|'.+')""")
 _WITH_COUNT = re.compile(r".*\S\s*[ ,;|](0\.)?\d+( [a-z]{1,4})?|\d+[ ,;|].+")  # jieba's lists end with a tag.
 _HEADERS = {"word", "words", "token", "tokens", "term", "terms", "text", "0"}
 _PLAIN_LIST = "Put one word on each line of a .txt file, or in a JSON list of strings."
 
 
-def words_in(lines: list[str], suffix: str) -> list[str]:
+def words_in(lines: list[str], suffix: str) -> Words:
+    """A JSON object gives each word with its description."""
     filled = [line for line in lines if line.strip()]
+    words: Words
     if not filled:
         words = []
     elif suffix in ("json", "jsonl", "ndjson") or _STARTS_AS_JSON.match("".join(filled[:4])):
@@ -55,15 +60,19 @@ def _check_no_title(lines: list[str]) -> None:
         )
 
 
-def _from_json(lines: list[str], *, by_line: bool) -> list[str]:
+def _from_json(lines: list[str], *, by_line: bool) -> Words:
     if by_line:
         items = [parse_json(line, number) for number, line in enumerate(lines, 1) if line.strip()]
     else:
         items = parse_json("\n".join(lines))
-    if isinstance(items, dict) and all(isinstance(count, int | float) for count in items.values()):
-        items = list(items)
+    if isinstance(items, dict) and all(isinstance(value, int | float | str | None) for value in items.values()):
+        return {word: value if isinstance(value, str) else None for word, value in items.items() if word}
+    if isinstance(items, dict) and "model" in items and "added_tokens" in items:
+        raise VocabExtenderError(message(f"it is a tokenizer's file. {USE_COMPRESS}"))
     if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
-        raise VocabExtenderError(f"its JSON is neither a list of strings nor words with their counts. {_PLAIN_LIST}")
+        raise VocabExtenderError(
+            f"its JSON is no list of words, and no object of words with counts or descriptions. {_PLAIN_LIST}"
+        )
     return [item for item in items if item]
 
 

@@ -123,6 +123,9 @@ def _layout(model: AnyModel, plan: RowPlan, padding: range) -> Layout:
     if plan.old_ids:
         layout = layout_for(model, 0, plan.num_dropped, plan.old_ids)
         return Layout(layout.tensors, layout.sizes + renumbered_fields(model, plan.old_ids))
+    if plan.start and not (padding or plan.num_dropped) and max(plan.start) < plan.first_ids[0]:  # Reserved ids.
+        check_id_ranges(model, max(plan.start))
+        return layout_for(model, plan.size)
     if plan.start or padding or plan.num_dropped:
         return check_can_grow(model, padding.stop if padding else plan.size, plan.end_id, plan.num_dropped)
     if (lacking := plan.size - input_height(model)) > 0:
@@ -158,7 +161,8 @@ def _grown(item: TokenTensor, plan: RowPlan, num_trailing: int) -> torch.Tensor:
         matrix[max(plan.size, len(old)) :] = padding_row(matrix[: min(plan.size, len(old))])
     if (num_trailing := min(num_trailing, len(new) - plan.size)) > 0:
         new[-num_trailing:] = old[-num_trailing:]
-    for entry in plan.rounds:  # A token's pieces may be tokens of an earlier round.
+    for entry, size in zip(plan.rounds, plan.first_ids, strict=True):  # Pieces may be tokens of an earlier round.
         if tokens := [token for token in entry.tokens if token.id in plan.start]:
-            matrix[[token.id for token in tokens]] = starting_rows(matrix, tokens, item.feeds_output, plan.tokens[0].id)
+            rows = starting_rows(matrix[:size], tokens, item.feeds_output, plan.first_ids[0])
+            matrix[[token.id for token in tokens]] = rows
     return new.movedim(0, item.axis).contiguous()

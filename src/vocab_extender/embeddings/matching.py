@@ -43,7 +43,8 @@ def rows_for(model: AnyModel, view: TokenizerView, rounds: tuple[Round, ...]) ->
     check_match(model, view, rounds, rows.size, final=True)
     unrecorded = ids_without_record(model, rounds)
     # An id that the tokenizer had before this plan may have been trained by code that leaves no record, such as PEFT's.
-    existing = sorted(index for index in unrecorded if index < min(view.size, input_height(model)))
+    height = input_height(model)
+    existing = [token.id for token in tokens_of(view.rounds) if token.id in unrecorded and token.id < height]
     kept, named = set(existing) - _never_trained(model, existing), named_ids(model)
     # A config may name a new marker whose row is trained, as the end of a text. It never names another new token.
     for index in sorted((named.keys() & unrecorded) - (kept & rows.added_ids)):
@@ -137,7 +138,7 @@ def _replacing(model: AnyModel, view: TokenizerView, replacement: Replacement) -
 def _never_trained(model: AnyModel, ids: list[int]) -> set[int]:
     """Those whose rows, in every matrix, are zeros or the mean row, where a stock resize leaves them."""
     matrices = [t.detach() for tensors in tensors_by_role(model).values() for t in tensors if t.dim() == 2]
-    if not ids or any(m.is_meta or is_sharded(m) or not m.is_floating_point() or len(m) <= ids[-1] for m in matrices):
+    if not ids or any(m.is_meta or is_sharded(m) or not m.is_floating_point() or len(m) <= max(ids) for m in matrices):
         return set()
     is_blank = torch.ones(len(ids), dtype=torch.bool)
     for matrix in matrices:
@@ -150,7 +151,7 @@ def _never_trained(model: AnyModel, ids: list[int]) -> set[int]:
 
 def _around_reserved_ids(plan: PlanData, reserved: Container[int]) -> PlanData:
     """The plan with its tokens moved past the ids that the model keeps. Special tokens hold those places."""
-    if plan.replacement or not any(token.id in reserved for token in plan.new_tokens):
+    if plan.replacement or plan.edit.reused_ids or not any(token.id in reserved for token in plan.new_tokens):
         return plan
     texts, scores, added = list(plan.edit.tokens), list(plan.edit.scores), list(plan.edit.added)
     first = index = plan.new_tokens[0].id

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -31,6 +31,12 @@ def outer_ids(whole: Any, model: AnyModel, view: TokenizerView) -> set[int]:
     return held_ids(id_attributes(_holders(whole, model, view), view.size), view.size)
 
 
+def prompts_of(whole: Any) -> list[str]:
+    """The texts that a sentence encoder puts before its input. PyLate's ColBERT keeps them apart."""
+    prefixes = (getattr(whole, name, None) for name in ("query_prefix", "document_prefix"))
+    return [*(getattr(whole, "prompts", None) or {}).values(), *filter(None, prefixes)]
+
+
 @contextmanager
 def following(
     whole: Any, model: AnyModel | None, view: TokenizerView, plan: RowPlan | None, undo: Undo, texts: Sequence[str] = ()
@@ -47,7 +53,7 @@ def following(
     for other in tokenizers:
         _check_alike(other, view, plan)
     old_size, old_height = vocabulary_size(model), input_height(model)
-    tables = _tables(modules, range(min([view.size, *(t.id for t in plan.tokens)]), max(view.size, old_height) + 1))
+    tables = _tables(modules, range(min([view.size, *plan.first_ids]), max(view.size, old_height) + 1))
     fields = id_attributes(holders, view.size) if plan.old_ids else []
     before = outputs_of(whole, model, view, texts or ["a"])
 
@@ -64,7 +70,8 @@ def following(
         for module in set(modules) - {module for module, _ in tables}:
             _resize(module, old_height, input_height(model))
     for module, table in tables:
-        values = table.detach()[[i for i in plan.old_ids if i < len(table)]] if plan.old_ids else _grown(table, new)
+        kept = [index for index in plan.old_ids if index < len(table)]
+        values = table.detach()[kept] if plan.old_ids else _grown(table, new, plan.start)
         _resize(module, len(table), len(values))
         replace_data(table, values, undo)
     _look_up_again(unwrapped(whole), modules)
@@ -115,14 +122,15 @@ def _tables(modules: list[nn.Module], lengths: range) -> list[tuple[nn.Module, t
     ]
 
 
-def _grown(table: torch.Tensor, view: TokenizerView) -> torch.Tensor:
+def _grown(table: torch.Tensor, view: TokenizerView, start: Container[int]) -> torch.Tensor:
     """Such weights say how rare a token is. A new one is as rare as its rarest piece, or else as most tokens are."""
     old, markers = table.detach(), set(view.added_ids.values())
     usual = old[old != 0].median() if old.any() else 0
     new = torch.cat([old, old.new_zeros(max(view.size - len(old), 0)) + usual])
     for token in tokens_of(view.rounds):
-        if token.id >= len(old) and (pieces := [piece for piece in token.pieces if piece not in markers]):
-            new[token.id] = new[pieces].max()
+        if token.id >= len(old) or token.id in start:
+            pieces = [piece for piece in token.pieces if piece not in markers]
+            new[token.id] = new[pieces].max() if pieces else usual
     return new
 
 

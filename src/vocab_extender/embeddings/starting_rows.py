@@ -1,4 +1,4 @@
-"""Where new rows start: the mean of their pieces' rows."""
+"""Where new rows start: the mean of their pieces' rows, or of all rows for a token without pieces."""
 
 import zlib
 from collections.abc import Iterator, Sequence
@@ -26,14 +26,22 @@ def mean_row(matrix: torch.Tensor) -> torch.Tensor:
     return torch.stack([block.sum(dim=0) for block in blocks_of(matrix)]).sum(dim=0) / len(matrix)
 
 
-def starting_rows(matrix: torch.Tensor, tokens: Sequence[NewToken], feeds_output: bool, first_new: int) -> torch.Tensor:
-    """Rows for `tokens`, from the rows below them in `matrix`. All the arithmetic runs on its device."""
-    old = matrix[: tokens[0].id]
-    if not matrix.is_floating_point():  # A table, as from a token to its experts.
-        return old[[token.pieces[0] for token in tokens]]
+def starting_rows(old: torch.Tensor, tokens: Sequence[NewToken], feeds_output: bool, first_new: int) -> torch.Tensor:
+    """Rows for `tokens`, from the `old` ones. All the arithmetic runs on their device."""
+    if not old.is_floating_point():  # A table, as from a token to its experts.
+        return old[[token.pieces[0] if token.pieces else token.id % len(old) for token in tokens]]
     centre = mean_row(old)
+    rows = centre.to(old.dtype).repeat(len(tokens), 1)
+    if places := [place for place, token in enumerate(tokens) if token.pieces]:
+        rows[places] = _from_pieces(old, [tokens[place] for place in places], centre, feeds_output, first_new)
+    return rows
+
+
+def _from_pieces(
+    old: torch.Tensor, tokens: Sequence[NewToken], centre: torch.Tensor, feeds_output: bool, first_new: int
+) -> torch.Tensor:
     rows, spreads = _means_and_spreads(old, tokens)
-    is_bias = matrix.shape[1] == 1
+    is_bias = old.shape[1] == 1
     if feeds_output:
         # A plain mean makes a new token as likely as its stand-ins, and together they would crowd out old ones.
         rows = (rows + centre) / 2
@@ -48,12 +56,12 @@ def starting_rows(matrix: torch.Tensor, tokens: Sequence[NewToken], feeds_output
         sizes = rows.square().mean(dim=1, keepdim=True).sqrt()
         offsets = OFFSET * sizes.where(sizes > 0, 1) * _noise([t.text for t in tokens], rows.shape[1], rows.device)
         rows = (rows + offsets).where(_repeated(old[first_new:], rows), rows)
-    if copies := [i for i, token in enumerate(tokens) if token.basis == "copy"]:
+    if copies := [i for i, token in enumerate(tokens) if token.basis in ("copy", "alias")]:
         originals = torch.tensor([tokens[i].pieces[0] for i in copies], device=old.device)
         rows[copies] = old[originals].float()
         if is_bias:  # All the copies of a piece are then together as likely as it is.
             rows[copies] -= originals.bincount()[originals, None].log()
-    return rows.to(matrix.dtype)
+    return rows.to(old.dtype)
 
 
 def neutral_rows(old: torch.Tensor, ids: Sequence[int]) -> torch.Tensor:

@@ -88,7 +88,7 @@ def convert(
             except OSError:
                 shutil.copyfile(path, target)
     _stage_tokenizer(view, staged)
-    old.write_text(state_before(view, min((token.id for token in tokens_of(view.rounds)), default=view.size)))
+    old.write_text(state_before(view, 0))
     config = json.loads((staged / "config.json").read_bytes())
     outtype = OUTTYPES.get(dtype or config.get("dtype") or config.get("torch_dtype"), "f32")
     command = [

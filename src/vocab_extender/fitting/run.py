@@ -16,6 +16,7 @@ from ..messages import message
 from ..options import AnyModel
 from ..plan import PlanData, RowPlan
 from ..progress import Progress
+from ..record import SPELT
 from ..tokenizer.edit import state_before
 from ..tokenizer.view import TokenizerView
 from ..undo import Undo
@@ -56,7 +57,7 @@ def fit_rows(
     tokens = [token for token in plan.rows.tokens if token.id in plan.rows.start]
     texts, held_out = texts[:: sum(map(len, texts)) // MOST_CHARACTERS + 1], list[str]()
     if is_measured and len(set(texts)) > 1:
-        texts, held_out = hold_out(texts, new, {token.id for token in tokens if token.basis != "spelling"})
+        texts, held_out = hold_out(texts, new, {token.id for token in tokens if token.basis not in SPELT})
     edit, encoded = ModelEdit(model, plan.rows, trains=False), ids_of(new, texts)
     size = max(len(data) for _, data in edit.grown)
     text = Text(with_some_cut(encoded, tokens, new) if is_measured else encoded, new_ids, size, new)
@@ -87,7 +88,7 @@ def fit_rows(
                 still_working()
 
         if held_out:
-            old = view if view.size <= new_ids[0] else view.replaced(state_before(view, new_ids[0]))
+            old = _without(view, plan.rows.start)
             values, steps, measures = _until_good(fit, train, steps, held_out, old, new, stops_when_even=bool(limit))
         else:
             train(0, steps)
@@ -99,6 +100,14 @@ def fit_rows(
     if limit and measures:
         description += " init='fitted' goes on until they no longer gain."
     return Rows(new_ids, values, message(description), measures)
+
+
+def _without(view: TokenizerView, ids: frozenset[int]) -> TokenizerView:
+    """The tokenizer as it was before it had any of these ids."""
+    for number, entry in enumerate(view.rounds):
+        if any(token.id in ids for token in entry.tokens):
+            return view.replaced(state_before(view, number))
+    return view
 
 
 def _until_good(
@@ -140,6 +149,6 @@ def _first_output_rows(matrix: torch.Tensor, plan: RowPlan) -> torch.Tensor:
     tokens = [token for token in plan.tokens if token.id in plan.start]
     rows = matrix[[token.id for token in tokens]].float()
     if spelt := [place for place, token in enumerate(tokens) if token.basis == "spelling"]:
-        means = 2 * rows[spelt] - mean_row(matrix[: tokens[0].id])  # They were moved halfway to the mean row.
+        means = 2 * rows[spelt] - mean_row(matrix[: plan.first_ids[0]])  # They were moved halfway to the mean row.
         rows[spelt] = means.mean(dim=0) + WIDENING * (means - means.mean(dim=0))
     return rows

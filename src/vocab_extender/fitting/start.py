@@ -21,6 +21,7 @@ from .tasks import Task, is_causal
 
 CPU_WORK = 5e13  # The default's tokens times parameters, at most. It is work and not time, so that every run agrees.
 MEAN = "Each new token's embedding starts as the mean of some old tokens' embeddings."
+CODES = "Numbered codes start as the mean of all embeddings. With descriptions, the model learns them sooner."
 OR_MEAN = "Or pass init='mean', which leaves the model much worse until it is trained for long."
 
 
@@ -37,7 +38,8 @@ def start_rows(
         return None
     init, start = options["init"], plan.rows.start
     shorten_text = any(entry.compressed and entry.tokens[-1].id in start for entry in plan.rows.rounds if entry.tokens)
-    rows = Rows([], {}, MEAN if start else "")
+    has_pieces = {bool(token.pieces) for token in plan.rows.tokens if token.id in start}
+    rows = Rows([], {}, " ".join(text for kind, text in ((True, MEAN), (False, CODES)) if kind in has_pieces))
     if not start:  # A checkpoint's tokens start like others: it brings their rows, but not those of a reference.
         pass
     elif init == "fitted" or (init is None and shorten_text and is_causal(model)):

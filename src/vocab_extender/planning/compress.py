@@ -10,9 +10,10 @@ import pyarrow.compute as pc
 import regex
 from tokenizers import models
 
+from ..characters import BRACKETED
 from ..tokenizer.bpe import BpeEditor
 from ..tokenizer.byte_level import symbols_to_bytes
-from ..tokenizer.family import BYTE_TOKEN, Editor
+from ..tokenizer.family import Editor
 from ..tokenizer.view import TokenizerView
 from .common import Commonness
 from .learning_sample import Sample, count_words, encode_byte_level, encode_words
@@ -149,7 +150,7 @@ def _merges(
         alone[index] = bool(
             token in ("", view.family.unk_token)
             or token in view.added_ids
-            or BYTE_TOKEN.fullmatch(token)
+            or BRACKETED.fullmatch(token)  # A byte, or a marker.
             or (splits_digits and not set(digits).isdisjoint(token))
             or (not view.byte_level and _SENTENCE_MARKS.fullmatch(token))
         )

@@ -14,13 +14,13 @@ import pyarrow.compute as pc
 
 from ..auditing.counts import Counts
 from ..auditing.framing import uses_of
+from ..characters import BRACKETED
 from ..corpus.batches import Batch
 from ..corpus.corpus import Corpus
 from ..options import AnyModel
 from ..plan import PlanData, stop_ids
 from ..record import read_end_of_turn
 from ..tokenizer.view import TokenizerView
-from .special import BRACKETED
 
 QUESTION, ANSWER, NEXT_QUESTION = "First question", "First answer", "Second question"
 

@@ -48,6 +48,8 @@ def decoder_for_markers(old: list[Step]) -> list[Step]:
 def keeping_phrases(view: TokenizerView, pipeline: Pipeline, tokens: Sequence[str]) -> Pipeline:
     normalizer, steps, decoder = pipeline["normalizer"], pipeline["pre_tokenizer"], pipeline["decoder"]
     found = word_steps(steps)
+    if not view.model_writes:  # Its ids are never decoded, and every class can load an added token.
+        return pipeline
     if len(steps) < 2 or not (found or _pattern(steps[-2]).endswith(_END_BEFORE_MARKING)):
         return pipeline
     spanning = (text for text in tokens if text not in view.added_ids and len(view.words(text)) > 1)

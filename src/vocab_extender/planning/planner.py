@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import chain
@@ -17,7 +17,7 @@ from ..errors import VocabExtenderError, warn
 from ..exclusions import Exclusions, characters_in
 from ..garbage import without_collecting
 from ..messages import message
-from ..options import AnyModel, Options, changes_clean_text
+from ..options import AnyModel, Options, changes_clean_text, descriptions_in
 from ..plan import PlanData, token_options
 from ..ranks import ONE_PROCESS, Ranks
 from ..report.results import NewToken, Skipped
@@ -35,12 +35,13 @@ from .excluded import (
     spellings_of,
 )
 from .learning_sample import Sample, learning_sample
+from .markers import add_markers, add_special, is_marker
 from .marks import add_marks, add_spellings, marks_in, with_their_marks
+from .meanings import starts_of
 from .pipeline import changed_parts, pipeline_for
-from .repair import add_characters, add_words, beyond_repair, mendable
+from .repair import add_characters, add_words, beyond_repair, mendable, revive
 from .requested import add_requested, add_stranded, still_split
 from .runtimes import unserved
-from .special import add_special
 from .stand_ins import new_tokens
 from .whitespace import add_whitespace
 
@@ -107,6 +108,7 @@ def _with_tokens(
     excluded_now = Exclusions(spellings_of(options["exclude"], view))
     not_plain = {*options["exclude"], *options["special_tokens"]}
     named = [text for text in options["tokens"] if text not in not_plain]
+    markers, named = [text for text in named if is_marker(text)], [text for text in named if not is_marker(text)]
     seen = "".join([*lost.seen, *named])
     marks = marks_in(seen, excluded) if options["keep_marks"] else []
     pipeline = pipeline_for(view, options, marks, seen, [text for text in named if text not in excluded_now])
@@ -117,7 +119,10 @@ def _with_tokens(
         lost = scan(corpus, view.cutting_like(only_cut), options, ranks, counts, title="Reading long phrases").total()
     editor = view.family.editor(view.added_ids)
     editor.pipeline = changed_parts(view, pipeline)
+    revive(view, editor, mendable(lost, excluded), excluded)
     cutting = view.cutting_like(editor.edit())
+    if editor.revived:
+        lost = scan(corpus, cutting, options, ranks, counts, title="Reading what is still lost").total()
 
     characters = counted_elsewhere(lost.lost, cutting, sample, excluded)
     in_bytes = rarest(characters, options["min_word_count"]) if options["byte_fallback"] and not view.byte_level else ()
@@ -141,12 +146,13 @@ def _with_tokens(
     repair = set(editor.new)
 
     skipped += add_requested(cutting, editor, named, excluded_now)
+    skipped += add_markers(cutting, editor, markers, excluded_now)
     skipped += add_special(cutting, editor, list(options["special_tokens"]), excluded_now)
-    if requested := set(editor.new) - repair:
+    if (requested := set(editor.new) - repair) and corpus:
         _count_uses(view.extended(editor.edit()), editor, requested, sample())
     if options["compress"]:
         plan = _with_compression(plan, view, editor, sample(), commonness)
-    longer_pieces = set(editor.new) - repair - set(options["special_tokens"])
+    longer_pieces = set(editor.new) - repair - {token.text for token in editor.added}
     if view.family.greedy and any(editor.new[token].parts for token in longer_pieces):
         add_stranded(cutting, editor, excluded)
     if options["byte_fallback"] and not view.lossless:
@@ -168,14 +174,23 @@ def _with_tokens(
     if new.cuts_long_words and not view.cuts_long_words:
         plan = replace(plan, decisions=(*plan.decisions, PHRASES_ARE_CUT))
     if edit:
-        plan = replace(plan, decisions=(*plan.decisions, *unserved(view, new)))
+        plan = replace(plan, decisions=(*plan.decisions, *unserved(view, new), *_revival(edit)))
         _check(view, new, [] if plan.changes_clean_text else counts.sample.first(CHECKED_EXAMPLES))
-        skipped += still_split(new, [text for text in named if all(text != item.text for item in skipped)])
-        spelt = zip(new_tokens(view, editor, lambda: sample().texts), edit.tokens, strict=True)
+        left_out = {item.text for item in skipped}
+        skipped += still_split(new, [text for text in named if text not in left_out])
+        descriptions = descriptions_in(options, "tokens") | descriptions_in(options, "special_tokens")
+        starts = starts_of(view, editor, descriptions)
+        spelt = zip(new_tokens(view, editor, starts, lambda: sample().texts), edit.tokens, strict=True)
         tokens = tuple(replace(token, text=text, surface=new.surface(text)) for token, text in spelt)
         tokens = tuple(_without_low_count(token, options["min_word_count"]) for token in tokens)
         plan = replace(plan, new_tokens=tokens, edit=edit, after=report_of(after, new))
     return replace(plan, skipped=tuple(skipped), num_held_back=commonness.num_held_back), after, new
+
+
+def _revival(edit: VocabularyEdit) -> Iterator[str]:
+    if edit.revived:
+        text = "Text now reaches {count:,} old token{s}, such as {first!r}. Each keeps its id and its embedding."
+        yield message(text, count=len(edit.revived), s="s" * (len(edit.revived) > 1), first=edit.revived[0])
 
 
 def _with_exact_decoding(plan: PlanData, view: TokenizerView) -> PlanData:
@@ -187,7 +202,7 @@ def _with_exact_decoding(plan: PlanData, view: TokenizerView) -> PlanData:
 
 def _without_low_count(token: NewToken, least: int) -> NewToken:
     """Counts are saved, and a low one would point out the rare words among the tokens."""
-    return replace(token, count=0) if token.count < least and len(token.surface or "") > 1 else token
+    return replace(token, count=0) if 0 < token.count < least and len(token.surface or "") > 1 else token
 
 
 def _with_compression(

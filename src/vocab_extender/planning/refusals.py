@@ -32,6 +32,9 @@ def check_tokenizer(view: TokenizerView, options: TokenOptions, *, has_model: bo
         raise VocabExtenderError(problem)
     if view.is_mirror:
         check_extendable(view.wrapper, options)
+    if view.has_python and options["reuse_reserved"]:
+        problem = "The tokens of a tokenizer with parts in Python cannot be replaced. Leave out reuse_reserved=True."
+        raise VocabExtenderError(message(problem))
     if view.wrapper is None and (has_model or options["compress"]):
         raise VocabExtenderError(
             f"A bare {type(view.tokenizer).__name__} has nowhere to keep the record that "

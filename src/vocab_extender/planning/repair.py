@@ -1,13 +1,13 @@
 """Tokens for what is lost: every character, then the frequent words."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 import regex
 
 from ..auditing.counts import ColumnCounts, by_count
-from ..characters import REPLACEMENT, UNSPACED
+from ..characters import BRACKETED, REPLACEMENT, UNSPACED
 from ..exclusions import Exclusions
 from ..messages import message
 from ..options import Options
@@ -18,6 +18,7 @@ from .common import Commonness
 
 LONGEST_WORD = 50
 _TRAILING_PUNCTUATION = regex.compile(r"(?<=\w)\p{P}+$")
+_MARKER = regex.compile(r"<[^<>]+>|\[[^\[\]]+\]")
 _LEADING_PUNCTUATION = regex.compile(r"^ ?\p{P}+(?=\w)")
 
 
@@ -32,6 +33,24 @@ def add_characters(view: TokenizerView, editor: Editor, lost: Mapping[str, int],
         for symbol in view.spell(character) if view.byte_level else character:
             for form in view.family.forms(symbol, only_first=only_first):
                 editor.add(form, count, view.fallback_tokens(form))
+
+
+def is_behind_lost_text(view: TokenizerView, editor: Editor, text: str) -> bool:
+    """Whether it is an old token that BPE cannot build, since a character of it has no token."""
+    if view.family.matches_whole_pieces or text not in editor.old or text in view.added_ids or text in editor.revived:
+        return False
+    return view.surface(text) == text and any(map(view.family.find_loss, view.words(text)))
+
+
+def revive(view: TokenizerView, editor: Editor, lost: Collection[str], excluded: Exclusions) -> None:
+    """Let text reach the old tokens that hold a lost character, as ChemBERTa's `[C@H]` does.
+
+    That includes those that the text lacks, since to leave them out would tell which ones it holds.
+    """
+    characters = set() if view.family.matches_whole_pieces else set(lost) - {" "}
+    for token in sorted(editor.old, key=editor.old.__getitem__) if characters else ():
+        if not characters.isdisjoint(token) and is_behind_lost_text(view, editor, token) and token not in excluded:
+            editor.add_matched(Added(token))
 
 
 def can_continue(view: TokenizerView, character: str) -> bool:
@@ -54,12 +73,14 @@ def add_words(
     view: TokenizerView, editor: Editor, counts: ColumnCounts, options: Options, commonness: Commonness
 ) -> list[Skipped]:
     """Make single tokens of the common lost words that save most."""
-    words = []
+    words, named = [], {*options["tokens"], *options["special_tokens"]}
     for key, uses in sorted(_without_punctuation(view, counts).items()):
         text = key.strip(" ")
         if uses >= options["min_word_count"] and 0 < len(text) <= LONGEST_WORD and REPLACEMENT not in text:
             whole = not options["segmenter"] or len(view.words(text)) == 1
             parts = split_key(view, editor, key) if whole else list(text)
+            if not named.isdisjoint(_MARKER.findall(text)) or any(map(BRACKETED.fullmatch, parts)):
+                continue  # A marker has one id.
             if len(parts) > 1 and any(part not in editor.old for part in parts) and text not in commonness.excluded:
                 words.append(_Word(text, uses, parts, whole))
     words.sort(key=lambda word: -word.uses * (len(word.parts) - 1))

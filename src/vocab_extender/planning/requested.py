@@ -1,18 +1,18 @@
-"""Tokens that the user asked for by name."""
+"""Words and phrases that the user asked for by name."""
 
 import unicodedata
 from collections.abc import Sequence
 
 import regex
 
-from ..characters import RESHAPED, UNSPACED
+from ..characters import REPLACEMENT, RESHAPED, UNSPACED
 from ..exclusions import Exclusions
 from ..plan import HOLDS_EXCLUDED
 from ..report.results import Skipped
 from ..tokenizer.family import Added, Editor
 from ..tokenizer.view import TokenizerView
-from .repair import add_characters, can_continue
-from .special import BRACKETED
+from .markers import IS_SINGLE
+from .repair import add_characters, can_continue, is_behind_lost_text
 
 PLACES = {
     "at the start": ("", ""),
@@ -29,10 +29,8 @@ def add_requested(view: TokenizerView, editor: Editor, tokens: Sequence[str], ex
         text = given if given.isspace() else given.strip(" ")
         if text in excluded or view.readable("".join(view.words(text))) in excluded:
             skipped.append(Skipped(given, HOLDS_EXCLUDED))
-        elif isinstance(outcome := _add(view, editor, text), Added):
-            editor.added.append(outcome)
-        elif outcome is not None:
-            skipped.append(Skipped(given, outcome))
+        elif reason := _add(view, editor, text, given):
+            skipped.append(Skipped(given, reason))
     return skipped
 
 
@@ -61,51 +59,44 @@ def add_stranded(view: TokenizerView, editor: Editor, excluded: Exclusions) -> N
             editor.add(prefix + character, 0)
 
 
-def _add(view: TokenizerView, editor: Editor, text: str) -> Added | str | None:
-    """Add one token. Returns the added token that it needs, or the reason why there is nothing to do."""
+def _add(view: TokenizerView, editor: Editor, text: str, name: str) -> str:
+    """Add one token, or return the reason why there is nothing to do."""
     if text in ("", " "):
         return "It is empty."
     (encoding,) = view.encode(view.splitter, [text])
     if text in view.added_ids or (len(encoding) == 1 and encoding.ids[0]):
-        return "It is a single token already."
+        return IS_SINGLE
     words = view.words(text)
     visible = view.readable("".join(words)).strip(" ")
     is_control = all(c.isspace() or unicodedata.category(c) in ("Cc", "Cf") for c in text)
     is_erased = is_control and view.readable("".join(words)).removeprefix(" ") not in (text, text.removeprefix(" "))
-    if is_erased or (RESHAPED.fullmatch(text) and visible != text):
-        editor.add(text, 0)
-        return Added(text)
+    is_flattened = RESHAPED.fullmatch(text) and visible != text
+    if is_erased or is_flattened or (text == REPLACEMENT and not visible) or is_behind_lost_text(view, editor, text):
+        editor.add_matched(Added(text))
+        editor.name(text, name)
+        return ""
     if not visible and not is_control:
-        if text == "\ufffd":
-            editor.add(text, 0)
-            return Added(text)
         return "The normalizer erases it. Use a tokenizer that keeps such marks."
     if view.family.max_word_length and max(map(len, words)) > view.family.max_word_length:
         return f"too_long: WordPiece refuses a word of over {view.family.max_word_length} characters."
-
-    size = len(editor.new)
     if len([word for word in encoding.tokens if view.readable(word).strip(" ")]) > 1:
-        return _add_phrase(view, editor, text, words)
+        return _add_phrase(view, editor, text, name)
     if words[-1] in view.named_before:
-        return "It is a single token already."  # An earlier extension chose its forms, and its rows may be trained.
-    if BRACKETED.fullmatch(text) and view.space_marker and not editor.chooses_best_split and _marks_start_only(view):
-        return _add_phrase(view, editor, text, words)  # Old merges such as `.<` would take its bracket.
-    forms = _forms(view, editor, text, words[-1])
-    for word, initial in forms:
-        parts = editor.split(word, initial=initial)
-        if not all(part in editor for part in parts):
+        return IS_SINGLE  # An earlier extension chose its forms, and its rows may be trained.
+
+    is_new = False
+    for word, initial in _forms(view, editor, text, words[-1]):
+        if not all(part in editor for part in editor.split(word, initial=initial)):
             add_characters(view, editor, dict.fromkeys(visible, 0))
-            parts = editor.split(word, initial=initial)
-        if len(parts) > 1:
+        parts = editor.split(word, initial=initial)
+        token = editor.join(parts)
+        if len(parts) > 1 and all(part in editor for part in parts):  # ChemBERTa has no token for a space.
             editor.add_word(parts, 0, eager=UNSPACED.search(text) is not None or not text[0].isalnum() or len(text) > 4)
-    is_new = len(editor.new) > size or any(word in editor.new for word, _ in forms)  # The repair may have added it.
-    return None if is_new else "It is a single token already."
-
-
-def _marks_start_only(view: TokenizerView) -> bool:
-    """Whether the text after an added token is left without a space in front, as on Llama."""
-    steps = [*view.steps["normalizer"], *view.steps["pre_tokenizer"]]
-    return not any(step["type"] == "Prepend" or step.get("prepend_scheme") == "always" for step in steps)
+            if token in editor.old:
+                editor.revived[token] = None
+        editor.name(token, name)
+        is_new |= token in editor.new or token in editor.revived  # The repair may have added it.
+    return "" if is_new else IS_SINGLE
 
 
 def _forms(view: TokenizerView, editor: Editor, text: str, word: str) -> list[tuple[str, bool]]:
@@ -124,9 +115,9 @@ def _forms(view: TokenizerView, editor: Editor, text: str, word: str) -> list[tu
     return [(form, True) for form in dict.fromkeys([*first, word, *spaced, bare])]  # The last follows a bracket.
 
 
-def _add_phrase(view: TokenizerView, editor: Editor, text: str, words: list[str]) -> Added | str:
+def _add_phrase(view: TokenizerView, editor: Editor, text: str, name: str) -> str:
     """For text that the vocabulary never sees whole, as where the pre-tokenizer cuts it."""
-    if view.byte_level and not text.isascii() and view.backend.decoder.decode([text]) != text:
+    if not view.decodes(text):
         return "It spans several pre-tokens, and as an added token it would not decode. Ask for its parts."
     unspaced = UNSPACED.search(text) is not None
     # A token that matches after normalization decodes in that form, which for Han on BERT is padded with spaces.
@@ -134,9 +125,11 @@ def _add_phrase(view: TokenizerView, editor: Editor, text: str, words: list[str]
     same_length = len(unicodedata.normalize("NFC", normal)) == len(unicodedata.normalize("NFC", text))
     normalized = not unspaced and normal.strip() == normal and same_length
     content = normal if normalized else text
-    if content in editor.new or content in view.added_ids:
-        return "It is a single token already."
-    parts = [part for word in words for part in editor.split(word)]
-    editor.add(content, 0, parts)
-    whole_word = not unspaced and regex.fullmatch(r"\w.*\w", content, regex.DOTALL) is not None
-    return Added(content, normalized=normalized, single_word=whole_word)
+    if content in editor.new or content in view.added_ids or content in editor.revived:
+        return IS_SINGLE
+    # With a letter or digit at either end, as `.NET` and `C#` have, it could be part of a longer word.
+    whole_word = not unspaced and regex.search(r"\A\w|\w\Z", content) is not None
+    parts = [part for word in view.words(text) for part in editor.split(word)]
+    editor.add_matched(Added(content, normalized=normalized, single_word=whole_word), parts)
+    editor.name(content, name)
+    return ""

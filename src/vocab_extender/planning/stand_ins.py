@@ -6,7 +6,7 @@ A lost character's old piece is the UNK token, which is no start at all. So it g
 import random
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
@@ -32,10 +32,12 @@ class Start(NamedTuple):
     basis: str
 
 
-def new_tokens(view: TokenizerView, editor: Editor, texts: Callable[[], Sequence[str]]) -> tuple[NewToken, ...]:
-    """The editor's new tokens. `view` is of the old tokenizer, and `texts` reads a sample of the user's text."""
+def new_tokens(
+    view: TokenizerView, editor: Editor, given: Mapping[str, Start], texts: Callable[[], Sequence[str]]
+) -> tuple[NewToken, ...]:
+    """The editor's new tokens, some with a `given` start. `texts` reads a sample of the user's text."""
     finder = _Finder(view, editor, texts)
-    starts = zip(editor.new.items(), map(finder.start, editor.new), strict=True)
+    starts = ((item, given.get(item[0]) or finder.start(item[0])) for item in editor.new.items())
     return tuple(
         NewToken(text, index, draft.count, tuple(start.pieces), start.basis)
         for index, ((text, draft), start) in enumerate(starts, editor.first_id)

@@ -70,6 +70,8 @@ def write_result(path: Path, result: Mapping[str, Any], subject: str) -> None:
 
 def plain(value: Any) -> Any:
     """A result, or any part of one, as JSON values."""
+    if type(value) in (int, str):  # The commonest by far.
+        return value
     if isinstance(value, _Result):
         return value.to_dict()
     if is_dataclass(value):
@@ -190,7 +192,9 @@ class NewToken:
 
     `basis` says what those are: its own `spelling`, the one piece that it is a `copy` of but for its marks, a
     `description` of its lost characters (their decomposition, other case or Unicode name), or known characters of a
-    like `usage`. `surface` is the text as a person reads it, or None for part of a character.
+    like `usage`. For a named token they can be its `meaning` (your description, or the words in a marker), or the one
+    token that it is an `alias` of. A numbered `code` has none, and starts as the mean of all rows. `surface` is the
+    text as a person reads it, or None for part of a character.
     """
 
     text: str

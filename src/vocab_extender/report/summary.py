@@ -108,6 +108,8 @@ def token_lines(result: Data, limit: int) -> list[tuple[str, str, int, str]]:
             gain = f"{len(token['pieces'])} tokens -> 1"
         elif token["basis"] == "copy":
             gain = "keeps its marks"
+        elif token["basis"] in ("meaning", "alias", "code"):
+            gain = "as you named it"
         else:
             gain = "lost word -> 1 token" if len(token["surface"] or "") > 1 else "no longer lost"
         lines.append((token["surface"] or "(part of a character)", token["text"], token["count"], gain))

@@ -9,7 +9,7 @@ import pyarrow as pa
 from tokenizers import Tokenizer
 
 from ..plan import PlanData
-from ..record import Round, read_kept
+from ..record import SPELT, Round, read_kept, tokens_of
 from ..report.results import NewToken
 from ..tokenizer.byte_level import symbols_to_bytes
 from ..tokenizer.components import PARTS, has_python
@@ -23,18 +23,36 @@ REMOVED = -2
 
 @dataclass(frozen=True)
 class Change:
-    """One extension. `held` is the user's tokenizer, which lacks it still if it `is_planned`."""
+    """One extension. `held` is the user's tokenizer, and `number` the extension's place among its rounds."""
 
     entry: Round
-    first_id: int
+    number: int
     held: TokenizerView
-    is_planned: bool = False
+
+    @property
+    def is_planned(self) -> bool:
+        """Whether `held` lacks it still."""
+        return self.number == len(self.held.rounds)
+
+    @property
+    def first_id(self) -> int:
+        return [*self.held.first_ids, self.held.size][self.number]
+
+    @cached_property
+    def revived(self) -> list[NewToken]:
+        ids = ((text, self.held.backend.token_to_id(text)) for text in self.entry.revived)
+        return [NewToken(text, index, 0, (), "meaning") for text, index in ids if index is not None]
+
+    @property
+    def old_ids_in_use(self) -> list[int]:
+        """The ids below `first_id` that text has had only since."""
+        return [token.id for token in (*self.entry.tokens, *self.revived) if token.id < self.first_id]
 
     @cached_property
     def before(self) -> TokenizerView:
         if self.is_planned or self.held.is_mirror:  # A tokenizer that is written in Python cannot be turned back.
             return self.held
-        backend = Tokenizer.from_str(state_before(self.held, self.first_id))
+        backend = Tokenizer.from_str(state_before(self.held, self.number))
         backend.encode_special_tokens = self.held.backend.encode_special_tokens
         for name in PARTS:
             if has_python(self.held.steps[name]):
@@ -43,13 +61,16 @@ class Change:
 
     @property
     def spelt(self) -> list[NewToken]:
-        """The new tokens whose text was not lost, but spelt in pieces."""
-        return [token for token in self.entry.tokens if token.basis == "spelling"]
+        """The tokens whose text the old ids can spell in pieces."""
+        return [token for token in self.entry.tokens if token.basis in SPELT] + self.revived
 
-    @property
+    @cached_property
     def repairs(self) -> bool:
         """Whether some text that was lost is kept since."""
-        return bool(self.entry.pipeline) or len(self.spelt) < len(self.entry.tokens)
+        if self.entry.pipeline or any(token.basis not in SPELT for token in self.entry.tokens):
+            return True
+        named = "".join(self.held.surface(token.text) or "" for token in self.spelt if token.basis != "spelling")
+        return bool(named) and any(map(self.before.family.find_loss, self.before.words(" ".join(set(named)))))
 
     @property
     def only_keeps_white_space(self) -> bool:
@@ -66,14 +87,13 @@ class History:
 
     def __init__(self, held: TokenizerView) -> None:
         self.held = self.newest = held
-        self.changes = [Change(entry, first, held) for entry, first in zip(held.rounds, held.first_ids, strict=True)]
+        self.changes = [Change(entry, number, held) for number, entry in enumerate(held.rounds)]
 
     def including(self, plan: PlanData) -> "History":
         history = History(self.held)
         history.changes, history.newest = list(self.changes), plan.preview(self.held)
         if plan.edit or plan.replacement:
-            entry = Round(plan.new_tokens, plan.compressed, dict(plan.edit.pipeline))
-            history.changes.append(Change(entry, self.held.size, self.held, is_planned=True))
+            history.changes.append(Change(plan.as_round(self.held), len(self.changes), self.held))
         return history
 
     def versions(self) -> Iterator[TokenizerView]:
@@ -86,6 +106,7 @@ class History:
         """The special tokens that a call or a template puts around text. They are all older than any extension."""
         view, first_id = self.held, min([self.held.size, *self.held.first_ids])
         special = {view.added_ids[t.content] for t in view.added if t.special and t.content != view.family.unk_token}
+        special -= {token.id for token in tokens_of(view.rounds)}
         return {index for index in special if index < first_id} | {view.wrapper.pad_token_id}
 
     @cached_property

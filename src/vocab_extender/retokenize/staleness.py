@@ -46,7 +46,7 @@ class Evidence:
 
     def suspects(self, change: Change) -> np.ndarray:
         """A mask of the only examples that can be stale. One that holds a new id is younger than the change."""
-        is_older = self.column.highest < change.first_id
+        is_older = ~self.column.is_younger(change)
         if not is_older.any():
             return is_older
         found = (self.unks > 0) | self._spells(change, change.spelt)
@@ -63,6 +63,7 @@ class Evidence:
             patterns = [ERASED_LAYOUT, r"\p{M}"]
         elif self.history.held.family.unk_token is None:
             patterns = [r"\p{M}"] if change.entry.pipeline else []
+            patterns += map(_literal, change.entry.revived)
         else:
             return ""
         newest, tokens = self.history.newest, (token for token in change.entry.tokens if token.basis != "spelling")
@@ -73,14 +74,14 @@ class Evidence:
         probes = [f"a{character}a" for character in characters]
         old, new = (_encode(view, probes) for view in (change.before, newest))
         if changed := [c for c, was, now in zip(characters, old, new, strict=True) if was != now]:
-            patterns.append("(?i:[" + "".join(rf"\x{{{ord(character):x}}}" for character in changed) + "])")
+            patterns.append(f"(?i:[{_literal(changed)}])")
         return "|".join(patterns)
 
     def first_stale(self, change: Change) -> int | None:
         """An example that is proven to be older than the change."""
         special = {token.content for token in self.history.newest.added if token.special}
         markers = [token for token in change.spelt if token.text in special]  # Decoding puts spaces into those.
-        if (spelt := self._spells(change, markers) & (self.column.highest < change.first_id)).any():
+        if (spelt := self._spells(change, markers) & ~self.column.is_younger(change)).any():
             return int(spelt.argmax())
         for batch in _batches(self.suspects(change)):
             from_text = self._from_text(batch)
@@ -162,7 +163,7 @@ class Evidence:
         rows, markers = self.column.rows(examples), set(held.added_ids.values())
         texts = held.backend.decode_batch([[index for index in row if index >= 0] for row in rows], False)
         # In a set of chunks, a word that was cut in two can look like a new token.
-        chunk_width = self.column.widths.max() if self.column.highest.max() >= change.first_id else None
+        chunk_width = self.column.widths.max() if self.column.is_younger(change).any() else None
         for example, row, ids in zip(examples.tolist(), rows, _encode(self.history.newest, texts), strict=True):
             words = [index for index in ids if index in spelt or index not in markers]
             if not spelt.isdisjoint(words[1:-1] if len(row) == chunk_width else words):
@@ -173,7 +174,8 @@ class Evidence:
         view, found = self.history.newest, np.zeros(len(self.unks), bool)
         # What `compress` learns is often a part of an old token too. So it is known by its first two pieces.
         added = {token.content for token in view.added}
-        merged = {t.text: t.pieces[:2] for t in tokens if change.entry.compressed and t.text not in added}
+        learned = (token for token in tokens if change.entry.compressed and token.basis == "spelling")
+        merged = {token.text: token.pieces[:2] for token in learned if token.text not in added}
         if pairs := [first << 32 | second for first, second in (p for p in merged.values() if len(p) > 1)]:
             found |= self.column.count(partial(_starts_pair, pa.array(pairs))) > 0
         others = letters_of(view, (token.text for token in tokens if token.text not in merged))
@@ -196,6 +198,10 @@ class Evidence:
         strings = [strings_in(list(cells)) for cells in zip(*self.text[examples.tolist()].values(), strict=True)]
         encoded = iter(_encode(view, list(chain(*strings))))
         return [list(islice(encoded, len(texts))) for texts in strings]
+
+
+def _literal(characters: Iterable[str]) -> str:
+    return "".join(rf"\x{{{ord(character):x}}}" for character in characters)
 
 
 def _batches(mask: np.ndarray) -> Iterator[np.ndarray]:

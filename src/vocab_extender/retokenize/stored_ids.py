@@ -14,7 +14,7 @@ from .._compat import stored_rows
 from ..auditing.counts import added_up
 from ..corpus.cells import is_list, strings_in
 from ..tokenizer.view import TokenizerView
-from .history import REMOVED, History, renumbered
+from .history import REMOVED, Change, History, renumbered
 
 IGNORED = -100
 """The label that the loss skips."""
@@ -60,6 +60,13 @@ class IntegerColumn:
             lambda ids, bounds: np.maximum.reduceat(np.append(ids, np.zeros(1, ids.dtype)), bounds)[:-1]
         )
         return np.where(self.widths > 0, found, 0)
+
+    def is_younger(self, change: Change) -> np.ndarray:
+        """A mask of the examples that hold an id which text has had only since the change."""
+        found = self.highest >= change.first_id
+        if old_ids := change.old_ids_in_use:
+            found |= self.count(lambda ids: np.isin(ids, old_ids)) > 0
+        return found
 
     def rows(self, examples: np.ndarray) -> list[list[int]]:
         table = self.dataset.select_columns(self.path[0]).with_format("arrow")[examples.tolist()]

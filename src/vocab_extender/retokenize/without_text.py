@@ -26,7 +26,7 @@ class Circumstances:
 def sign_of_age(stored: StoredIds, evidence: Evidence, change: Change, known: Circumstances) -> str:
     """Why the column is taken to be older than the change, if it is."""
     is_train = known.name == "train_dataset"
-    is_young = np.any([column.highest >= change.first_id for column in stored.columns], axis=0)
+    is_young = np.any([column.is_younger(change) for column in stored.columns], axis=0)
     is_unused = not is_young.any()
     is_suspected = change.is_planned or is_train or known.train_was_stale
     is_proof = change.is_planned or (is_train and not known.loses_text)

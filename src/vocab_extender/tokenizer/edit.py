@@ -10,7 +10,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from .._compat import add_special_tokens, set_state, state_of, wrap_method
+from .._compat import list_special_tokens, set_state, state_of, wrap_method
 from ..errors import VocabExtenderError, warn
 from ..record import KEY, Round, Trim, carried_over, tokenizer_record, with_trim
 from ..undo import Undo
@@ -21,6 +21,8 @@ from .renumbering import renumber_wrapper
 from .saving import keep_files_in_step
 from .view import TokenizerView
 from .wordpiece import MOST_BYTES
+
+MOST_LISTED = 10_000  # The time that transformers takes to load the list grows with the square of its length.
 
 
 @dataclass(frozen=True)
@@ -69,14 +71,23 @@ class TokenizerEdit:
             undo.callback(_restore, backend, _saved(backend))
         if is_another:
             _restore(backend, _saved(new.backend))
-            return
-        backend.model = new.family.original
-        for name, component in new.pipeline.items():
-            undo.set(backend, name, component)
-        backend.add_tokens(list(new.extra))
-        special = [token.content for token in new.extra if token.special and not token.content.startswith(RESERVED)]
-        if special and wrapper is not None:
-            add_special_tokens(wrapper, special, undo)
+        else:
+            backend.model = new.family.original
+            for name, component in new.pipeline.items():
+                undo.set(backend, name, component)
+            backend.add_tokens(list(new.extra))
+        listed = _to_list(self.old, new)
+        if wrapper is not None and (listed or is_another):
+            list_special_tokens(wrapper, listed, undo)
+
+
+def _to_list(old: TokenizerView, new: TokenizerView) -> list[str]:
+    """The new special tokens for `all_special_tokens`. Those that are not listed still act as special."""
+    known = {token.content for token in old.added if token.special}
+    texts = [
+        t.content for t in new.added if t.special and t.content not in known and not t.content.startswith(RESERVED)
+    ]
+    return texts if len(texts) <= MOST_LISTED else []
 
 
 def tokenizer_edit(
@@ -94,8 +105,9 @@ def tokenizer_edit(
     can_be_saved = old.wrapper is not None and not old.has_python and not has_python(old.steps["decoder"])
     if not can_be_saved or (new is old and not (has_own_steps and config)):
         return edit
-    only_vocabulary = not has_own_steps and not old_ids and not any(token.special for token in new.extra)
-    if only_vocabulary and is_rebuilt_as_it_is(old):
+    needs_same_cuts = has_own_steps or bool(_to_list(old, new))
+    only_appends = new.tokenizer is old.tokenizer or old.is_mirror
+    if only_appends and not needs_same_cuts and is_rebuilt_as_it_is(old):
         return edit
     # A named class builds its own normalizer and pre-tokenizer as it loads, so it cannot keep ours.
     choices = [True] if has_own_steps else [False, True]
@@ -105,7 +117,7 @@ def tokenizer_edit(
         twin = TokenizerView(copy.deepcopy(old.wrapper, shortcut))
         preview = twin if new is old else new.over(old, twin)
         replace(edit, old=twin, new=preview, needs_generic_class=generic).commit(Undo())
-        if loads_the_same(TokenizerView(twin.wrapper), config, same_cuts=not (only_vocabulary or old_ids)):
+        if loads_the_same(TokenizerView(twin.wrapper), config, same_cuts=needs_same_cuts and not old_ids):
             return replace(edit, needs_generic_class=generic)
     if old_ids and not loads_the_same(old, config, same_cuts=False):
         return edit  # It is not the trim that AutoTokenizer gets wrong.
@@ -120,24 +132,29 @@ class LoadsOtherwise(VocabExtenderError):
     """transformers cannot store this change to the tokenizer."""
 
 
-def state_before(view: TokenizerView, first_id: int) -> str:
-    """The tokenizer.json from before the extension that began at `first_id`."""
-    spec = json.loads(_saved(view.backend))
-    for entry in reversed(view.rounds_from(first_id)):
+def state_before(view: TokenizerView, number: int) -> str:
+    """The tokenizer.json from before the extension that is `view.rounds[number]`."""
+    spec, first_id = json.loads(_saved(view.backend)), [*view.first_ids, view.size][number]
+    vocabulary, later = spec["model"], view.rounds[number:]
+    for entry in reversed(later):
         spec |= {name: json.loads(component) for name, component in entry.pipeline.items()}
-    vocabulary = spec["model"]
-    spec["added_tokens"] = [token for token in spec["added_tokens"] if token["id"] < first_id]
+    placeholders = {t.id: text for entry in later for t, text in zip(entry.tokens, entry.replaced, strict=False)}
+    revived = {text for entry in later for text in entry.revived}
+    added = (token for token in spec["added_tokens"] if token["id"] < first_id and token["content"] not in revived)
+    spec["added_tokens"] = [token for token in added if token["id"] not in placeholders]
     if view.byte_level and vocabulary["type"] == "WordPiece" and "ByteLevel" not in json.dumps(spec["pre_tokenizer"]):
         old = ((token, index) for token, index in vocabulary["vocab"].items() if index < first_id)
         vocabulary["vocab"] = {t if t in view.added_ids else view.readable(t): index for t, index in old}
         vocabulary["max_input_chars_per_word"] //= MOST_BYTES
     if isinstance(vocabulary["vocab"], list):
-        vocabulary["vocab"] = vocabulary["vocab"][:first_id]
+        pieces = enumerate(vocabulary["vocab"][:first_id])
+        vocabulary["vocab"] = [(placeholders.get(index, piece), score) for index, (piece, score) in pieces]
     else:
-        vocabulary["vocab"] = vocab = {token: index for token, index in vocabulary["vocab"].items() if index < first_id}
-        prefix = vocabulary["continuing_subword_prefix"] or ""
+        vocab = {placeholders.get(i, token): i for token, i in vocabulary["vocab"].items() if i < first_id}
+        prefix, reached = vocabulary["continuing_subword_prefix"] or "", vocab.keys() - revived
         pairs = vocabulary.get("merges", ())
-        vocabulary["merges"] = [(a, b) for a, b in pairs if {a, b, a + b.removeprefix(prefix)} <= vocab.keys()]
+        vocabulary["vocab"] = vocab
+        vocabulary["merges"] = [(a, b) for a, b in pairs if {a, b, a + b.removeprefix(prefix)} <= reached]
     return json.dumps(spec)
 
 

@@ -46,6 +46,10 @@ class VocabularyEdit:
     pipeline: tuple[tuple[str, str], ...] = ()
     """A new `normalizer`, `pre_tokenizer` or `decoder`, by that name, as its part of tokenizer.json."""
     byte_fallback: bool = False
+    revived: tuple[str, ...] = ()
+    """The old tokens that no text reached, and that the new merges or added tokens now lead to."""
+    reused_ids: tuple[int, ...] = ()
+    """If the `tokens` replace placeholders and are not appended, the id of each."""
 
     def __bool__(self) -> bool:
         return bool(self.tokens or self.merges or self.added or self.pipeline)
@@ -132,6 +136,8 @@ class Draft:
     parts: tuple[str, ...]
     is_copy: bool = False
     """Whether it is its one part with marks put back."""
+    name: str = ""
+    """What the user called it, if they asked for it."""
 
 
 class Editor(ABC):
@@ -146,6 +152,7 @@ class Editor(ABC):
         self.first_id = max(self.old.values(), default=-1) + 1
         self.new: dict[str, Draft] = {}
         self.added: list[Added] = []
+        self.revived: dict[str, None] = {}
         self.pipeline: tuple[tuple[str, str], ...] = ()
         self.byte_fallback = False
 
@@ -153,8 +160,13 @@ class Editor(ABC):
         return token in self.old or token in self.new
 
     def edit(self) -> VocabularyEdit:
-        tokens, added = tuple(self.new), tuple(self.added)
-        return VocabularyEdit(tokens, added=added, pipeline=self.pipeline, byte_fallback=self.byte_fallback)
+        return VocabularyEdit(
+            tuple(self.new),
+            added=tuple(self.added),
+            pipeline=self.pipeline,
+            byte_fallback=self.byte_fallback,
+            revived=tuple(self.revived),
+        )
 
     def vocab(self) -> dict[str, int]:
         return self.old | {token: self.first_id + index for index, token in enumerate(self.new)}
@@ -166,6 +178,21 @@ class Editor(ABC):
     def add(self, token: str, count: int, parts: Sequence[str] = ()) -> None:
         if token not in self:
             self.new[token] = Draft(count, tuple(parts))
+
+    def add_matched(self, token: Added, parts: Sequence[str] = ()) -> None:
+        """Add one that is matched ahead of the vocabulary. If the vocabulary holds its text, it has that id."""
+        if token.text in self.old and token.text not in self.added_ids:
+            self.revived[token.text] = None
+        self.add(token.text, 0, parts)
+        self.added.append(token)
+
+    def name(self, token: str, name: str) -> None:
+        if token in self.new:
+            self.new[token].name = name
+
+    def reaches(self, word: str) -> bool:
+        """Whether this pre-token is one token."""
+        return word in self and self.split(word) == [word]
 
     def add_like(self, token: str, old: str, count: int) -> None:
         """Add a token that is to win against its neighbours wherever `old` would."""

@@ -82,11 +82,12 @@ def loads_the_same(view: TokenizerView, config: Any, *, same_cuts: bool) -> bool
     """Save the tokenizer beside a model's `config`, load it, and compare the ids of texts that hold its new tokens."""
     surfaces = [view.surface(token.text) or "" for entry in view.rounds for token in entry.tokens[:TRIED_TOKENS]]
     texts = [PROBE, *(f"a {text} ({text}) a{text}" for text in surfaces)]
+    has_fewer = view.trim or any(entry.replaced for entry in view.rounds)  # A class may add those that are gone.
 
     def behaviour(tokenizer: TokenizerView) -> list[object]:
         return [
             [encoding.ids for encoding in tokenizer.encode(tokenizer.encoder, texts, ids_only=True)],
-            tokenizer.trim and (tokenizer.size, tokenizer.added_ids, tokenizer.framed("a", "b")),
+            has_fewer and (tokenizer.size, tokenizer.added_ids, tokenizer.framed("a", "b")),
             [tokenizer.backend.token_to_id(token.text) for token in tokens_of(view.rounds)],
             tokenizer.steps["pre_tokenizer"] if same_cuts else None,
             [tokenizer.steps[name] for entry in view.rounds for name in entry.pipeline],

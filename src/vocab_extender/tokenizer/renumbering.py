@@ -1,28 +1,27 @@
-"""A tokenizer with only some of its tokens, in their old order."""
+"""A tokenizer with its tokens in another order, or with only some of them."""
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._compat import state_of
 from ..undo import Undo
-from .view import TokenizerView
+from .components import PARTS
+
+if TYPE_CHECKING:
+    from .view import TokenizerView
 
 
-def renumbered_json(view: TokenizerView, old_ids: Sequence[int]) -> str:
-    """Its tokenizer.json. Added tokens that sat above the vocabulary stay there."""
+def renumbered_json(view: "TokenizerView", old_ids: Sequence[int]) -> str:
+    """The tokenizer.json of a tokenizer or of a preview. Added tokens that sat above the vocabulary stay there."""
     backend, new_ids = view.backend, {old: new for new, old in enumerate(old_ids)}
     inside = [token for index in old_ids if (token := view.family.original.id_to_token(index)) is not None]
-    added = backend.get_added_tokens_decoder()
-    spec: dict[str, Any] = {
-        name: part and json.loads(state_of(part))
-        for name in ("normalizer", "pre_tokenizer", "post_processor", "decoder")
-        for part in [getattr(backend, name)]
-    }
+    parts = {name: getattr(view, name) for name in PARTS} | {"post_processor": backend.post_processor}
+    spec: dict[str, Any] = {name: part and json.loads(state_of(part)) for name, part in parts.items()}
+    ids: dict[str, Any] = {t.content: view.family.original.token_to_id(t.content) for t in view.extra} | view.added_ids
+    added = {new_ids[ids[token.content]]: token for token in view.added if ids[token.content] in new_ids}
     flags = "content", "single_word", "lstrip", "rstrip", "normalized", "special"
-    spec["added_tokens"] = [
-        {"id": new_ids[i], **{flag: getattr(added[i], flag) for flag in flags}} for i in sorted(added)
-    ]
+    spec["added_tokens"] = [{"id": i, **{flag: getattr(added[i], flag) for flag in flags}} for i in sorted(added)]
     spec["model"] = json.loads(state_of(view.family.restricted(inside)))
     _renumber_post_processor(spec["post_processor"] or {}, new_ids)
     result = type(backend).from_str(json.dumps(spec))

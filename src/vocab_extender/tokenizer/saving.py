@@ -85,7 +85,7 @@ def _save(wrapper: Any, save: Callable[..., tuple[str, ...]], save_directory: An
 
     _rewrite_config(view, path_of("tokenizer_config.json"))
     written = _write_sentencepiece(view, path_of) + _write_word_lists(view, path_of)
-    if view.trim and (path := path_of("added_tokens.json")).exists():
+    if (view.trim or any(entry.replaced for entry in view.rounds)) and (path := path_of("added_tokens.json")).exists():
         added = {text: view.added_ids[text] for text in json.loads(path.read_bytes()) if text in view.added_ids}
         path.write_text(json.dumps(added, indent=2) + "\n")
     if (view.rounds or view.trim) and path_of("tekken.json").exists():
@@ -140,7 +140,8 @@ def _write_sentencepiece(view: TokenizerView, path_of: Callable[[str], Path]) ->
     if source is None:
         return []
     # SentencePiece has its own normalizer, and cuts around an added token in its own way.
-    added = [token.content for token in view.added if not token.special and view.added_ids[token.content] in new_ids]
+    ours = {*(token.text for token in tokens_of(view.rounds)), *(t for entry in view.rounds for t in entry.revived)}
+    added = [token.content for token in view.added if not token.special and token.content in ours]
     changed = {name for entry in view.rounds for name in entry.pipeline}
     if view.symbols:  # Its character map can keep the same white space.
         has_nfc = {"type": "NFC"} in view.steps["normalizer"]
@@ -148,11 +149,7 @@ def _write_sentencepiece(view: TokenizerView, path_of: Callable[[str], Path]) ->
         can_agree &= not view.family.byte_fallback
     else:
         can_agree = not added and not changed
-    content = (
-        brought_up_to_date(source.read_bytes(), view.backend, new_ids, is_trimmed=bool(view.trim))
-        if can_agree
-        else None
-    )
+    content = brought_up_to_date(source.read_bytes(), view) if can_agree else None
     target = source if source in candidates[-len(SENTENCEPIECE_FILES) :] else path_of(source.name)
     if content is None:
         if (new_ids or view.trim) and target.exists():

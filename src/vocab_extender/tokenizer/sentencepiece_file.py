@@ -1,33 +1,41 @@
 """SentencePiece's model file, which llama.cpp and others read in place of tokenizer.json."""
 
 import json
-from collections.abc import Container, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from .._compat import state_of
+from ..record import tokens_of
 from .character_map import SYMBOLS, in_symbols, map_in, symbols_in, with_rules
 from .components import steps_of
+
+if TYPE_CHECKING:
+    from .view import TokenizerView
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 
 
-def brought_up_to_date(
-    content: bytes, backend: Tokenizer, new_ids: Container[int], *, is_trimmed: bool
-) -> bytes | None:
-    """The file with a piece for each id past its last one, or None if it is not this tokenizer's."""
+def brought_up_to_date(content: bytes, view: "TokenizerView") -> bytes | None:
+    """The file with a piece for each of today's tokens, or None if it is not this tokenizer's."""
     if (model := _parsed(content)) is None:
         return None
+    backend, new_ids = view.backend, {token.id for token in tokens_of(view.rounds)}
+    vocab, added = json.loads(state_of(backend.model))["vocab"], backend.get_added_tokens_decoder()
+    reused = {text: t.id for entry in view.rounds for t, text in zip(entry.tokens, entry.replaced, strict=False)}
+    changed = {reused[piece.piece]: piece for piece in model.pieces if piece.piece in reused}
+    for index, piece in changed.items():
+        piece.piece = backend.id_to_token(index)
     white_space = _added_white_space(backend)
     texts = {f"▁{in_symbols(text)}": text for text in white_space}
     for piece in model.pieces if texts else ():
         piece.piece = texts.get(piece.piece, piece.piece)
-    if is_trimmed:
+    if view.trim:
         # A piece that was trimmed and then added again now has its place at the end.
-        kept = [p for p in model.pieces if (index := backend.token_to_id(p.piece)) is not None and index not in new_ids]
-        copied = type(model)(pieces=kept)
+        gone = {None, *new_ids} - set(reused.values())
+        copied = type(model)(pieces=[piece for piece in model.pieces if backend.token_to_id(piece.piece) not in gone])
         del model.pieces[:]
         model.pieces.extend(copied.pieces)
     if not model.pieces or (last := backend.token_to_id(model.pieces[-1].piece)) is None:
@@ -35,16 +43,17 @@ def brought_up_to_date(
     middle = len(model.pieces) // 2
     if backend.token_to_id(model.pieces[middle].piece) != middle + last + 1 - len(model.pieces):
         return None  # XLM-R's ids are one higher than the file's, but all by the same.
-    vocab, added = json.loads(state_of(backend.model))["vocab"], backend.get_added_tokens_decoder()
-    score = np.float32(min(piece.score for piece in model.pieces))
-    for index in range(last + 1, backend.get_vocab_size()):
+    score, offset = np.float32(min(piece.score for piece in model.pieces)), last + 1 - len(model.pieces)
+    for index in *(index for index in reused.values() if index in changed), *range(last + 1, view.size):
+        piece = model.pieces[index - offset] if index in changed else model.pieces.add()
+        piece.piece, piece.type = backend.id_to_token(index), NORMAL
         if index in added:
-            model.pieces.add(piece=added[index].content, type=USER_DEFINED if index in new_ids else CONTROL)
+            piece.type = USER_DEFINED if index in new_ids else CONTROL
         elif isinstance(vocab, list):
-            model.pieces.add(piece=vocab[index][0], score=vocab[index][1])
+            piece.score = vocab[index][1]
         else:  # In BPE, a piece's score is its rank.
             score = min(score - np.float32(1), np.nextafter(score, np.float32("-inf")))
-            model.pieces.add(piece=backend.id_to_token(index), score=float(score))
+            piece.score = float(score)
     if symbols_in(steps_of(backend.decoder)):
         _keep_white_space(model, backend, white_space)
     model.trainer_spec.vocab_size = len(model.pieces)

@@ -131,6 +131,11 @@ class UnigramEditor(Editor):
             self.scores[token] = self.floor if harmless else self.family.losing_score(token)
         super().add(token, count, parts)
 
+    def add_winning(self, token: str) -> None:
+        """Add a piece that no other split beats, as SentencePiece scores a symbol of the user's."""
+        self.add(token, 0)
+        self.scores[token] = 0.0
+
     def anchors(self) -> list[str]:
         return [min(self.scores, key=self.scores.__getitem__)]  # An unknown character is scored by the worst piece.
 

@@ -11,7 +11,7 @@ from tokenizers import AddedToken, Encoding, Tokenizer, models
 from .._compat import state_of
 from ..errors import VocabExtenderError
 from ..options import AnyTokenizer
-from ..record import KEY, Round, Trim, read_excluded, read_rounds, read_trim, tokens_of
+from ..record import KEY, Round, Trim, first_ids, read_excluded, read_rounds, read_trim, tokens_of
 from ..report.results import NewToken
 from .bpe import BpeFamily
 from .byte_level import UTF8_BYTES, bytes_to_symbols, symbols_to_bytes
@@ -20,6 +20,7 @@ from .components import PARTS, from_json, has_python, keeping_settings, steps_of
 from .family import BYTE_TOKEN, Family, VocabularyEdit, byte_token, byte_tokens
 from .mirror import ListFamily, added_ids_of, mirror_of
 from .python_tokenizers import extended_copy
+from .renumbering import renumbered_json
 from .unigram import UnigramFamily
 from .wordpiece import MOST_BYTES, WordPieceFamily, cut_at
 
@@ -135,14 +136,7 @@ class TokenizerView:
 
     @property
     def first_ids(self) -> list[int]:
-        """Where each of the `rounds` begins. One that only changed the steps begins where the next one does."""
-        firsts = [self.size]
-        for entry in reversed(self.rounds):
-            firsts.insert(0, entry.tokens[0].id if entry.tokens else firsts[0])
-        return firsts[:-1]
-
-    def rounds_from(self, first_id: int) -> list[Round]:
-        return [entry for entry, first in zip(self.rounds, self.first_ids, strict=True) if first >= first_id]
+        return first_ids(self.rounds, self.size)
 
     def id_of(self, token: NewToken) -> int | None:
         """`byte_fallback` may have spelt the vocabulary anew since the token was added."""
@@ -183,8 +177,15 @@ class TokenizerView:
             if self.is_mirror:
                 self._last_preview = edit, TokenizerView(extended_copy(self.wrapper, self.family.ids({}, edit.tokens)))
             else:
-                self._last_preview = edit, self.cutting_like(edit, self.family.extended(self.added_ids, edit))
+                appended = self.cutting_like(edit, self.family.extended(self.added_ids, edit))
+                self._last_preview = edit, self._in_reused_ids(appended, edit) if edit.reused_ids else appended
         return self._last_preview[1]
+
+    def _in_reused_ids(self, appended: "TokenizerView", edit: VocabularyEdit) -> "TokenizerView":
+        moved = dict(zip(edit.reused_ids, range(self.size, self.size + len(edit.tokens)), strict=True))
+        preview = self.replaced(renumbered_json(appended, [moved.get(index, index) for index in range(self.size)]))
+        preview.model_writes = self.model_writes
+        return preview
 
     def cutting_like(self, edit: VocabularyEdit, vocabulary: models.Model | None = None) -> "TokenizerView":
         """A preview of only how `edit` cuts text into pre-tokens, which needs no new vocabulary."""
@@ -283,6 +284,10 @@ class TokenizerView:
             text = text.translate(self._to_symbols)
         text = text.replace(" ", self.space_marker) if self.space_marker else text
         return bytes_to_symbols(text.encode()) if self.byte_level else text
+
+    def decodes(self, added_token: str) -> bool:
+        """A byte-level decoder takes some letters beyond ASCII for bytes."""
+        return not self.byte_level or added_token.isascii() or self.decoder.decode([added_token]) == added_token
 
     def fallback_tokens(self, symbol: str) -> list[str]:
         """The byte tokens that spell a symbol without a piece, if the vocabulary has them."""

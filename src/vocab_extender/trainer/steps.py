@@ -12,6 +12,7 @@ from ..apply import Staged, view_and_model
 from ..auditing.build_report import report_of
 from ..auditing.scan import scan
 from ..embeddings.layers import text_model
+from ..embeddings.outer import prompts_of
 from ..embeddings.rows import Rows
 from ..errors import VocabExtenderError, warn
 from ..finishing import Note, may_lose_text, read_note, record_text, unks_left
@@ -53,7 +54,8 @@ def extend_trainer(trainer: Trainer, link: Link, of_checkpoint: PlanData | None 
         train = sets.get("train")
         corpus = train.corpus if train else None
         stored_uses = train.stored.uses if train and train.stored.columns else None
-        staged, evals = _prepared(Context(view, model, corpus, options, ranks, stored_uses), given, sets)
+        context = Context(view, model, corpus, options, ranks, stored_uses, prompts=prompts_of(trainer.model))
+        staged, evals = _prepared(context, given, sets)
         plan = staged.plan
         if train and not corpus and not note:
             train.warn_not_audited()
