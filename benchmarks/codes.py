@@ -21,7 +21,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from vocab_extender import extend
 
 CODES = [f"<code_{number}>" for number in range(2000)]
-WORDS = "apple river horse window music winter doctor garden coffee mountain bridge letter tiger ocean bread castle"
+WORDS = (
+    "apple river horse window music winter doctor garden coffee mountain bridge letter tiger ocean bread castle "
+    "chair forest teacher train flower island hammer bottle camera desert finger kitchen mirror pencil rabbit soldier"
+)
+READING_PROMPTS = "The{} means", "A{} is a"
 STARTS = {
     "stock": None,
     "ours": lambda code, word: None,
@@ -34,7 +38,8 @@ STARTS = {
 
 def meanings(tokenizer, seed):
     """A word for each code, and the codes of the tasks. The other codes get words from the vocabulary."""
-    generator, words = random.Random(seed), WORDS.split()
+    generator = random.Random(seed)
+    words = generator.sample(WORDS.split(), 16)
     tokens = tokenizer.batch_decode([[index] for index in range(1000, len(tokenizer))])
     others = [text[1:] for text in tokens if text[0] == " " and text[1:].isalpha() and text[1:] not in words]
     used = generator.sample(CODES, 2 * len(words))
@@ -87,18 +92,18 @@ def main():
     stock = AutoTokenizer.from_pretrained(args.model), AutoModelForCausalLM.from_pretrained(args.model).float()
     before = bits_per_byte(*stock, english)
     for start in args.starts:
-        reading, writing = [], []
+        results = [[] for _ in range(len(READING_PROMPTS) + 1)]
         for seed in args.seeds:
             torch.manual_seed(seed)
             words, used = meanings(stock[0], seed)
             extended = with_codes(*stock, start, words)
-            read = [(f"The{code} means", f" {words[code]}") for code in used]
+            read = [[(prompt.format(code), f" {words[code]}") for code in used] for prompt in READING_PROMPTS]
             write = [(f"The {words[code]} is", code) for code in used[: len(used) // 2]]
-            for steps, pairs in (reading, read), (writing, write):
+            for steps, pairs in zip(results, [*read, write], strict=True):
                 torch.manual_seed(seed)
                 steps.append(steps_to_learn(*extended, pairs, args.most_steps))
         change = bits_per_byte(*extended, english) / before - 1
-        cells = [f"{mean(steps):.0f} ({', '.join(map(str, steps))})" for steps in (reading, writing)]
+        cells = [f"{mean(steps):.0f} ({', '.join(map(str, steps))})" for steps in results]
         print(f"| {start} | {' | '.join(cells)} | {change:+.2%} |", flush=True)
 
 

@@ -3,13 +3,14 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from accelerate.commands.config.config_args import load_config_from_file
-from helpers import CLEAN, LOSSY, MBERT, launch, make_model, make_tokenizer, python, round_trip, shared
+from helpers import CLEAN, LOSSY, MBERT, in_examples, launch, make_model, make_tokenizer, python, round_trip, shared
 from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig, BertForMaskedLM
 
 pytestmark = [pytest.mark.slow, pytest.mark.downloads]
@@ -41,6 +42,15 @@ RECIPES = ROOT / "recipes"
 )
 def test_the_example_shows_what_it_promises(name, arguments, prints, tmp_path):
     assert re.search(prints, python(ROOT / "examples" / f"{name}.py", *arguments.split(), cwd=tmp_path))
+
+
+@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="espeak-ng is not on the path")
+def test_whisper_trains_on_labels_with_the_new_tokens(tmp_path):
+    texts = in_examples("यह किताब अच्छी है")
+    (tmp_path / "hi.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    output = python(ROOT / "examples/speech.py", "hi.jsonl", "--clips", 1, "--steps", 1, cwd=tmp_path)
+    assert "special tokens move up" in output and re.search(r"With timestamps: \d of 1", output)
+    assert len(AutoTokenizer.from_pretrained(tmp_path / "outputs/whisper").tokenize(" यह")) == 1
 
 
 def test_the_demo_gets_the_sentence_back(tmp_path):

@@ -229,7 +229,7 @@ def wrap_method(owner: object, name: str, wrapper: Callable[..., Any], undo: Und
     vars(owner)[name] = partial(wrapper, method) if pickles else Hook(partial(wrapper, method), method)
 
 
-def list_special_tokens(wrapper: Any, texts: list[str], undo: Undo) -> None:
+def list_special_tokens(wrapper: Any, texts: list[str], undo: Undo, *, by_id: bool) -> None:
     """Put added tokens on the wrapper's own lists, which `all_special_ids` and mBART's language codes are read from.
 
     Tokens that the backend no longer has are taken off.
@@ -240,6 +240,8 @@ def list_special_tokens(wrapper: Any, texts: list[str], undo: Undo) -> None:
     added = wrapper.backend_tokenizer.get_added_tokens_decoder()
     by_text = {token.content: token for token in added.values()}
     listed = [by_text[text] for text in dict.fromkeys([*map(str, extra), *texts]) if text in by_text]
+    if by_id:
+        listed.sort(key=lambda token: wrapper.convert_tokens_to_ids(token.content))
     setattr(wrapper, name, listed)
     settings = wrapper.init_kwargs
     settings |= {key: listed for key in settings if key.endswith("_special_tokens") and type(settings[key]) is list}

@@ -33,6 +33,7 @@ class Staged:
     def extension(self) -> Extension:
         """What it will be, once it is committed."""
         plan, figures = self.plan, dict[str, Any](self.rows.figures if self.rows else {})
+        size = self.tokenizer.old.size + len(plan.edit.inserted_ids)
         return Extension(
             plan.new_tokens,
             plan.skipped,
@@ -46,6 +47,8 @@ class Staged:
             decisions=plan.decisions,
             restarted=plan.restarted,
             subject=plan.subject,
+            num_tokens_before=self.tokenizer.old.size,
+            num_tokens_after=max([size, *(token.id + 1 for token in plan.new_tokens)]),
             **figures,
         )
 

@@ -10,6 +10,7 @@ from .auditing.build_report import report_of, report_of_splits, subject_of
 from .auditing.counts import Counts, added_up
 from .auditing.framing import uses_of
 from .auditing.scan import scan_splits
+from .auditing.transcripts import count_too_long, decoder_limit, with_too_long
 from .corpus.columns import label_columns
 from .corpus.corpus import Corpus
 from .corpus.split import splits_of
@@ -51,6 +52,10 @@ def audit(
         totals.labels = label_columns(corpus.split, list(totals.columns))
     counts = {name: counts for name, (_, counts) in scans.items()}
     report = report_of_splits(counts, view) if splits else report_of(counts[""], view)
+    if limit := decoder_limit(view, model):
+        too_long = {name: count_too_long(corpus, view, limit) for name, (corpus, _) in scans.items()}
+        parts = {name: with_too_long(part, too_long[name], limit) for name, part in report.splits.items()}
+        report = with_too_long(replace(report, splits=parts), sum(too_long.values()), limit)
     if model is not None:
         report = _with_model(report, view, model, scans)
     check_model = None if model is None else partial(_check_model, view, model)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 from .errors import VocabExtenderError
 from .exclusions import Exclusions, characters_in, to_record, without_hashes
 from .options import TokenOptions, changes_clean_text, checked, declared
-from .record import Round, Trim, check_version, first_ids, tokens_of
+from .record import Round, Trim, check_version, first_ids, inserted_ids, moved_round, shifted_ids, tokens_of
 from .report.private import without_private_text
 from .report.results import Extension, NewToken, Printable, Report, Skipped, from_plain, write_text
 from .tokenizer.components import as_json
@@ -65,6 +65,11 @@ class RowPlan:
     @property
     def first_ids(self) -> list[int]:
         return first_ids(self.rounds, self.size)
+
+    @property
+    def inserted(self) -> list[int]:
+        """The ids whose rows go among the model's old ones."""
+        return [index for index in inserted_ids(self.rounds) if index in self.start]
 
 
 @dataclass(frozen=True)
@@ -124,12 +129,17 @@ class PlanData(Printable):
     def rounds_after(self, view: TokenizerView) -> tuple[Round, ...]:
         if self.replacement:
             return self.replacement.rounds
+        if self.edit.inserted_ids:
+            new_ids = shifted_ids(view.size, self.edit.inserted_ids)
+            return (*(moved_round(entry, new_ids) for entry in view.rounds), self.as_round(view))
         return (*view.rounds, self.as_round(view)) if self.edit else view.rounds
 
     def as_round(self, view: TokenizerView) -> Round:
         old_steps = {name: as_json(name, view.steps[name]) for name, _ in self.edit.pipeline}
         replaced = tuple(str(view.backend.id_to_token(index)) for index in self.edit.reused_ids)
-        return Round(self.new_tokens, self.compressed, old_steps, replaced, self.edit.revived)
+        return Round(
+            self.new_tokens, self.compressed, old_steps, replaced, self.edit.revived, bool(self.edit.inserted_ids)
+        )
 
     def shareable(self, result: Result) -> Result:
         """This plan or its extension, without the user's text. The only words left are tokens, or were asked for."""

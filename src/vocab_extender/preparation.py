@@ -12,6 +12,7 @@ import numpy as np
 from .apply import Staged, stage_model, stage_tokenizer, view_and_model
 from .auditing.counts import Counts, added_up
 from .auditing.scan import scan
+from .auditing.transcripts import count_too_long, decoder_limit, with_too_long
 from .corpus.corpus import Corpus
 from .corpus.split import Split
 from .embeddings.configs import check_id_ranges, config_ids, configs_of, named_ids
@@ -28,6 +29,7 @@ from .planning.end_of_turn import plan_end_of_turn
 from .planning.excluded import check_can_compress
 from .planning.foreign_pieces import check_no_foreign_pieces
 from .planning.given_plan import measured_on, part_not_applied
+from .planning.insertion import before_special_tokens
 from .planning.meanings import described
 from .planning.planner import choose
 from .planning.refusals import check_tokenizer, refusals_for, with_refusals
@@ -36,6 +38,7 @@ from .planning.train_text import train_text, what_to_learn_from
 from .ranks import ONE_PROCESS, Ranks
 from .record import read_model_record, tokens_of
 from .tokenizer.view import TokenizerView
+from .tokenizer.whisper import is_whisper
 from .untrained import plan_untrained
 
 FIRST_EXAMPLES = 500
@@ -80,6 +83,10 @@ def draft(context: Context, given: PlanData | None = None) -> Staged:
         plan = choose(context.counts, corpus, view, options, model, context.ranks)
         if options["reuse_reserved"] and plan.new_tokens:
             plan = in_reserved_ids(plan, _free_ids(context))
+        elif is_whisper(view) and plan.new_tokens:
+            plan = before_special_tokens(plan, view)
+    if corpus and (limit := decoder_limit(view, model)):
+        plan = _with_long_transcripts(plan, corpus, view, limit)
     context.ranks.require_same(plan.edit, "The processes chose different tokens. Is the segmenter deterministic?")
     refusals = refusals_for(plan.after, view, model)
     plan = replace(
@@ -139,6 +146,17 @@ def _check_before_scan(context: Context, given: PlanData | None) -> None:
         may_have_rows = read_model_record(model.config)[0] > len(tokens_of(view.rounds))
         if not may_have_rows and (given.new_tokens if given else _surely_adds_tokens(context)):
             raise
+
+
+def _with_long_transcripts(plan: PlanData, corpus: Corpus, view: TokenizerView, limit: int) -> PlanData:
+    before, after = (count_too_long(corpus, version, limit) for version in (view, plan.preview(view)))
+    change = f"Transcripts over the decoder's limit of {limit:,} tokens: {before:,} -> {after:,}."
+    return replace(
+        plan,
+        before=with_too_long(plan.before, before, limit),
+        after=with_too_long(plan.after, after, limit),
+        decisions=(*plan.decisions, change) if before else plan.decisions,
+    )
 
 
 def _free_ids(context: Context) -> list[int]:

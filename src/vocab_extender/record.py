@@ -4,8 +4,9 @@ import hashlib
 import json
 import zlib
 from base64 import b64decode, b64encode
+from bisect import bisect
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ KEPT, LAST_TEXT, END_OF_TURN = "kept", "last_text", "end_of_turn"
 KEY = "vocab_extender"
 VERSION = 1
 NEWEST = 2
-"""Only for a tokenizer's record that has `excluded` or `replaced`. Any other stays readable for earlier releases."""
+"""Only for a tokenizer's record that has `excluded`, `replaced` or `inserted`. Earlier releases read any other."""
 SPELT = frozenset({"spelling", "meaning", "alias", "code"})
 """The bases of the new tokens that are not for lost text, so that the old tokenizer spelt them in pieces."""
 
@@ -36,6 +37,8 @@ class Round:
     """If its tokens were not appended, the placeholder whose id each one took."""
     revived: tuple[str, ...] = ()
     """The old tokens that no text reached before it."""
+    inserted: bool = False
+    """Whether its tokens went among the old ones, and those after them moved up."""
 
 
 @dataclass(frozen=True)
@@ -78,8 +81,35 @@ def first_ids(rounds: Sequence[Round], size: int) -> list[int]:
     """The vocabulary's size before each round. `size` is the one after the last."""
     firsts = [size]
     for entry in reversed(rounds):
-        firsts.insert(0, entry.tokens[0].id if entry.tokens and not entry.replaced else firsts[0])
+        if entry.inserted:
+            firsts.insert(0, firsts[0] - len(entry.tokens))
+        else:
+            firsts.insert(0, entry.tokens[0].id if entry.tokens and not entry.replaced else firsts[0])
     return firsts[:-1]
+
+
+def inserted_ids(rounds: Sequence[Round]) -> list[int]:
+    return sorted(token.id for entry in rounds if entry.inserted for token in entry.tokens)
+
+
+def shifted_ids(size: int, inserted: Collection[int]) -> list[int]:
+    """For each of so many old ids, the one that it becomes once new tokens have the `inserted` ids."""
+    return np.setdiff1d(np.arange(size + len(inserted)), list(inserted)).tolist()
+
+
+def moved_token(token: NewToken, index: int, new_ids: Sequence[int] | Mapping[int, int]) -> NewToken:
+    return replace(token, id=index, pieces=tuple(new_ids[piece] for piece in token.pieces))
+
+
+def moved_round(entry: Round, new_ids: Sequence[int] | Mapping[int, int]) -> Round:
+    return replace(entry, tokens=tuple(moved_token(token, new_ids[token.id], new_ids) for token in entry.tokens))
+
+
+def first_tokens(rounds: Sequence[Round], count: int) -> list[NewToken]:
+    """The first so many, with the ids that they had before the others were added."""
+    tokens = tokens_of(rounds)
+    later = sorted({token.id for token in tokens[count:]}.intersection(inserted_ids(rounds)))
+    return [replace(t, id=t.id - bisect(later, t.id)) for t in tokens[:count]] if later else tokens[:count]
 
 
 def same_compression(saved: Sequence[Round], rounds: Sequence[Round]) -> bool:
@@ -113,6 +143,7 @@ def read_rounds(tokenizer_config: Mapping[str, Any]) -> tuple[Round, ...]:
             entry.get("pipeline", {}),
             tuple(entry.get("replaced", ())),
             tuple(entry.get("revived", ())),
+            entry.get("inserted", False),
         )
         for entry in record["rounds"]
     )
@@ -129,9 +160,10 @@ def tokenizer_record(rounds: Sequence[Round], excluded: Sequence[str] = ()) -> d
         | ({"pipeline": dict(r.pipeline)} if r.pipeline else {})
         | ({"replaced": list(r.replaced)} if r.replaced else {})
         | ({"revived": list(r.revived)} if r.revived else {})
+        | ({"inserted": True} if r.inserted else {})
         for r in rounds
     ]
-    version = NEWEST if excluded or any(entry.replaced for entry in rounds) else VERSION
+    version = NEWEST if excluded or any(entry.replaced or entry.inserted for entry in rounds) else VERSION
     return {"version": version, "rounds": entries} | ({"excluded": list(excluded)} if excluded else {})
 
 

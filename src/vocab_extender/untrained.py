@@ -23,11 +23,15 @@ from .tokenizer.view import TokenizerView
 
 
 def untrained_in(model: AnyModel, view: TokenizerView) -> Untrained:
-    """Those of the whole vocabulary that matter. Padding is never read, and the start of a text never written."""
+    """Those of the whole vocabulary that matter. Padding is never read, and the start of a text never written.
+
+    UNK stands for lost text, which gets tokens of its own.
+    """
     ours = {token.id for token in tokens_of(view.rounds)}
     found, wrapper = untrained_rows(model, view.size, ours), view.wrapper
-    pad, bos, cls, eos = (getattr(wrapper, f"{name}_token_id", None) for name in ("pad", "bos", "cls", "eos"))
-    left_out = ours | moved_by_adapter(model) | ({pad} - {eos})
+    roles = "pad", "unk", "bos", "cls", "eos"
+    pad, unk, bos, cls, eos = (getattr(wrapper, f"{role}_token_id", None) for role in roles)
+    left_out = ours | moved_by_adapter(model) | ({pad, unk} - {eos})
     inputs, outputs = found.inputs - left_out, found.outputs - left_out - ({bos, cls} - {eos})
     return Untrained(inputs, outputs, found.empty & (inputs | outputs))
 
@@ -75,7 +79,7 @@ def plan_untrained(
     stored_uses: Callable[[], np.ndarray] | None = None,
 ) -> PlanData:
     """The plan with the untrained rows that its data uses, or that the user named."""
-    if model is None or plan.rows is None:
+    if model is None or plan.rows is None or plan.rows.inserted:  # Until the commit, the two number rows differently.
         return plan
     named = {*plan.options["tokens"], *plan.options["special_tokens"]}
     reached = {*view.added_ids, *plan.edit.revived}

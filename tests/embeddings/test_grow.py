@@ -167,16 +167,6 @@ def test_a_model_that_cannot_grow_is_refused_before_any_change(tokenizer, spoil,
     assert snapshot(tokenizer) == before
 
 
-@pytest.mark.downloads
-def test_whisper_is_refused_with_its_reason():
-    tokenizer = load("openai/whisper-tiny")
-    model = transformers.WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")
-    for given in model, None:
-        with pytest.raises(VocabExtenderError, match="timestamp"):
-            extend(["zorb"], tokenizer, given, tokens="zorb")
-    assert len(tokenizer) == model.config.vocab_size == 51865
-
-
 @pytest.mark.parametrize("resized", [False, True])
 @pytest.mark.parametrize("spare", [0, 40])
 def test_a_model_is_caught_up_with_a_tokenizer_that_was_extended_alone(tokenizer, spare, resized, tmp_path):

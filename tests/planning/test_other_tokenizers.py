@@ -2,17 +2,22 @@
 
 import copy
 import json
+import pickle
+import runpy
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
 from datasets import Dataset
-from helpers import BERT, CLEAN, SMOL, ids, load, make_args, make_tokenizer
+from helpers import BERT, CLEAN, SMOL, ids, load, make_args, make_tokenizer, make_trainer, python
 from tokenizers import normalizers
 from transformers import AutoTokenizer
 
 from vocab_extender import VocabExtender, VocabExtenderError, audit, extend
 
+ESM = "facebook/esm2_t6_8M_UR50D"
 new_only = pytest.mark.skipif(transformers.__version__ < "5", reason="transformers 4 has no such class")
 
 
@@ -89,8 +94,93 @@ def test_any_tokenizer_can_be_audited(tmp_path):
     report = audit(texts, tokenizer)
     assert (report.num_rows_with_loss, report.num_unk_tokens, report.lost_characters) == (1, 2, {"ž": 1, "ø": 1})
     assert report.num_tokens == sum(len(ids(tokenizer, text)) for text in texts)
-    with pytest.raises(VocabExtenderError, match="audited but not extended"):
-        extend(texts, tokenizer)
+
+
+def japanese(folder):
+    pytest.importorskip("unidic_lite")
+    letters = "が赤くなった。東京都庁に行き"
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{letter}" for letter in letters), "なっ"]
+    (folder / "vocab.txt").write_text("\n".join(tokens), encoding="utf-8")
+    settings = {"word_tokenizer_type": "mecab", "mecab_kwargs": {"mecab_dic": "unidic_lite"}}
+    tokenizer = transformers.BertJapaneseTokenizer(str(folder / "vocab.txt"), **settings)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    return tokenizer, transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=len(tokenizer), **sizes))
+
+
+@pytest.mark.filterwarnings("ignore:compress=")
+def test_japanese_bert_gets_characters_words_and_shorter_text_behind_mecab(tmp_path):
+    (tokenizer, model), text = japanese(tmp_path), "頰が赤くなった。"
+    tokenizer.add_tokens(["<by_hand>"])
+    tokenizer.padding_side, clean = "left", tokenizer("東京に行き<by_hand>")
+    extend([text], tokenizer, model)
+    assert tokenizer("東京に行き<by_hand>") == clean and tokenizer.padding_side == "left"
+    extend([text + "。" * number for number in range(12)], tokenizer, model, tokens=["東京", "<tag>"], compress=5)
+    for part in tokenizer, model:
+        part.save_pretrained(tmp_path / "out")
+    for result in tokenizer, pickle.loads(pickle.dumps(tokenizer)), AutoTokenizer.from_pretrained(tmp_path / "out"):
+        assert type(result) is transformers.BertJapaneseTokenizer and len(result) == model.config.vocab_size
+        assert result.tokenize(f"{text}<tag>東京") == ["頰", "が", "赤く", "なっ", "た", "。", "<tag>", "東京"]
+        assert result.unk_token_id not in ids(result, text) and set(result.get_added_vocab()).isdisjoint(["頰", "東京"])
+
+
+def test_ids_from_before_a_word_was_named_in_python_are_renewed_or_refused(tmp_path):
+    (tokenizer, model), texts = japanese(tmp_path), ["東京に行き", "赤くなった。"] * 4
+    stale = Dataset.from_dict({"text": texts}).map(lambda example: tokenizer(example["text"]))
+    renewed = make_trainer(tmp_path, tokenizer, model, stale, VocabExtender(tokens="東京")).train_dataset
+    assert renewed["input_ids"][:] == tokenizer(texts).input_ids != stale["input_ids"][:]
+    assert make_trainer(tmp_path, tokenizer, model, renewed, VocabExtender()).train_dataset is renewed
+    with pytest.raises(VocabExtenderError, match="tokenized before the extension"):
+        make_trainer(tmp_path, tokenizer, model, stale, VocabExtender())
+
+
+@pytest.mark.downloads
+def test_esm_gets_a_letter_from_the_command(tmp_path):
+    (tmp_path / "proteins.txt").write_text("MKTJAYIAK\n")
+    command = [Path(sys.executable).with_name("vocab-extender"), "extend", "proteins.txt", "--model", ESM]
+    said = python(*command, "--output", "out", cwd=tmp_path)
+    tokenizer, model = load(tmp_path / "out"), transformers.AutoModelForMaskedLM.from_pretrained(tmp_path / "out")
+    assert tokenizer.convert_ids_to_tokens(ids(tokenizer, "MKTJJ")) == list("MKTJJ") and "never learned" not in said
+    assert model(**tokenizer("MKTJ", return_tensors="pt")).logits.shape[-1] == len(tokenizer) == 34
+
+
+def vits(folder):
+    (folder / "vocab.json").write_text(json.dumps({letter: index for index, letter in enumerate("_ aeghlortu")}))
+    tokenizer = transformers.VitsTokenizer(str(folder / "vocab.json"), pad_token="_", phonemize=False)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "ffn_dim": 8, "flow_size": 8, "upsample_initial_channel": 16}
+    return tokenizer, transformers.VitsModel(transformers.VitsConfig(vocab_size=11, **sizes))
+
+
+def test_vits_keeps_the_letters_that_it_dropped_and_takes_a_marker(tmp_path):
+    (tokenizer, model), text = vits(tmp_path), "Hello <laughter> Ø"
+    report, clean = audit([text], tokenizer), tokenizer("hello")
+    assert (set(report.lost_characters), report.causes) == (set("<>ø"), {"dropped": 3})
+    assert report.num_tokens == len(ids(tokenizer, text))
+    extend([text], tokenizer, model, tokens="<laughter>")
+    tokenizer.save_pretrained(tmp_path / "out")
+    for result in tokenizer, AutoTokenizer.from_pretrained(tmp_path / "out"):
+        assert [token for token in result.tokenize(text) if token != "_"] == [*"hello ", "<laughter>", *" ø"]
+        assert result("hello") == clean and len(result) == model.config.vocab_size
+
+
+@pytest.mark.parametrize("build", [japanese, vits])
+def test_a_model_gets_rows_for_tokens_that_were_added_by_hand(build, tmp_path):
+    tokenizer, model = build(tmp_path)
+    tokenizer.add_tokens(["<one>", "<two>"])
+    extend(None, tokenizer, model)
+    assert model.config.vocab_size == len(tokenizer)
+
+
+@pytest.mark.slow
+@new_only
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "name",
+    ["BioGpt", "Bertweet", "Bartpho", "BertGeneration", "ByT5", "M2M100", "Tapas", "Wav2Vec2CTC", "XLMRoberta", "FSMT"],
+)
+def test_a_class_of_each_kind_passes_the_sweep(name, tmp_path):
+    sweep = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/tokenizer_classes.py"))
+    result = sweep["outcome"](f"{name}Tokenizer", sweep["tokenizer_classes"]()[f"{name}Tokenizer"], tmp_path)
+    assert result == "extends"
 
 
 @new_only

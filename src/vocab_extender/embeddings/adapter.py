@@ -1,6 +1,6 @@
 """Under PEFT the embeddings are frozen. This makes the rows that must train, and only those, part of the adapter."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +12,7 @@ from .._compat import unwrapped_path
 from ..errors import VocabExtenderError, warn
 from ..options import AnyModel
 from ..plan import RowPlan
-from ..record import Trim, read_model_trim
+from ..record import KEY, Trim, inserted_ids, read_model_trim
 from ..undo import Undo
 from .adapter_files import finish_each_save
 from .layers import input_height, input_layer, is_embedding, is_tied, plain_layers
@@ -68,12 +68,25 @@ def adapter_edit(model: Any, plan: RowPlan, ids: set[int], growing: list[TokenTe
         except VocabExtenderError:
             return None
     rows, tokens = _base_sizes(model)
-    by_hand = plan.late_ids if rows is None else {i for i in plan.added_ids if i >= min(rows, tokens or rows)}
-    ids = ids | plan.untrained | {index for index in by_hand if index < input_height(model)}
+    by_hand: Set[int] = plan.late_ids if rows is None else {i for i in plan.added_ids if i >= min(rows, tokens or rows)}
     holds_rows = getattr(_peft.active_adapter(model)[1], "trainable_token_indices", None)
+    if inserted_ids(plan.rounds):
+        _check_rows_stay(model, plan)
+        # An adapter must not load onto the base model that has none of these rows. An id past its last sees to that.
+        by_hand = {plan.size - 1} if rows is None or rows < plan.size else set()
+    ids = ids | plan.untrained | {index for index in by_hand if index < input_height(model) + len(plan.inserted)}
     if not ids and plan.replaced_from is None and not holds_rows:
         return None
     return AdapterEdit(model, plan, sorted(ids), growing, rows)
+
+
+def _check_rows_stay(model: Any, plan: RowPlan) -> None:
+    held = (index for layer in _layers(model) for ids, _ in _peft.active_rows(layer) for index in ids)
+    if plan.inserted and max(held, default=0) >= plan.inserted[0]:
+        raise VocabExtenderError(
+            "The adapter holds rows by ids that the new tokens would move. Merge it first, with merge_and_unload() or "
+            "`vocab-extender export --format merged`, and put a new adapter on the result."
+        )
 
 
 def _base_sizes(model: Any) -> tuple[int | None, int | None]:
@@ -139,8 +152,11 @@ class AdapterEdit:
         hold_rows(model, self._wanted(), undo)
         size = max(self.plan.size, self.base_height or 0)
         has_the_rest = set(self.ids).issuperset(range(self.base_height or size, min(input_height(model), size)))
+        has_the_rest |= bool(inserted_ids(self.plan.rounds))
         biases = [item.tensor for item in self.tensors if item.tensor.numel() == item.tensor.shape[item.axis]]
         finish_each_save(model, size, self.base_height, biases, undo, saves_only_rows=has_the_rest)
+        if inserted_ids(self.plan.rounds):
+            vars(model)[KEY]["resize_is_wrong"] = True
 
     def _wanted(self) -> dict[str, list[int]]:
         """The rows to train in each layer, by its path. Those that it trains already keep their order."""

@@ -38,9 +38,10 @@ model = PeftModel.from_pretrained(base_model, folder)
 Or merge it into a model that loads anywhere, with `vocab-extender export FOLDER --format merged --output merged`.
 
 Both ways also make a chat model stop at the end of turn that it was taught, which an adapter's own files cannot do.
-Do not call `resize_token_embeddings` on Flan-T5 or mT5, since it overwrites their output layer.
+Do not call `resize_token_embeddings` on Flan-T5 or mT5, since it overwrites their output layer. Nor on Whisper,
+whose new rows go before its special tokens.
 """
-NOT_AUTO = "(see HOW_TO_LOAD: AutoPeftModel would overwrite this model's output layer)"
+NOT_AUTO = "(see HOW_TO_LOAD: AutoPeftModel would resize this model wrongly)"
 
 
 def finish_each_save(
@@ -66,7 +67,7 @@ def finish_each_save(
     vars(model)[KEY] = {
         "biases": kept,
         "outgrew_base": base_height is None or size > base_height,
-        "resize_loses_head": has_own_head and getattr(model.config, "tie_word_embeddings", False),
+        "resize_is_wrong": has_own_head and getattr(model.config, "tie_word_embeddings", False),
     }
 
 
@@ -114,13 +115,14 @@ def _save(model: Any, save: Callable[..., object], save_directory: Any, *args: A
         _save_base(_peft.base_of(model), folder)
     elif extras["outgrew_base"]:
         (folder / "HOW_TO_LOAD.md").write_text(HOW_TO_LOAD, encoding="utf-8")
-        if extras.get("resize_loses_head"):
+        if extras.get("resize_is_wrong"):
             _stop_auto_loading(_peft.base_of(model), folder / "adapter_config.json")
     return result
 
 
 def _stop_auto_loading(base: PreTrainedModel, path: Path) -> None:
     """Flan-T5's config says "tied", so `AutoPeftModel` puts the embeddings in the place of its head as it resizes.
+    And it would put Whisper's new rows last.
 
     Without a task, that loader must import the library that the config names, and its error shows our text instead.
     `PeftModel.from_pretrained` needs neither.

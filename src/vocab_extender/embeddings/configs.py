@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ from transformers import PretrainedConfig
 from .._compat import pools_at_highest_id
 from ..errors import VocabExtenderError
 from ..options import AnyModel
+from ..record import shifted_ids
+from ..tokenizer.whisper import listed_languages
 from .layers import input_height, input_layer, is_embedding, plain_layers
 
 _NAMES_IDS = re.compile(r"_(id|ids|index|idx|token)$")
@@ -100,8 +102,8 @@ def held_ids(fields: Iterable[Field], size: int) -> set[int]:
     return found
 
 
-def renumbered(fields: Iterable[Field], old_ids: Sequence[int], size: int) -> list[Field]:
-    """The fields with their new values, after a trim of a vocabulary of `size`."""
+def renumbered(fields: Iterable[Field], old_ids: Sequence[int | None], size: int) -> list[Field]:
+    """The fields with their new values, once a vocabulary of `size` is renumbered. A new token has no old id."""
     new_ids = {old: new for new, old in enumerate(old_ids)}
 
     def new_id(index: int) -> int | None:
@@ -110,7 +112,7 @@ def renumbered(fields: Iterable[Field], old_ids: Sequence[int], size: int) -> li
     return [(owner, name, _mapped(name, value, new_id)) for owner, name, value in fields]
 
 
-def renumbered_fields(model: AnyModel, old_ids: Sequence[int]) -> list[Field]:
+def renumbered_fields(model: AnyModel, old_ids: Sequence[int | None]) -> list[Field]:
     """Each attribute of the configs and the modules that names ids, with its new value."""
     fields, size = _id_fields(model), vocabulary_size(model)
     named = {index for _, _, index in fields if type(index) is int}
@@ -123,6 +125,20 @@ def renumbered_fields(model: AnyModel, old_ids: Sequence[int]) -> list[Field]:
             if name == "padding_idx" or _TOKEN_FIELD.fullmatch(name) or is_high_id:
                 fields.append((module, name, value))
     return renumbered(fields, old_ids, size)
+
+
+def shifted_fields(model: AnyModel, inserted: Mapping[int, str]) -> list[Field]:
+    """The same, once these tokens stand among the old ones. One among Whisper's languages is a language."""
+    size = vocabulary_size(model)
+    old_ids = {new: old for old, new in enumerate(shifted_ids(size, inserted))}
+    fields = renumbered_fields(model, [old_ids.get(index) for index in range(size + len(inserted))])
+    for _, name, languages in fields:
+        for index, text in inserted.items() if name == "lang_to_id" else ():
+            if index > min(languages.values()):
+                # `generate` takes a bare code only if transformers lists it, or if it is a key here.
+                code = text.strip("<|>")
+                languages |= {text: index} | ({} if code in listed_languages() else {code: index})
+    return fields
 
 
 def id_attributes(owners: Iterable[object], size: int) -> list[Field]:

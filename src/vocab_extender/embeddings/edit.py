@@ -6,7 +6,7 @@ from .._compat import replace_data
 from ..errors import VocabExtenderError, warn
 from ..options import AnyModel
 from ..plan import RowPlan, stop_ids
-from ..record import KEY, model_record, read_untrained, with_trim
+from ..record import KEY, model_record, read_untrained, shifted_ids, with_trim
 from ..undo import Undo
 from .adapter import adapter_edit, check_adapter, has_adapter
 from .configs import (
@@ -15,12 +15,13 @@ from .configs import (
     pooling_fixes,
     renumbered_fields,
     rows_after_vocabulary,
+    shifted_fields,
     suppressed_ids,
 )
 from .frozen import FROZEN, is_frozen, watch_for_adapter
 from .layers import input_height
 from .rows import Rows, tensors_by_role
-from .starting_rows import neutral_rows, padding_row, starting_rows
+from .starting_rows import mean_row, neutral_rows, padding_row, starting_rows
 from .tensors import Layout, TokenTensor, layout_for
 from .untrained import empty_rows, is_readable
 
@@ -34,14 +35,16 @@ class ModelEdit:
     def __init__(self, model: AnyModel, plan: RowPlan, rows: Rows | None = None, *, trains: bool = True) -> None:
         self.model, self.plan, self.trains = model, plan, trains
         old_height = input_height(model) - plan.num_dropped
-        height = max(old_height, plan.size)
+        height = max(old_height + len(plan.inserted), plan.size)
         padding = range(height, height + -height % (plan.multiple or 1))
         self.layout = _layout(model, plan, padding)
         tensors = self.layout.tensors
-        self.suppressed = None if plan.old_ids else suppressed_ids(model, plan.size, padding)
+        self.suppressed = None if plan.old_ids or plan.inserted else suppressed_ids(model, plan.size, padding)
+        self.padding = padding
         self.adapter = None
         if trains and has_adapter(model):
-            ids = {token.id for token in plan.tokens} | set(range(old_height, plan.size) if tensors else ())
+            appended = range(old_height + len(plan.inserted), plan.size) if tensors else ()
+            ids = {token.id for token in plan.tokens}.union(appended)
             self.adapter = adapter_edit(model, plan, ids, tensors)
         num_trailing = rows_after_vocabulary(model) if tensors else 0
         self.grown = [
@@ -77,6 +80,9 @@ class ModelEdit:
         self.grow(undo)
         if self.suppressed is not None:
             undo.set(self.model.generation_config, "suppress_tokens", self.suppressed or None)
+        elif self.plan.inserted and self.padding and self.model.can_generate():  # The others have moved just now.
+            settings = self.model.generation_config
+            undo.set(settings, "suppress_tokens", [*(settings.suppress_tokens or ()), *self.padding])
         if self.plan.stop_id is not None:
             stop_at(self.model, self.plan.stop_id, undo)
         for matrix, ids, values in self.restarted:
@@ -87,6 +93,8 @@ class ModelEdit:
             untrained = plan.untrained | read_untrained(config)
             if plan.old_ids:
                 untrained = frozenset(new for new, old in enumerate(plan.old_ids) if old in untrained)
+            elif plan.inserted:
+                untrained = frozenset(map(shifted_ids(plan.size, plan.inserted).__getitem__, untrained))
             setattr(config, KEY, with_trim(model_record(plan.tokens, untrained), plan.trim))
         if plan.old_ids:  # An adapter would name the model that this was loaded from as its base.
             config.name_or_path = vars(self.model)["name_or_path"] = ""
@@ -123,6 +131,11 @@ def _layout(model: AnyModel, plan: RowPlan, padding: range) -> Layout:
     if plan.old_ids:
         layout = layout_for(model, 0, plan.num_dropped, plan.old_ids)
         return Layout(layout.tensors, layout.sizes + renumbered_fields(model, plan.old_ids))
+    if plan.inserted:
+        size = padding.stop if padding else max(plan.size, input_height(model) + len(plan.inserted))
+        layout = check_can_grow(model, size, plan.end_id)
+        texts = {token.id: token.text for token in plan.tokens if token.id in plan.start}
+        return Layout(layout.tensors, layout.sizes + shifted_fields(model, texts))
     if plan.start and not (padding or plan.num_dropped) and max(plan.start) < plan.first_ids[0]:  # Reserved ids.
         check_id_ranges(model, max(plan.start))
         return layout_for(model, plan.size)
@@ -152,6 +165,8 @@ def _picked(item: TokenTensor, plan: RowPlan) -> torch.Tensor:
 def _grown(item: TokenTensor, plan: RowPlan, num_trailing: int) -> torch.Tensor:
     """The last `num_trailing` rows are the class's own, which it expects just after the vocabulary."""
     old = item.tensor.detach().movedim(item.axis, 0)[: item.length]
+    if plan.inserted:
+        old = _with_gaps(old, plan.inserted)
     new = old.new_zeros(item.length, *old.shape[1:])
     new[: len(old)] = old
     matrix = new.view(len(new), -1)
@@ -163,6 +178,15 @@ def _grown(item: TokenTensor, plan: RowPlan, num_trailing: int) -> torch.Tensor:
         new[-num_trailing:] = old[-num_trailing:]
     for entry, size in zip(plan.rounds, plan.first_ids, strict=True):  # Pieces may be tokens of an earlier round.
         if tokens := [token for token in entry.tokens if token.id in plan.start]:
-            rows = starting_rows(matrix[:size], tokens, item.feeds_output, plan.first_ids[0])
+            rows = starting_rows(
+                matrix[: plan.size if entry.inserted else size], tokens, item.feeds_output, plan.first_ids[0]
+            )
             matrix[[token.id for token in tokens]] = rows
     return new.movedim(0, item.axis).contiguous()
+
+
+def _with_gaps(old: torch.Tensor, ids: list[int]) -> torch.Tensor:
+    """The old rows around these ids. Those get the mean row for now, which leaves the mean as it was."""
+    result = mean_row(old).to(old.dtype).expand(len(old) + len(ids), *old.shape[1:]).clone()
+    result[shifted_ids(len(old), ids)] = old
+    return result

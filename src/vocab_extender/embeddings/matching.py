@@ -11,9 +11,10 @@ from .._compat import is_sharded
 from ..errors import VocabExtenderError, warn
 from ..options import AnyModel, Options
 from ..plan import PlanData, Replacement, RowPlan
-from ..record import Round, digest_of, read_model_record, read_model_trim, tokens_of
+from ..record import Round, digest_of, first_tokens, inserted_ids, read_model_record, read_model_trim, tokens_of
 from ..tokenizer.family import RESERVED, Added
 from ..tokenizer.view import TokenizerView
+from ..tokenizer.whisper import NO_TIMES, START
 from .configs import named_ids, vocabulary_size
 from .layers import input_height
 from .rows import tensors_by_role
@@ -42,6 +43,8 @@ def rows_for(model: AnyModel, view: TokenizerView, rounds: tuple[Round, ...]) ->
     rows = _starting_nothing(view, rounds)
     check_match(model, view, rounds, rows.size, final=True)
     unrecorded = ids_without_record(model, rounds)
+    if inserted_ids(rounds):
+        return replace(rows, start=unrecorded - _inserted_earlier(model, view, rounds, unrecorded))
     # An id that the tokenizer had before this plan may have been trained by code that leaves no record, such as PEFT's.
     height = input_height(model)
     existing = [token.id for token in tokens_of(view.rounds) if token.id in unrecorded and token.id < height]
@@ -60,6 +63,22 @@ def rows_for(model: AnyModel, view: TokenizerView, rounds: tuple[Round, ...]) ->
     return replace(rows, start=unrecorded - kept, num_kept=len(kept))
 
 
+def _inserted_earlier(
+    model: AnyModel, view: TokenizerView, rounds: Sequence[Round], unrecorded: frozenset[int]
+) -> frozenset[int]:
+    """Those that the model has rows for, though it has no record of them. Its configs show whether its ids moved."""
+    earlier = unrecorded.intersection(inserted_ids(rounds[: len(view.rounds)]))
+    if not earlier or input_height(model) < view.size:
+        return frozenset()
+    no_times = getattr(getattr(model, "generation_config", None), "no_timestamps_token_id", view.added_ids[NO_TIMES])
+    if (model.config.decoder_start_token_id, no_times) != (view.added_ids[START], view.added_ids[NO_TIMES]):
+        raise VocabExtenderError(
+            "The model was resized by other code, which put its new rows last. Whisper's go before its special "
+            "tokens. Load the model again, and call extend(None, tokenizer, model) in place of resizing it."
+        )
+    return earlier
+
+
 def ids_without_record(model: AnyModel, rounds: Sequence[Round]) -> frozenset[int]:
     return frozenset(token.id for token in tokens_of(rounds)[read_model_record(model.config)[0] :])
 
@@ -73,7 +92,7 @@ def check_match(model: AnyModel, view: TokenizerView, rounds: Sequence[Round], s
             "The model and the tokenizer were not trimmed together, so their ids mean other tokens. Load both from "
             "the folder that you saved after the trim."
         )
-    if (final or recorded <= len(tokens)) and digest != digest_of(tokens[:recorded]):
+    if (final or recorded <= len(tokens)) and digest != digest_of(first_tokens(rounds, recorded)):
         raise VocabExtenderError(
             f"The model has rows for {recorded:,} new tokens, and with this tokenizer and data those ids would mean "
             "other tokens. Load the tokenizer that was saved with the model."
@@ -96,7 +115,7 @@ def _starting_nothing(view: TokenizerView, rounds: tuple[Round, ...]) -> RowPlan
     loaded_with = repr(view.wrapper.init_kwargs)
     return RowPlan(
         rounds,
-        size=max([view.size, *(token.id + 1 for token in tokens_of(rounds))]),
+        size=max([view.size, *(t.id + 1 for t in tokens_of(rounds))]) + len(inserted_ids(rounds[len(view.rounds) :])),
         start=frozenset(),
         end_id=view.wrapper.eos_token_id,
         trim=view.trim,
@@ -151,7 +170,7 @@ def _never_trained(model: AnyModel, ids: list[int]) -> set[int]:
 
 def _around_reserved_ids(plan: PlanData, reserved: Container[int]) -> PlanData:
     """The plan with its tokens moved past the ids that the model keeps. Special tokens hold those places."""
-    if plan.replacement or plan.edit.reused_ids or not any(token.id in reserved for token in plan.new_tokens):
+    if plan.replacement or plan.edit.own_ids or not any(token.id in reserved for token in plan.new_tokens):
         return plan
     texts, scores, added = list(plan.edit.tokens), list(plan.edit.scores), list(plan.edit.added)
     first = index = plan.new_tokens[0].id

@@ -44,7 +44,7 @@ def start_rows(
         pass
     elif init == "fitted" or (init is None and shorten_text and is_causal(model)):
         rows = _fitted(model, plan, view, corpus, init is None, still_working)
-    elif init is None and shorten_text and model.get_output_embeddings() is not None:
+    elif init is None and shorten_text and _can_fit(model, view):
         rows = Rows([], {}, message(f"{MEAN} init='fitted' would fit them to your text, which takes longer."))
     if plan.rows.num_kept:
         kept = f"The model already had rows for {plan.rows.num_kept:,} new tokens. They may be trained, and were kept."
@@ -84,6 +84,13 @@ def most_default_tokens(model: AnyModel) -> int:
         f"CPU. {cause}. {{fits}} Pass init='fitted' to wait for the CPU. {OR_MEAN}"
     )
     raise VocabExtenderError(message(text, fits=_what_fits(model)))
+
+
+def _can_fit(model: AnyModel, view: TokenizerView) -> bool:
+    try:
+        return bool(Task.of(model, view))
+    except VocabExtenderError:
+        return False
 
 
 def _fitted(

@@ -64,7 +64,8 @@ def add_special(view: TokenizerView, editor: Editor, names: Sequence[str], exclu
 
 def _pre_tokens(view: TokenizerView, editor: Editor, texts: Sequence[str]) -> Iterator[list[str] | None]:
     """What the vocabulary gets of each text, or None if that cannot matter. There may be 100,000 texts."""
-    matters = editor.chooses_best_split or any(token.normalized and not token.special for token in view.added)
+    matters = editor.chooses_best_split or any(t.normalized and not t.special for t in view.added)
+    matters &= not view.is_mirror
     found = view.pre_tokens(text for text in texts if matters or text in editor.old)
     for text in texts:
         if matters or text in editor.old:

@@ -141,8 +141,11 @@ def _with_tokens(
     if options["keep_whitespace"]:
         add_whitespace(view, cutting, editor, sample(), options["min_word_count"], excluded)
         cutting = view.cutting_like(editor.edit()) if cutting.symbols else cutting
-    if learns_words and not view.is_mirror:
+    if learns_words and view.takes_words:
         skipped += add_words(cutting, editor, lost, options, commonness)
+    if view.is_mirror and view.family.unk_token is None:  # VITS drops unknown characters before it looks for markers.
+        names = [text for text in (*named, *markers, *options["special_tokens"]) if text not in excluded_now]
+        add_characters(cutting, editor, {c: 0 for c in "".join(names) if not c.isspace()})
     repair = set(editor.new)
 
     skipped += add_requested(cutting, editor, named, excluded_now)

@@ -10,11 +10,10 @@ from ..auditing.erasure import NEEDS_MARKS
 from ..auditing.findings import BUDGET
 from ..errors import VocabExtenderError
 from ..messages import message, without_advice
-from ..options import AnyModel, Options, TokenOptions, changes_clean_text, checked
+from ..options import AnyModel, Options, TokenOptions, checked
 from ..report.results import Report
 from ..tokenizer.components import replacing
 from ..tokenizer.family import VocabularyEdit
-from ..tokenizer.python_tokenizers import check_extendable
 from ..tokenizer.reloading import can_be_generic, loaded_wrongly
 from ..tokenizer.view import TokenizerView
 from .defaults import survives_saving
@@ -31,7 +30,7 @@ def check_tokenizer(view: TokenizerView, options: TokenOptions, *, has_model: bo
     if problem := loaded_wrongly(view):
         raise VocabExtenderError(problem)
     if view.is_mirror:
-        check_extendable(view.wrapper, options)
+        _check_in_python(view, options)
     if view.has_python and options["reuse_reserved"]:
         problem = "The tokens of a tokenizer with parts in Python cannot be replaced. Leave out reuse_reserved=True."
         raise VocabExtenderError(message(problem))
@@ -43,13 +42,19 @@ def check_tokenizer(view: TokenizerView, options: TokenOptions, *, has_model: bo
             "Python components cannot be copied: set stock ones in their place for that line, and then put yours "
             "on tokenizer.backend_tokenizer."
         )
-    if "<|notimestamps|>" in view.added_ids and changes_clean_text(options):
+
+
+def _check_in_python(view: TokenizerView, options: TokenOptions) -> None:
+    name = type(view.wrapper).__name__
+    if options["keep_marks"] or options["keep_whitespace"] or options["byte_fallback"]:
+        problem = f"A {name} cuts text in Python, which keep_marks=, keep_whitespace= and byte_fallback= cannot change."
+        raise VocabExtenderError(message(problem))
+    if options["compress"] and not view.takes_words:
         raise VocabExtenderError(
-            message(
-                "Whisper decodes every id above its vocabulary as a timestamp, so new tokens would be read as "
-                "times. Its byte-level tokenizer loses nothing: train it without tokens= or compress=."
-            )
+            message(f"A {name} splits words in Python, so it cannot learn longer tokens. Leave out compress=.")
         )
+    if view.reason_not_to_extend:
+        raise VocabExtenderError(view.reason_not_to_extend)
 
 
 def refusals_for(

@@ -66,6 +66,8 @@ def _add(view: TokenizerView, editor: Editor, text: str, name: str) -> str:
     (encoding,) = view.encode(view.splitter, [text])
     if text in view.added_ids or (len(encoding) == 1 and encoding.ids[0]):
         return IS_SINGLE
+    if not view.takes_words:
+        return _add_outside(view, editor, text, name)
     words = view.words(text)
     visible = view.readable("".join(words)).strip(" ")
     is_control = all(c.isspace() or unicodedata.category(c) in ("Cc", "Cf") for c in text)
@@ -99,6 +101,18 @@ def _add(view: TokenizerView, editor: Editor, text: str, name: str) -> str:
     return "" if is_new else IS_SINGLE
 
 
+def _add_outside(view: TokenizerView, editor: Editor, text: str, name: str) -> str:
+    """For a tokenizer in Python whose vocabulary takes only characters."""
+    if text in editor.old and (len(text) == 1 or text in view.words(text)):
+        return IS_SINGLE
+    if len(text) > 1:
+        return _add_phrase(view, editor, text, name)
+    add_characters(view, editor, {text: 0})
+    for form in view.family.forms(text):
+        editor.name(form, name)
+    return ""
+
+
 def _forms(view: TokenizerView, editor: Editor, text: str, word: str) -> list[tuple[str, bool]]:
     """The spellings that the word needs, each with whether it starts a pre-token."""
     bare = word if text.isspace() else word.removeprefix(view.spell(" "))
@@ -123,7 +137,7 @@ def _add_phrase(view: TokenizerView, editor: Editor, text: str, name: str) -> st
     # A token that matches after normalization decodes in that form, which for Han on BERT is padded with spaces.
     normal = text if unspaced else view.normalize(text)
     same_length = len(unicodedata.normalize("NFC", normal)) == len(unicodedata.normalize("NFC", text))
-    normalized = not unspaced and normal.strip() == normal and same_length
+    normalized = not unspaced and normal.strip() == normal and same_length and not view.is_mirror
     content = normal if normalized else text
     if content in editor.new or content in view.added_ids or content in editor.revived:
         return IS_SINGLE

@@ -233,6 +233,17 @@ class Extension(_Result):
     bits_per_byte_after: float | None = None
     known_bits_per_byte_before: float | None = None
     known_bits_per_byte_after: float | None = None
+    num_tokens_before: int = 0
+    num_tokens_after: int = 0
+
+    @property
+    def old_ids(self) -> tuple[int | None, ...]:
+        """The old id of each id, and None for a new token. Only Whisper's old ids ever change."""
+        new, size = {token.id for token in self.new_tokens}, self.num_tokens_after
+        if size == self.num_tokens_before:  # Any new tokens took the ids of placeholders.
+            return tuple(None if index in new else index for index in range(size))
+        old = iter(range(self.num_tokens_before))
+        return tuple(None if index in new else next(old, None) for index in range(size))
 
     def metrics(self) -> dict[str, float]:
         """The figures that the callback logs, without their `vocab/` prefix."""

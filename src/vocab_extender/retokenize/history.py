@@ -87,11 +87,14 @@ class History:
 
     def __init__(self, held: TokenizerView) -> None:
         self.held = self.newest = held
+        self.rounds = held.rounds
+        """With the ids of `newest`."""
         self.changes = [Change(entry, number, held) for number, entry in enumerate(held.rounds)]
 
     def including(self, plan: PlanData) -> "History":
         history = History(self.held)
         history.changes, history.newest = list(self.changes), plan.preview(self.held)
+        history.rounds = plan.rounds_after(self.held)
         if plan.edit or plan.replacement:
             history.changes.append(Change(plan.as_round(self.held), len(self.changes), self.held))
         return history

@@ -79,7 +79,8 @@ class Evidence:
 
     def first_stale(self, change: Change) -> int | None:
         """An example that is proven to be older than the change."""
-        special = {token.content for token in self.history.newest.added if token.special}
+        newest = self.history.newest
+        special = {t.content for t in newest.added if t.special or (newest.is_mirror and not t.single_word)}
         markers = [token for token in change.spelt if token.text in special]  # Decoding puts spaces into those.
         if (spelt := self._spells(change, markers) & ~self.column.is_younger(change)).any():
             return int(spelt.argmax())
@@ -158,10 +159,11 @@ class Evidence:
     def _unlike_their_spelling(self, change: Change, examples: np.ndarray) -> Iterator[int]:
         """Those that spell out in pieces what is now one token."""
         held, spelt = self.history.held, {token.id for token in change.spelt}
-        if held.is_mirror or not spelt or not len(examples):
+        if not spelt or not len(examples):
             return
         rows, markers = self.column.rows(examples), set(held.added_ids.values())
-        texts = held.backend.decode_batch([[index for index in row if index >= 0] for row in rows], False)
+        decode = held.wrapper.batch_decode if held.is_mirror else held.backend.decode_batch
+        texts = decode([[index for index in row if index >= 0] for row in rows], False)
         # In a set of chunks, a word that was cut in two can look like a new token.
         chunk_width = self.column.widths.max() if self.column.is_younger(change).any() else None
         for example, row, ids in zip(examples.tolist(), rows, _encode(self.history.newest, texts), strict=True):

@@ -14,6 +14,7 @@ from .._compat import stored_rows
 from ..auditing.counts import added_up
 from ..corpus.cells import is_list, strings_in
 from ..tokenizer.view import TokenizerView
+from ..tokenizer.whisper import is_whisper
 from .history import REMOVED, Change, History, renumbered
 
 IGNORED = -100
@@ -163,7 +164,7 @@ def _integer_lists(path: tuple[str, ...], kind: pa.DataType, in_list: bool = Fal
 
 def _holds_ids(column: IntegerColumn, history: History, text: Dataset | None) -> bool:
     """Models read ids from `input_ids`. Another column holds them if it shows a text's encoding, or spells text."""
-    if column.path[-1] == "input_ids":
+    if column.path[-1] == "input_ids" or (column.name == "labels" and is_whisper(history.held)):
         return True
     if column.highest.max() < 2:  # A mask.
         return False

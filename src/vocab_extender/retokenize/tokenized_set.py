@@ -16,12 +16,14 @@ from ..corpus.split import Split, iterate
 from ..errors import VocabExtenderError, warn
 from ..options import Options, Preprocess, TextData
 from ..plan import PlanData
+from ..record import inserted_ids
 from ..report.results import Report
 from ..tokenizer.components import keeping_settings
 from ..tokenizer.view import TokenizerView
 from .calls import fed_columns, find_calls, users_function
 from .datasets import EXTEND_FIRST, LAZY_EXAMPLES, formatted_like, is_stream, table_of
 from .history import History
+from .moved_ids import moved_ids
 from .retokenizer import FunctionRetokenizer, Retokenizer, Unrepeatable
 from .staleness import Evidence
 from .stored_ids import StoredIds, integer_columns, spread
@@ -137,7 +139,7 @@ class TokenizedSet:
         retokenizer, examples = self._renewal
         result = retokenizer.rebuild(examples, view.fingerprint)
         self.stored = StoredIds(result, history, self._text_beside(result))
-        for evidence in self._evidence(history) if self.setting.preprocess else ():
+        for evidence in self._evidence(history) if self.setting.preprocess and retokenizer.columns else ():
             if any(evidence.first_stale(change) is not None for change in history.changes):
                 raise StaleIds(
                     f"The column {evidence.column.name!r} of {self.name} is still stale after encoding it again. "
@@ -201,6 +203,8 @@ class TokenizedSet:
 
     def _plan_renewal(self, history: History, changes_all: bool) -> None:
         all_evidence, size = self._evidence(history), len(self.stored.dataset)
+        if inserted_ids(history.rounds):
+            return self._plan_moved_ids(history)
         suspects = np.full(size, changes_all and bool(all_evidence))
         for change in history.changes:
             suspects = np.any([suspects, *(evidence.suspects(change) for evidence in all_evidence)], axis=0)
@@ -221,6 +225,17 @@ class TokenizedSet:
         for evidence in (evidence for evidence in all_evidence if evidence.column.path[0] not in made):
             if sign := self._sign_of_age(evidence, changes_all):
                 raise self._refusal(evidence, sign, problem)
+
+    def _plan_moved_ids(self, history: History) -> None:
+        try:
+            if (retokenizer := moved_ids(self.stored, history)).outputs:
+                self._check_what_stays(retokenizer)
+                self._renewal = retokenizer, np.arange(len(self.stored.dataset))
+        except Unrepeatable as error:
+            raise StaleIds(
+                f"{self.name} was tokenized before the extension, which moves the ids of the special tokens, and "
+                f"{error}. Tokenize after extending. {EXTEND_FIRST}"
+            ) from None
 
     def _sign_of_age(self, evidence: Evidence, changes_all: bool) -> str:
         if changes_all:

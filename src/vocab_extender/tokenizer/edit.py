@@ -12,14 +12,15 @@ from tokenizers import Tokenizer
 
 from .._compat import list_special_tokens, set_state, state_of, wrap_method
 from ..errors import VocabExtenderError, warn
-from ..record import KEY, Round, Trim, carried_over, tokenizer_record, with_trim
+from ..record import KEY, Round, Trim, carried_over, inserted_ids, shifted_ids, tokenizer_record, with_trim
 from ..undo import Undo
 from .components import PARTS, has_python, steps_of
 from .family import RESERVED
 from .reloading import can_be_generic, is_rebuilt_as_it_is, loads_the_same, make_generic
-from .renumbering import renumber_wrapper
+from .renumbering import renumber_wrapper, renumbered_json
 from .saving import keep_files_in_step
 from .view import TokenizerView
+from .whisper import follow_languages, is_whisper
 from .wordpiece import MOST_BYTES
 
 MOST_LISTED = 10_000  # The time that transformers takes to load the list grows with the square of its length.
@@ -56,6 +57,8 @@ class TokenizerEdit:
             undo.set(wrapper, "init_kwargs", wrapper.init_kwargs | {KEY: record})
         if self.needs_generic_class:
             make_generic(wrapper, undo)
+        if is_whisper(self.old):
+            follow_languages(wrapper, undo)
         if not self.old.is_mirror:
             keep_files_in_step(wrapper, undo)
 
@@ -78,7 +81,7 @@ class TokenizerEdit:
             backend.add_tokens(list(new.extra))
         listed = _to_list(self.old, new)
         if wrapper is not None and (listed or is_another):
-            list_special_tokens(wrapper, listed, undo)
+            list_special_tokens(wrapper, listed, undo, by_id=is_whisper(new))  # Its times begin after the last.
 
 
 def _to_list(old: TokenizerView, new: TokenizerView) -> list[str]:
@@ -134,6 +137,8 @@ class LoadsOtherwise(VocabExtenderError):
 
 def state_before(view: TokenizerView, number: int) -> str:
     """The tokenizer.json from before the extension that is `view.rounds[number]`."""
+    if inserted := inserted_ids(view.rounds[number:]):
+        return renumbered_json(view, shifted_ids(view.size - len(inserted), inserted))
     spec, first_id = json.loads(_saved(view.backend)), [*view.first_ids, view.size][number]
     vocabulary, later = spec["model"], view.rounds[number:]
     for entry in reversed(later):

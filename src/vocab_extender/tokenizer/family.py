@@ -50,6 +50,12 @@ class VocabularyEdit:
     """The old tokens that no text reached, and that the new merges or added tokens now lead to."""
     reused_ids: tuple[int, ...] = ()
     """If the `tokens` replace placeholders and are not appended, the id of each."""
+    inserted_ids: tuple[int, ...] = ()
+    """The same, if they go among the old tokens, and those after them move up."""
+
+    @property
+    def own_ids(self) -> tuple[int, ...]:
+        return self.reused_ids or self.inserted_ids
 
     def __bool__(self) -> bool:
         return bool(self.tokens or self.merges or self.added or self.pipeline)

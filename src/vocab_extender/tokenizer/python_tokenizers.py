@@ -1,94 +1,137 @@
-"""The tokenizers without a `tokenizers` backend that can be extended: Marian's, and vocabularies of characters."""
+"""Tokenizers without a `tokenizers` backend. One is extended by saving it, editing its files and loading those.
 
+So its own code still cuts the text, and it is what its own class will load later.
+"""
+
+import copy
 import hashlib
+import sys
+import tempfile
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from inspect import signature
+from pathlib import Path
 from typing import Any
 
+from tokenizers import AddedToken
+
 from ..errors import VocabExtenderError
-from ..options import TokenOptions, changes_clean_text
-from .sentencepiece_file import with_characters, with_pieces
+from .stored_files import has_two_vocabularies, write_tokens
 
-
-def is_marian(wrapper: Any) -> bool:
-    return hasattr(wrapper, "spm_source")
-
-
-def check_extendable(wrapper: Any, options: TokenOptions) -> None:
-    name = type(wrapper).__name__
-    if name.startswith("MistralCommon"):
-        raise VocabExtenderError(
-            "Mistral's own backend cannot take new tokens. Load the tokenizer with "
-            "AutoTokenizer.from_pretrained(name, mistral_format=False)."
-        )
-    is_ctc = hasattr(wrapper, "replace_word_delimiter_char") and hasattr(wrapper, "vocab")
-    if not (is_ctc or _spells_with_sentencepiece(wrapper)) and (not is_marian(wrapper) or wrapper.separate_vocabs):
-        raise VocabExtenderError(
-            f"This {name} has no `tokenizers` backend, so it can be audited but not extended. Load one that has a "
-            "tokenizer.json. Marian with one shared vocabulary and vocabularies of characters need none."
-        )
-    has_words = any(len(text) != 1 for text in options["tokens"])
-    if has_words or options["byte_fallback"] or changes_clean_text(options | {"tokens": ()}):
-        raise VocabExtenderError(
-            f"A {name} takes only single characters as new tokens. Leave out compress, special_tokens, keep_marks, "
-            "keep_whitespace, byte_fallback and any longer tokens."
-        )
-
-
-def _spells_with_sentencepiece(wrapper: Any) -> bool:
-    """As SpeechT5 does: its ids are those of a SentencePiece model of characters."""
-    if (model := vars(wrapper).get("sp_model")) is None:
-        return False
-    pieces = [model.id_to_piece(index) for index in range(len(model))]
-    are_characters = all(len(piece) == 1 or piece.startswith("<") for piece in pieces)
-    return are_characters and wrapper.convert_tokens_to_ids(pieces) == list(range(len(pieces)))
+TRIED_TOKENS = 200
 
 
 def pieces_of(wrapper: Any, text: str) -> tuple[list[str], list[int]]:
     """A text's tokens and ids. Marian's are those of the side whose language it is, which knows it better."""
-    if not is_marian(wrapper):
-        tokens, ids = wrapper.tokenize(text), wrapper.encode(text, add_special_tokens=False, verbose=False)
+    if not hasattr(wrapper, "spm_source"):
+        tokens = wrapper.tokenize(text)
+        if "table" in signature(wrapper.encode).parameters:  # TAPAS
+            return tokens, wrapper.convert_tokens_to_ids(tokens)
+        ids = wrapper.encode(text, add_special_tokens=False, verbose=False)
         return tokens if len(tokens) == len(ids) else wrapper.convert_ids_to_tokens(ids), ids
     sides = []
     for model, vocab in (
         (wrapper.spm_source, wrapper.encoder),
         (wrapper.spm_target, vars(wrapper).get("target_encoder", wrapper.encoder)),
     ):
-        side = _copy(wrapper, current_spm=model, current_encoder=vocab)
+        side = shallow_copy(wrapper, current_spm=model, current_encoder=vocab)
         tokens = side.tokenize(text)
         unknown = sum(len(token) for token in tokens if model.piece_to_id(token) == model.unk_id())
         sides.append((unknown, len(tokens), tokens, side.convert_tokens_to_ids(tokens)))
     return min(sides, key=lambda side: side[:2])[2:]
 
 
-def extended_copy(wrapper: Any, ids: dict[str, int]) -> Any:
-    """The tokenizer with this vocabulary. The copy shares all else."""
-    if "sp_model" in vars(wrapper):
-        file = _kept(with_pieces(wrapper.sp_model.serialized_model_proto(), sorted(ids, key=ids.__getitem__)))
-        model = type(wrapper.sp_model)(model_file=file, **wrapper.sp_model_kwargs)
-        return _copy(wrapper, sp_model=model, vocab_file=file, total_vocab_size=len(ids))
-    changes: dict[str, Any] = {"encoder": ids, "decoder": {index: token for token, index in ids.items()}}
-    if not is_marian(wrapper):
-        changes["vocab"] = wrapper.vocab | {wrapper.target_lang: ids} if wrapper.target_lang else ids
-        return _copy(wrapper, **changes)
-    sides = wrapper.spm_source, wrapper.spm_target
-    files = [_kept(with_characters(model.serialized_model_proto(), ids)) for model in sides]
-    source, target = (type(wrapper.spm_source)(model_file=file, **wrapper.sp_model_kwargs) for file in files)
-    changes |= {"spm_files": files, "spm_source": source, "spm_target": target}
-    return _copy(wrapper, **changes, current_spm=source, current_encoder=ids)
+def shallow_copy(wrapper: Any, **changes: Any) -> Any:
+    result = object.__new__(type(wrapper))
+    vars(result).update(vars(wrapper) | changes)
+    return result
 
 
-def _kept(content: bytes) -> str:
-    """These tokenizers copy and pickle their models by their paths, so the files must outlive this process."""
+def _copy_to_change(wrapper: Any) -> Any:
+    """Not every class can be copied whole."""
+    tables = {name: copy.copy(value) for name, value in vars(wrapper).items() if isinstance(value, dict | list)}
+    return shallow_copy(wrapper, **tables, tokens_trie=copy.deepcopy(vars(wrapper).get("tokens_trie")))
+
+
+def reason_not_to_extend(wrapper: Any) -> str:
+    name = type(wrapper).__name__
+    if name.startswith("MistralCommon"):
+        return (
+            "Mistral's own backend cannot take new tokens. Load the tokenizer with "
+            "AutoTokenizer.from_pretrained(name, mistral_format=False)."
+        )
+    if not wrapper.vocab_files_names and len(wrapper) > sys.maxunicode:
+        return f"A {name} takes each character's code point for its id, so it has no vocabulary to grow."
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            files = _saved_files(wrapper, Path(folder))
+        except Exception as error:  # A class can fail in any way.
+            return f"This {name} cannot be saved, so it would not keep new tokens. Saving it raises {error!r:.200}."
+        if has_two_vocabularies(files):
+            return (
+                f"This {name} has one vocabulary for its input and another for its output, so a new token cannot have "
+                "one id. Use a model with a shared vocabulary."
+            )
+    return ""
+
+
+def extended_copy(wrapper: Any, ids: Mapping[str, int], added: Sequence[AddedToken]) -> Any:
+    """The tokenizer with the vocabulary `ids`, of which the `added` tokens are matched first."""
+    with warnings.catch_warnings(action="ignore"):
+        # A class may number tokens of its own after those of its files, as M2M100 does its languages.
+        for attempt in _with_edited_files, _with_only_added_tokens:
+            with suppress(Exception):  # A class can fail in any way on files that it does not expect.
+                if (result := attempt(wrapper, ids, added)).get_vocab() == ids and _loads_the_same(result, ids):
+                    return result
+    raise VocabExtenderError(
+        f"This {type(wrapper).__name__} would load with other ids once it has new tokens, in its files or as added "
+        "tokens. Use another tokenizer."
+    )
+
+
+def _with_edited_files(wrapper: Any, ids: Mapping[str, int], added: Sequence[AddedToken]) -> Any:
     from huggingface_hub import cached_assets_path
 
-    file = cached_assets_path("vocab-extender") / f"{hashlib.sha256(content).hexdigest()[:16]}.spm"
-    if not file.exists() or file.read_bytes() != content:
-        file.write_bytes(content)
-    return str(file)
+    old, matched = wrapper.get_vocab(), {token.content for token in added}
+    last = max((index for text, index in ids.items() if text not in old and text not in matched), default=-1)
+    if last < 0:
+        return _with_only_added_tokens(wrapper, ids, added)
+    with tempfile.TemporaryDirectory(dir=cached_assets_path("vocab-extender")) as scratch:
+        draft = Path(scratch, "draft")
+        # Added tokens below a new piece go into the files too, where a token's place is its id.
+        write_tokens(_saved_files(wrapper, draft), old, {text: i for text, i in ids.items() if i <= last})
+        # Some classes save and pickle their files by their paths, so those must outlive this process.
+        digest = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(draft.iterdir()) if file.is_file()))
+        folder = Path(scratch).with_name(digest.hexdigest()[:16])
+        with suppress(OSError):  # Another process has just made the same one.
+            draft.rename(folder)
+    loaded = type(wrapper).from_pretrained(folder)
+    loaded.add_tokens(list(added))
+    # The user may have changed a setting that saving does not keep, such as `padding_side`.
+    is_ours = {name for name, value in vars(loaded).items() if isinstance(value, str) and value.startswith(str(folder))}
+    settings = {n: value for n, value in vars(wrapper).items() if isinstance(value, str | bool) and n not in is_ours}
+    paths = {name: value for name, value in loaded.init_kwargs.items() if name in wrapper.vocab_files_names}
+    vars(loaded).update(settings, init_kwargs=wrapper.init_kwargs | paths, name_or_path=wrapper.name_or_path)
+    return loaded
 
 
-def _copy(wrapper: Any, **changes: Any) -> Any:
-    copy = object.__new__(type(wrapper))
-    vars(copy).update(vars(wrapper) | changes)
-    if "encoder" in changes and "total_vocab_size" in vars(copy):
-        copy.total_vocab_size = len(copy.get_vocab())
-    return copy
+def _with_only_added_tokens(wrapper: Any, ids: Mapping[str, int], added: Sequence[AddedToken]) -> Any:
+    result, old, given = _copy_to_change(wrapper), wrapper.get_vocab(), {token.content: token for token in added}
+    texts = [text for text in sorted(ids, key=ids.__getitem__) if text not in old or text in given]
+    result.add_tokens([given.get(text) or AddedToken(text, normalized=False) for text in texts])
+    return result
+
+
+def _loads_the_same(wrapper: Any, ids: Mapping[str, int]) -> bool:
+    with tempfile.TemporaryDirectory() as folder:
+        _saved_files(wrapper, Path(folder))
+        loaded = type(wrapper).from_pretrained(folder)
+    text = " ".join(f"a {token} a{token}" for token in list(ids)[-TRIED_TOKENS:])
+    return loaded.get_vocab() == ids and pieces_of(loaded, text) == pieces_of(wrapper, text)
+
+
+def _saved_files(wrapper: Any, folder: Path) -> list[Path]:
+    _copy_to_change(wrapper).save_pretrained(folder)  # Saving changes some.
+    names = set(wrapper.vocab_files_names.values()) - {"tokenizer_config.json", "tokenizer.json"}
+    return [folder / name for name in sorted(names) if (folder / name).is_file()]

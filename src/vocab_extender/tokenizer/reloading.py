@@ -42,7 +42,8 @@ def loaded_wrongly(view: TokenizerView) -> str:
 
 def can_be_generic(wrapper: Any) -> bool:
     """A class of the user's, or one that switches between languages, does more than the generic class could."""
-    return type(wrapper).__module__.startswith("transformers.") and not hasattr(wrapper, "src_lang")
+    switches = hasattr(wrapper, "src_lang") or hasattr(wrapper, "set_prefix_tokens")
+    return type(wrapper).__module__.startswith("transformers.") and not switches
 
 
 def make_generic(wrapper: Any, undo: Undo) -> None:
@@ -82,12 +83,13 @@ def loads_the_same(view: TokenizerView, config: Any, *, same_cuts: bool) -> bool
     """Save the tokenizer beside a model's `config`, load it, and compare the ids of texts that hold its new tokens."""
     surfaces = [view.surface(token.text) or "" for entry in view.rounds for token in entry.tokens[:TRIED_TOKENS]]
     texts = [PROBE, *(f"a {text} ({text}) a{text}" for text in surfaces)]
-    has_fewer = view.trim or any(entry.replaced for entry in view.rounds)  # A class may add those that are gone.
+    is_renumbered = view.trim or any(entry.replaced or entry.inserted for entry in view.rounds)
 
     def behaviour(tokenizer: TokenizerView) -> list[object]:
         return [
             [encoding.ids for encoding in tokenizer.encode(tokenizer.encoder, texts, ids_only=True)],
-            has_fewer and (tokenizer.size, tokenizer.added_ids, tokenizer.framed("a", "b")),
+            is_renumbered and (tokenizer.size, tokenizer.added_ids),
+            tokenizer.trim and tokenizer.framed("a", "b"),
             [tokenizer.backend.token_to_id(token.text) for token in tokens_of(view.rounds)],
             tokenizer.steps["pre_tokenizer"] if same_cuts else None,
             [tokenizer.steps[name] for entry in view.rounds for name in entry.pipeline],

@@ -36,7 +36,8 @@ def _renumber_post_processor(step: dict[str, Any], new_ids: Mapping[int, int]) -
     for inner in step.get("processors", ()):
         _renumber_post_processor(inner, new_ids)
     for token in step.get("special_tokens", {}).values():
-        token["ids"] = [new_ids[index] for index in token["ids"]]
+        token["ids"] = [new_ids[index] for index in token["ids"] if index in new_ids]
+        token["tokens"] = token["tokens"][: len(token["ids"])]  # Before it was added, Whisper's language was left out.
     for name in step.keys() & {"cls", "sep"}:
         step[name][1] = new_ids[step[name][1]]
 

@@ -85,7 +85,8 @@ def _save(wrapper: Any, save: Callable[..., tuple[str, ...]], save_directory: An
 
     _rewrite_config(view, path_of("tokenizer_config.json"))
     written = _write_sentencepiece(view, path_of) + _write_word_lists(view, path_of)
-    if (view.trim or any(entry.replaced for entry in view.rounds)) and (path := path_of("added_tokens.json")).exists():
+    is_renumbered = view.trim or any(entry.replaced or entry.inserted for entry in view.rounds)
+    if is_renumbered and (path := path_of("added_tokens.json")).exists():
         added = {text: view.added_ids[text] for text in json.loads(path.read_bytes()) if text in view.added_ids}
         path.write_text(json.dumps(added, indent=2) + "\n")
     if (view.rounds or view.trim) and path_of("tekken.json").exists():

@@ -1,7 +1,7 @@
 """SentencePiece's model file, which llama.cpp and others read in place of tokenizer.json."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -89,9 +89,11 @@ def from_merges(backend: Tokenizer) -> bytes:
     return model.SerializeToString()
 
 
-def with_characters(content: bytes, vocab: Iterable[str]) -> bytes:
+def with_characters(content: bytes, vocab: Iterable[str]) -> bytes | None:
     """The file with a piece for each character in `vocab`, and without the use of longer pieces that `vocab` lacks."""
-    model, known = _parsed(content), set(vocab)
+    if (model := _parsed(content)) is None:
+        return None
+    known = set(vocab)
     floor = min(piece.score for piece in model.pieces)
     for piece in model.pieces:
         if piece.type == NORMAL and len(piece.piece) > 1 and piece.piece not in known:
@@ -101,12 +103,13 @@ def with_characters(content: bytes, vocab: Iterable[str]) -> bytes:
     return model.SerializeToString()
 
 
-def with_pieces(content: bytes, tokens: Sequence[str]) -> bytes:
-    """The file of a vocabulary of characters, with a piece for each of the `tokens` past its last one."""
-    model = _parsed(content)
+def with_pieces(content: bytes, old: Mapping[str, int], new: Mapping[str, int]) -> bytes | None:
+    """The file with a piece for each token of `new` past its last one. Only a character's can be reached."""
+    if (model := _parsed(content)) is None or (last := old.get(model.pieces[-1].piece)) is None:
+        return None
     floor = min(piece.score for piece in model.pieces)
-    for token in tokens[len(model.pieces) :]:
-        model.pieces.add(piece=token, score=floor, type=NORMAL if len(token) == 1 else USER_DEFINED)
+    for token in sorted((token for token in new if new[token] > last), key=new.__getitem__):
+        model.pieces.add(piece=token, score=floor - 10, type=NORMAL if len(token) == 1 else CONTROL)
     return model.SerializeToString()
 
 

@@ -11,15 +11,15 @@ from tokenizers import AddedToken, Encoding, Tokenizer, models
 from .._compat import state_of
 from ..errors import VocabExtenderError
 from ..options import AnyTokenizer
-from ..record import KEY, Round, Trim, first_ids, read_excluded, read_rounds, read_trim, tokens_of
+from ..record import KEY, Round, Trim, first_ids, read_excluded, read_rounds, read_trim, shifted_ids, tokens_of
 from ..report.results import NewToken
 from .bpe import BpeFamily
 from .byte_level import UTF8_BYTES, bytes_to_symbols, symbols_to_bytes
 from .character_map import symbols_in
 from .components import PARTS, from_json, has_python, keeping_settings, steps_of, unwrap
 from .family import BYTE_TOKEN, Family, VocabularyEdit, byte_token, byte_tokens
-from .mirror import ListFamily, added_ids_of, mirror_of
-from .python_tokenizers import extended_copy
+from .mirror import ListFamily, added_tokens_of, mirror_of
+from .python_tokenizers import extended_copy, reason_not_to_extend
 from .renumbering import renumbered_json
 from .unigram import UnigramFamily
 from .wordpiece import MOST_BYTES, WordPieceFamily, cut_at
@@ -65,10 +65,9 @@ class TokenizerView:
         self.extra = tuple(extra)
         self.size: int = self.backend.get_vocab_size()
         """The size of the user's tokenizer when this view was made."""
-        added = sorted(self.backend.get_added_tokens_decoder().items())
-        self.added_ids = {token.content: index for index, token in added} | (
-            added_ids_of(self.wrapper) if self.is_mirror else {}
-        )
+        by_id = added_tokens_of(self.wrapper) if self.is_mirror else self.backend.get_added_tokens_decoder()
+        added = sorted(by_id.items())
+        self.added_ids = {token.content: index for index, token in added}
         self.added: list[AddedToken] = list({t.content: t for t in (*(token for _, token in added), *extra)}.values())
         self._added_texts = {token.content for token in self.added}
         self.steps = {name: steps_of(getattr(self, name)) for name in PARTS}
@@ -118,6 +117,11 @@ class TokenizerView:
             and not has_python(self.steps["pre_tokenizer"])
             and all(map(family.never_loses, bytes_to_symbols(bytes(UTF8_BYTES))))
         )
+
+    @cached_property
+    def reason_not_to_extend(self) -> str:
+        """For a tokenizer in Python, finding that out takes saving it."""
+        return reason_not_to_extend(self.wrapper) if self.is_mirror else ""
 
     @cached_property
     def fingerprint(self) -> str:
@@ -175,15 +179,18 @@ class TokenizerView:
             return self
         if self._last_preview is None or edit != self._last_preview[0]:
             if self.is_mirror:
-                self._last_preview = edit, TokenizerView(extended_copy(self.wrapper, self.family.ids({}, edit.tokens)))
+                copy = extended_copy(self.wrapper, self.family.ids({}, edit.tokens), self.cutting_like(edit).extra)
+                self._last_preview = edit, TokenizerView(copy)
             else:
                 appended = self.cutting_like(edit, self.family.extended(self.added_ids, edit))
-                self._last_preview = edit, self._in_reused_ids(appended, edit) if edit.reused_ids else appended
+                self._last_preview = edit, self._in_own_ids(appended, edit) if edit.own_ids else appended
         return self._last_preview[1]
 
-    def _in_reused_ids(self, appended: "TokenizerView", edit: VocabularyEdit) -> "TokenizerView":
-        moved = dict(zip(edit.reused_ids, range(self.size, self.size + len(edit.tokens)), strict=True))
-        preview = self.replaced(renumbered_json(appended, [moved.get(index, index) for index in range(self.size)]))
+    def _in_own_ids(self, appended: "TokenizerView", edit: VocabularyEdit) -> "TokenizerView":
+        """The preview with its last tokens moved to the ids that the edit gives them."""
+        old_ids = {new: old for old, new in enumerate(shifted_ids(self.size, edit.inserted_ids))}
+        old_ids |= {new: old for old, new in enumerate(edit.own_ids, self.size)}
+        preview = self.replaced(renumbered_json(appended, [old_ids[index] for index in range(len(old_ids))]))
         preview.model_writes = self.model_writes
         return preview
 
@@ -231,7 +238,12 @@ class TokenizerView:
             return self.wrapper.encode(*texts)
 
     def normalize(self, text: str) -> str:
-        return text if self.normalizer is None else self.normalizer.normalize_str(text)
+        return text if self.normalizer is None or self.is_mirror else self.normalizer.normalize_str(text)
+
+    @property
+    def takes_words(self) -> bool:
+        """Whether a token of several characters can go into the vocabulary, and need not be an added token."""
+        return not self.is_mirror or self.family.greedy
 
     def words(self, text: str) -> list[str]:
         return next(self.pre_tokens([text]))
@@ -298,7 +310,10 @@ class TokenizerView:
         tokenizer = Tokenizer(vocabulary)
         tokenizer.normalizer, tokenizer.pre_tokenizer = self.normalizer, self.pre_tokenizer
         tokenizer.decoder = self.decoder
-        tokenizer.add_tokens(self.added)
+        if self.is_mirror:  # The real tokenizer matches its added tokens itself.
+            tokenizer.add_tokens([*self.backend.get_added_tokens_decoder().values(), *self.extra])
+        else:
+            tokenizer.add_tokens(self.added)
         tokenizer.encode_special_tokens = self.backend.encode_special_tokens
         return tokenizer
 

@@ -99,7 +99,7 @@ def _plan_of_checkpoint(folder: Path, view: TokenizerView, link: Link) -> PlanDa
         return None
     saved = (folder / "tokenizer.json").read_text("utf-8")
     rounds, theirs = read_rounds(_read(folder / "tokenizer_config.json")), view.replaced(saved)
-    if any(entry.replaced for entry in (*rounds, *view.rounds)):  # Every release that has those chooses alike.
+    if any(entry.replaced or entry.inserted for entry in (*rounds, *view.rounds)):  # Only the last rows can go.
         return None
     first = min(token.id for token in (*tokens_of(rounds), *link.tokens))
     same_base = all(theirs.backend.id_to_token(index) == view.backend.id_to_token(index) for index in range(first))

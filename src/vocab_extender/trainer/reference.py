@@ -91,8 +91,9 @@ def _teacher_changes(
     changes: list[Change] = []
     for teacher in (teacher for teacher in teachers if teacher is not edit.model):
         its_plan = _plan_for(teacher, edit, view)
-        start = frozenset(i for i in its_plan.start if i in plan.start or i >= input_height(teacher))
-        its_plan = replace(its_plan, start=start)
+        if not (its_plan.inserted and input_height(teacher) < plan.size):
+            start = frozenset(i for i in its_plan.start if i in plan.start or i >= input_height(teacher))
+            its_plan = replace(its_plan, start=start)
         changes.append(ModelEdit(teacher, its_plan, start_teacher(teacher, its_plan), trains=False).commit)
     return changes
 

@@ -159,6 +159,7 @@ def audit_trainer(trainer: Trainer, link: Link) -> None:
         reports = {name: report_of(scan(item, view, options, ranks), view) for name, item in corpora.items()}
         evals = {name: (report, report) for name, report in reports.items()}
         extension = Extension((), (), plan.before, plan.after, view.fingerprint, evals=evals, subject=plan.subject)
+        extension = replace(extension, num_tokens_before=view.size, num_tokens_after=view.size)
         extension, line = _continued(note, extension) if note and corpus is None else (extension, "")
         extension = _as_fed(extension, sets)
         if not line:  # Nothing changes, so what is fed is also the state before.

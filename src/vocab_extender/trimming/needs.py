@@ -38,7 +38,7 @@ def _alphabet(view: TokenizerView, editor: Editor) -> Iterable[int]:
     inner = {token[-1] for token in ids if len(token) == len(prefix) + 1 and token.startswith(prefix)}
     for token, index in ids.items():
         text = token.removeprefix(prefix).removesuffix(suffix) or token
-        if len(text) == 1 or (len(text) <= longest and len(view.readable(text)) == 1) or BYTE_TOKEN.fullmatch(token):
+        if len(text) <= 1 or (len(text) <= longest and len(view.readable(text)) == 1) or BYTE_TOKEN.fullmatch(token):
             yield index
             continue
         first_piece = prefix + text[0] if token.startswith(prefix) else text[0]

@@ -18,7 +18,7 @@ from ..messages import message
 from ..options import AnyModel, Options
 from ..plan import PlanData, Replacement
 from ..planning.planner import empty_plan
-from ..record import Round, Trim
+from ..record import Trim, moved_round
 from ..report.results import Finding, Report
 from ..report.summary import TRIMMABLE
 from ..tokenizer.renumbering import renumbered_json
@@ -79,7 +79,7 @@ def plan_trim(choice: Choice, view: TokenizerView, model: AnyModel, counts: Coun
     digest = hashlib.sha256(repr((view.trim, choice.old_ids)).encode()).hexdigest()[:16]
     replacement = Replacement(
         renumbered_json(view, choice.old_ids),
-        tuple(_renumbered(entry, new_ids) for entry in view.rounds),
+        tuple(moved_round(entry, new_ids) for entry in view.rounds),
         None,
         (*choice.old_ids, *beyond),
         Trim(digest, view.trim.original_size if view.trim else view.size),
@@ -111,11 +111,6 @@ def with_trim_finding(
     estimates = {"trim_tokens": len(choice.old_ids), "trim_share": removed, "trim_growth": choice.growth}
     findings = (*report.findings, Finding(TRIMMABLE, message))
     return replace(report, findings=findings, estimates={**report.estimates, **estimates})
-
-
-def _renumbered(entry: Round, new_ids: Mapping[int, int]) -> Round:
-    tokens = (replace(t, id=new_ids[t.id], pieces=tuple(new_ids[piece] for piece in t.pieces)) for t in entry.tokens)
-    return replace(entry, tokens=tuple(tokens))
 
 
 def _check(old: TokenizerView, new: TokenizerView, new_ids: Mapping[int, int], texts: Sequence[str]) -> None:
