@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import wave
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -188,6 +188,66 @@ def test_labels_from_before_are_renewed_even_without_their_text(options, times, 
     assert trainer_for(tmp_path, processor, model, fresh, VocabExtender()).train_dataset is fresh
 
 
+CUTS = {"no start": slice(1, None), "no end": slice(None, 9), "only text": slice(4, -1)}
+
+
+@pytest.mark.parametrize("cut", CUTS.values(), ids=CUTS)
+def test_labels_without_a_whole_frame_are_renewed_and_fresh_ones_kept(cut, tmp_path):
+    processor, model = small()
+    tokenizer, texts = processor.tokenizer, ["<a0> x <a1> y", "<a1><a5> x", "x <a0>", "x <a102> y", "plain", "text"]
+    tokenizer.set_prefix_tokens(language="hi", task="transcribe")
+    old = Dataset.from_dict({"labels": [ids[cut] for ids in tokenizer(texts).input_ids]})
+    extend(None, processor, model, tokens=[f"<a{number}>" for number in range(200)])
+    fresh = Dataset.from_dict({"labels": [ids[cut] for ids in tokenizer(texts).input_ids]})
+    assert trainer_for(tmp_path, processor, model, fresh, VocabExtender()).train_dataset is fresh
+    renewed = trainer_for(tmp_path, processor, model, old, VocabExtender()).train_dataset
+    stock = _processor().tokenizer
+    assert tokenizer.batch_decode(renewed["labels"][:]) == stock.batch_decode(old["labels"][:])
+
+
+@pytest.mark.parametrize("extends_first", [False, True])
+def test_the_collator_and_the_trainers_own_generation_config_follow(extends_first, tmp_path):
+    processor, model = small()
+    collator = partial(collate)
+    collator.decoder_start_token_id = model.config.decoder_start_token_id
+    settings = {"generation_config": copy.deepcopy(model.generation_config)}
+    args, options = make_args(tmp_path, transformers.Seq2SeqTrainingArguments, **settings), {"tokens": "zorb"}
+    if extends_first:
+        extend(None, processor, model, **options)
+    callbacks = [VocabExtender(special_tokens="<|yue|>", **options)]
+    train = labelled(processor.tokenizer)
+    transformers.Seq2SeqTrainer(model, args, collator, train, processing_class=processor, callbacks=callbacks)
+    processor.tokenizer.set_prefix_tokens(language="yue", task="transcribe")
+    written = model.generate(FEATURES, language="yue", max_new_tokens=1, return_dict_in_generate=True)["sequences"]
+    assert written[0, :4].tolist() == processor.tokenizer("").input_ids[:4]
+    assert collator.decoder_start_token_id == written[0, 0]
+
+
+def test_an_adapter_with_rows_from_before_is_refused_on_an_extended_model():
+    processor, model = small()
+    extend(None, processor, model, tokens=["<a>", "<b>"])
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=[278, 279]))
+    with pytest.raises(VocabExtenderError, match="rows by ids that new tokens move"):
+        extend(None, processor, model)
+
+
+def test_only_a_language_code_becomes_a_language():
+    processor, model = small()
+    with pytest.raises(VocabExtenderError, match="special_tokens="):
+        extend(None, processor, model, tokens="<|yue|>")
+    old = set(model.generation_config.lang_to_id)
+    extension = extend(
+        None, processor, model, special_tokens=["<|pad|>", "<|spk_1|>", "<|gsw|>"], pad_to_multiple_of=64
+    )
+    assert set(model.generation_config.lang_to_id) - old == {"<|gsw|>", "gsw"} and "<|gsw|>" in extension.decisions[-1]
+    prompt = processor.get_decoder_prompt_ids(language="gsw", task="transcribe")
+    assert processor.decode([index for _, index in prompt]) == "<|gsw|><|transcribe|><|notimestamps|>"
+    extend(None, processor, tokens="<late>")
+    extend(None, processor, model)
+    assert model.config.eos_token_id == processor.tokenizer.eos_token_id
+    assert min(model.generation_config.suppress_tokens[3:]) == len(processor.tokenizer)
+
+
 def test_old_labels_with_a_mask_are_refused(tmp_path):
     processor, model = small()
     train = labelled(processor.tokenizer, decoder_attention_mask=processor.tokenizer(HINDI).attention_mask)
@@ -229,7 +289,7 @@ def test_an_adapter_trains_resumes_and_never_loads_onto_the_stock_model(tmp_path
         peft.PeftModel.from_pretrained(base(), tmp_path / "adapter")
     with pytest.raises((ImportError, ValueError), match="HOW_TO_LOAD"):
         peft.AutoPeftModel.from_pretrained(tmp_path / "adapter")
-    with pytest.raises(VocabExtenderError, match="rows by ids that the new tokens would move"):
+    with pytest.raises(VocabExtenderError, match="rows by ids that new tokens move"):
         extend(None, tokenizer, model, tokens="zorb")
     with pytest.raises(VocabExtenderError, match="other new tokens"):
         trained(str(tmp_path / "checkpoint-2"), compress=0)
@@ -258,6 +318,7 @@ def test_the_commands_folder_transcribes_english_as_before(tmp_path):
     (tmp_path / "hi.txt").write_text("\n".join(HINDI), encoding="utf-8")
     command = ["extend", "hi.txt", "--model", WHISPER, "--compress", "20", "--special-token", "<|yue|>"]
     python(Path(sys.executable).with_name("vocab-extender"), *command, "--output", "new", cwd=tmp_path)
+    python(Path(sys.executable).with_name("vocab-extender"), "check", "new", cwd=tmp_path)
     speech = spoken("The weather is very good today. We will go to the park.", tmp_path)
     pipelines = (
         transformers.pipeline("automatic-speech-recognition", name) for name in (WHISPER, str(tmp_path / "new"))

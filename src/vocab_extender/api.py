@@ -26,7 +26,7 @@ from .options import (
 )
 from .plan import PlanData, read_plan, write_plan
 from .planning.train_text import train_text, what_to_learn_from
-from .preparation import Context, draft, prepare
+from .preparation import Context, draft, other_splits_of, prepare
 from .report.results import Extension, Trimming
 from .retokenize.first_encoding import encoding_for, tokenized
 from .trimming.steps import trim_in_place
@@ -125,7 +125,8 @@ def extend_and_tokenize(
     text, settings = what_to_learn_from(dataset, checked(options))
     encode, columns = encoding_for(dataset, view, inner, settings, target, max_length, preprocess)
     corpus = train_text(text, settings | {"columns": columns})
-    staged = prepare(Context(view, inner, corpus, settings, prompts=prompts_of(model)))
+    others = other_splits_of(dataset)
+    staged = prepare(Context(view, inner, corpus, settings, prompts=prompts_of(model), other_splits=others))
     with all_or_nothing() as undo:
         with following(model, inner, view, staged.plan.rows, undo):
             staged.commit(undo)

@@ -238,9 +238,12 @@ def values_of(kind: type, given: Mapping[str, Any]) -> dict[str, Any]:
     return {name: item.check(name, given.get(name, item.default)) for name, (_, item) in declared(kind).items()}
 
 
-def descriptions_in(options: TokenOptions, name: Literal["tokens", "special_tokens"]) -> dict[str, str | None]:
-    """The named tokens of checked options."""
-    return cast("dict[str, str | None]", options[name] or {})
+def descriptions_in(options: TokenOptions) -> dict[str, str | None]:
+    """All the named tokens of checked options."""
+    tokens, special = (
+        cast("dict[str, str | None]", names or {}) for names in (options["tokens"], options["special_tokens"])
+    )
+    return tokens | {name: description or tokens.get(name) for name, description in special.items()}
 
 
 def changes_clean_text(options: TokenOptions) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -13,8 +14,9 @@ from .apply import Staged, stage_model, stage_tokenizer, view_and_model
 from .auditing.counts import Counts, added_up
 from .auditing.scan import scan
 from .auditing.transcripts import count_too_long, decoder_limit, with_too_long
+from .corpus.columns import columns_to_audit
 from .corpus.corpus import Corpus
-from .corpus.split import Split
+from .corpus.split import Split, splits_of
 from .embeddings.configs import check_id_ranges, config_ids, configs_of, named_ids
 from .embeddings.edit import check_can_grow
 from .embeddings.matching import plan_rows
@@ -59,12 +61,15 @@ class Context:
     """False if the model was built from its config alone, for a dry run."""
     prompts: Sequence[str] = ()
     """What the user's object, such as a sentence encoder, puts around each text."""
+    other_splits: Sequence[TextData] = ()
+    """Text that the model will read and that no token is learned from."""
 
     @classmethod
     def of(cls, dataset: TextData | None, tokenizer: AnyTokenizer, model: Any, options: Options) -> Context:
         view, inner = view_and_model(tokenizer, model)
         text, options = what_to_learn_from(dataset, options)
-        return cls(view, inner, train_text(text, options), options, prompts=prompts_of(model))
+        corpus = train_text(text, options)
+        return cls(view, inner, corpus, options, prompts=prompts_of(model), other_splits=other_splits_of(dataset))
 
     @cached_property
     def counts(self) -> Counts:
@@ -125,8 +130,9 @@ def _check_before_scan(context: Context, given: PlanData | None) -> None:
     check_tokenizer(view, given.options if given else options, has_model=model is not None)
     if given is None:
         check_can_compress(view, options)
-        check_no_foreign_pieces(view, descriptions_in(options, "tokens"))
-        described(view, descriptions_in(options, "tokens") | descriptions_in(options, "special_tokens"))
+        descriptions = descriptions_in(options)
+        check_no_foreign_pieces(view, {name: descriptions[name] for name in options["tokens"]})
+        described(view, descriptions)
     if options["compress"] and context.corpus is None and given is None:
         raise VocabExtenderError(message("compress= learns from text, and the dataset is None. Pass one."))
     if model is None:
@@ -163,17 +169,28 @@ def _free_ids(context: Context) -> list[int]:
     view, model, corpus, options = context.view, context.model, context.corpus, context.options
     configs = [*configs_of(model), getattr(model, "generation_config", None)] if model else []
     held = {*named_ids(model), *config_ids(model, view.size)} if model else set()
+    only_ids = options | {"sample_size": 1, "segmenter": None}
 
     def uses(matching: TokenizerView) -> np.ndarray:
-        stored = context.stored_uses() if context.stored_uses else np.zeros(0, np.int64)
-        if corpus is None:
-            return stored
-        only_ids = options | {"sample_size": 1, "segmenter": None}
-        counts = scan(corpus, matching, only_ids, context.ranks, count_ids=True, title="Looking for reserved tokens")
-        return added_up(stored, counts.uses)
+        found = [context.stored_uses() if context.stored_uses else np.zeros(0, np.int64)]
+        for text in filter(None, [corpus, *(_all_text(split, options) for split in context.other_splits)]):
+            counts = scan(text, matching, only_ids, context.ranks, count_ids=True, title="Looking for reserved tokens")
+            found.append(counts.uses)
+        return added_up(*found)
 
     names = [*options["tokens"], *options["special_tokens"]]
     return free_ids(view, [*configs, *context.prompts, *names], held, uses)
+
+
+def _all_text(data: TextData, options: Options) -> Corpus | None:
+    with suppress(VocabExtenderError):  # It may be empty, or hold no text.
+        split = Split(data, options["max_rows"])
+        return Corpus(split, columns_to_audit(split, None))
+    return None
+
+
+def other_splits_of(dataset: TextData | None) -> list[TextData]:
+    return [split for name, split in (splits_of(dataset) or {}).items() if name != "train"]
 
 
 def _surely_adds_tokens(context: Context) -> bool:

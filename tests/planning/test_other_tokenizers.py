@@ -143,6 +143,27 @@ def test_esm_gets_a_letter_from_the_command(tmp_path):
     assert model(**tokenizer("MKTJ", return_tensors="pt")).logits.shape[-1] == len(tokenizer) == 34
 
 
+@pytest.mark.downloads
+def test_a_motif_on_esm_is_matched_anywhere_and_loses_nothing():
+    tokenizer = load(ESM)
+    extend(["MKAGGSAL"], tokenizer, tokens=["GGS"])
+    assert tokenizer.convert_ids_to_tokens(ids(tokenizer, "MKAGGSAL")) == ["M", "K", "A", "GGS", "A", "L"]
+
+
+def test_a_named_word_on_marian_is_a_piece_and_keeps_its_spaces(tmp_path):
+    tokenizer, model = marian(tmp_path)
+    (token,) = extend(None, tokenizer, model, tokens=["zebra"]).new_tokens
+    assert not extend(None, tokenizer, model, tokens=["zebra"]).new_tokens
+    for text in "the zebra sat", "zebras", "azebra":
+        assert tokenizer.decode(ids(tokenizer, text)) == text and (token.id in ids(tokenizer, text)) == (text[0] != "a")
+
+
+def test_vits_takes_no_marker_whose_capitals_would_change_other_text(tmp_path):
+    tokenizer, model = vits(tmp_path)
+    extension = extend(None, tokenizer, model, tokens="<LAUGHTER>")
+    assert not extension.new_tokens and "lower case" in extension.skipped[0].reason
+
+
 def vits(folder):
     (folder / "vocab.json").write_text(json.dumps({letter: index for index, letter in enumerate("_ aeghlortu")}))
     tokenizer = transformers.VitsTokenizer(str(folder / "vocab.json"), pad_token="_", phonemize=False)

@@ -1,11 +1,12 @@
 """`reuse_reserved=True`: new tokens in the place of placeholders."""
 
 import json
+from contextlib import nullcontext
 
 import pytest
 import torch
 import transformers
-from datasets import Dataset
+from datasets import Dataset, DatasetDict
 from helpers import (
     BERT,
     CLEAN,
@@ -75,9 +76,25 @@ def test_a_slot_that_the_data_a_template_or_a_config_uses_is_not_taken():
     model = make_model(tokenizer)
     model.config.image_token_id, model.generation_config.eos_token_id = tokenizer.convert_tokens_to_ids(RESERVED[2:4])
     model.config.audio_token, model.prompts = RESERVED[4], {"query": f"{RESERVED[5]} "}
-    free = tokenizer.convert_tokens_to_ids(RESERVED[7])
-    extension = extend([*CLEAN * 300, f"a{RESERVED[6]}"], tokenizer, model, tokens="<tag>", reuse_reserved=True)
+    free = tokenizer.convert_tokens_to_ids(RESERVED[8])
+    splits = {"train": [*CLEAN * 300, f"a{RESERVED[6]}"], "test": [RESERVED[7]]}
+    data = DatasetDict({name: Dataset.from_dict({"text": texts}) for name, texts in splits.items()})
+    extension = extend(data, tokenizer, model, tokens="<tag>", reuse_reserved=True)
     assert [token.id for token in extension.new_tokens] == [free]
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_a_model_that_is_caught_up_starts_the_row_unless_it_may_be_trained(is_trained):
+    tokenizer = with_reserved()
+    model, placeholders = make_model(tokenizer, tied=True), tokenizer.convert_tokens_to_ids(RESERVED)
+    rows = model.get_input_embeddings().weight
+    if not is_trained:
+        rows.data[placeholders] = rows.data[placeholders[0]].clone()
+    (token,) = extend(None, tokenizer, tokens={"<tag>": "</s>"}, reuse_reserved=True).new_tokens
+    expected = rows[token.id if is_trained else tokenizer.eos_token_id].clone()
+    with pytest.warns(match="may be trained") if is_trained else nullcontext():
+        extend(None, tokenizer, model)
+    assert rows[token.id].equal(expected)
 
 
 def test_too_few_slots_are_refused_with_the_numbers():

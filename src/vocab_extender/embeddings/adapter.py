@@ -71,7 +71,7 @@ def adapter_edit(model: Any, plan: RowPlan, ids: set[int], growing: list[TokenTe
     by_hand: Set[int] = plan.late_ids if rows is None else {i for i in plan.added_ids if i >= min(rows, tokens or rows)}
     holds_rows = getattr(_peft.active_adapter(model)[1], "trainable_token_indices", None)
     if inserted_ids(plan.rounds):
-        _check_rows_stay(model, plan)
+        _check_rows_stay(model, plan, is_on_old_base=rows is None or rows < plan.size)
         # An adapter must not load onto the base model that has none of these rows. An id past its last sees to that.
         by_hand = {plan.size - 1} if rows is None or rows < plan.size else set()
     ids = ids | plan.untrained | {index for index in by_hand if index < input_height(model) + len(plan.inserted)}
@@ -80,12 +80,15 @@ def adapter_edit(model: Any, plan: RowPlan, ids: set[int], growing: list[TokenTe
     return AdapterEdit(model, plan, sorted(ids), growing, rows)
 
 
-def _check_rows_stay(model: Any, plan: RowPlan) -> None:
-    held = (index for layer in _layers(model) for ids, _ in _peft.active_rows(layer) for index in ids)
-    if plan.inserted and max(held, default=0) >= plan.inserted[0]:
+def _check_rows_stay(model: Any, plan: RowPlan, *, is_on_old_base: bool) -> None:
+    """An adapter that was made after Whisper's ids moved holds the rows of all the new tokens, or none that moved."""
+    held = {index for layer in _layers(model) for ids, _ in _peft.active_rows(layer) for index in ids}
+    inserted = inserted_ids(plan.rounds)
+    may_be_older = is_on_old_base and not held.issuperset(inserted) and max(held, default=0) >= inserted[0]
+    if may_be_older or (plan.inserted and max(held, default=0) >= plan.inserted[0]):
         raise VocabExtenderError(
-            "The adapter holds rows by ids that the new tokens would move. Merge it first, with merge_and_unload() or "
-            "`vocab-extender export --format merged`, and put a new adapter on the result."
+            "The adapter holds rows by ids that new tokens move. If it is trained, merge it into the model that it was "
+            "trained on, with `vocab-extender export --format merged`. Give a new one no trainable_token_indices."
         )
 
 

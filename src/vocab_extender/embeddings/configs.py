@@ -112,8 +112,8 @@ def renumbered(fields: Iterable[Field], old_ids: Sequence[int | None], size: int
     return [(owner, name, _mapped(name, value, new_id)) for owner, name, value in fields]
 
 
-def renumbered_fields(model: AnyModel, old_ids: Sequence[int | None]) -> list[Field]:
-    """Each attribute of the configs and the modules that names ids, with its new value."""
+def model_fields(model: AnyModel) -> list[Field]:
+    """Each attribute of the configs and the modules that names ids."""
     fields, size = _id_fields(model), vocabulary_size(model)
     named = {index for _, _, index in fields if type(index) is int}
     for module in model.modules():  # Modules copy ids from their configs. Only a token matrix's padding is a token.
@@ -124,14 +124,13 @@ def renumbered_fields(model: AnyModel, old_ids: Sequence[int | None]) -> list[Fi
             is_high_id = _ID_FIELD.fullmatch(name) and value >= LEAST_TOKEN_ID
             if name == "padding_idx" or _TOKEN_FIELD.fullmatch(name) or is_high_id:
                 fields.append((module, name, value))
-    return renumbered(fields, old_ids, size)
+    return fields
 
 
-def shifted_fields(model: AnyModel, inserted: Mapping[int, str]) -> list[Field]:
-    """The same, once these tokens stand among the old ones. One among Whisper's languages is a language."""
-    size = vocabulary_size(model)
+def shifted_fields(fields: Iterable[Field], size: int, inserted: Mapping[int, str]) -> list[Field]:
+    """The fields once these tokens stand among the `size` old ones. One among Whisper's languages is a language."""
     old_ids = {new: old for old, new in enumerate(shifted_ids(size, inserted))}
-    fields = renumbered_fields(model, [old_ids.get(index) for index in range(size + len(inserted))])
+    fields = renumbered(fields, [old_ids.get(index) for index in range(size + len(inserted))], size)
     for _, name, languages in fields:
         for index, text in inserted.items() if name == "lang_to_id" else ():
             if index > min(languages.values()):

@@ -12,11 +12,13 @@ from .adapter import adapter_edit, check_adapter, has_adapter
 from .configs import (
     check_id_ranges,
     configs_of,
+    model_fields,
     pooling_fixes,
-    renumbered_fields,
+    renumbered,
     rows_after_vocabulary,
     shifted_fields,
     suppressed_ids,
+    vocabulary_size,
 )
 from .frozen import FROZEN, is_frozen, watch_for_adapter
 from .layers import input_height
@@ -130,12 +132,14 @@ def _restarted(model: AnyModel, ids: frozenset[int]) -> list[tuple[torch.Tensor,
 def _layout(model: AnyModel, plan: RowPlan, padding: range) -> Layout:
     if plan.old_ids:
         layout = layout_for(model, 0, plan.num_dropped, plan.old_ids)
-        return Layout(layout.tensors, layout.sizes + renumbered_fields(model, plan.old_ids))
+        return Layout(
+            layout.tensors, layout.sizes + renumbered(model_fields(model), plan.old_ids, vocabulary_size(model))
+        )
     if plan.inserted:
         size = padding.stop if padding else max(plan.size, input_height(model) + len(plan.inserted))
         layout = check_can_grow(model, size, plan.end_id)
         texts = {token.id: token.text for token in plan.tokens if token.id in plan.start}
-        return Layout(layout.tensors, layout.sizes + shifted_fields(model, texts))
+        return Layout(layout.tensors, layout.sizes + shifted_fields(model_fields(model), vocabulary_size(model), texts))
     if plan.start and not (padding or plan.num_dropped) and max(plan.start) < plan.first_ids[0]:  # Reserved ids.
         check_id_ranges(model, max(plan.start))
         return layout_for(model, plan.size)

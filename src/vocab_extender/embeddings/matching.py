@@ -19,6 +19,7 @@ from .configs import named_ids, vocabulary_size
 from .layers import input_height
 from .rows import tensors_by_role
 from .starting_rows import mean_row
+from .untrained import untrained_rows
 
 MOST_WITHOUT_ROWS = 4  # Some published tokenizers have a token or two that their model has no row for.
 UNTRAINED_DISTANCE = 1e-3  # Of a row's usual length. The noise of a stock resize is about 3e-5 of it.
@@ -48,7 +49,10 @@ def rows_for(model: AnyModel, view: TokenizerView, rounds: tuple[Round, ...]) ->
     # An id that the tokenizer had before this plan may have been trained by code that leaves no record, such as PEFT's.
     height = input_height(model)
     existing = [token.id for token in tokens_of(view.rounds) if token.id in unrecorded and token.id < height]
-    kept, named = set(existing) - _never_trained(model, existing), named_ids(model)
+    kept, named = (
+        set(existing) - _never_trained(model, existing) - _placeholders(model, view, existing),
+        named_ids(model),
+    )
     # A config may name a new marker whose row is trained, as the end of a text. It never names another new token.
     for index in sorted((named.keys() & unrecorded) - (kept & rows.added_ids)):
         raise VocabExtenderError(
@@ -68,7 +72,7 @@ def _inserted_earlier(
 ) -> frozenset[int]:
     """Those that the model has rows for, though it has no record of them. Its configs show whether its ids moved."""
     earlier = unrecorded.intersection(inserted_ids(rounds[: len(view.rounds)]))
-    if not earlier or input_height(model) < view.size:
+    if not earlier or read_model_record(model.config)[0] or input_height(model) < view.size:
         return frozenset()
     no_times = getattr(getattr(model, "generation_config", None), "no_timestamps_token_id", view.added_ids[NO_TIMES])
     if (model.config.decoder_start_token_id, no_times) != (view.added_ids[START], view.added_ids[NO_TIMES]):
@@ -152,6 +156,12 @@ def _replacing(model: AnyModel, view: TokenizerView, replacement: Replacement) -
     wanted = replacement.height or (size if height == view.size else height)
     rows = _starting_nothing(view, replacement.rounds)
     return replace(rows, size=size, start=start, replaced_from=first, num_dropped=max(height - wanted, 0))
+
+
+def _placeholders(model: AnyModel, view: TokenizerView, ids: list[int]) -> set[int]:
+    """The reused ids whose rows are still untrained. A code starts as the mean row, so its row shows nothing."""
+    reused = {t.id for entry in view.rounds if entry.replaced for t in entry.tokens if t.pieces}.intersection(ids)
+    return reused & untrained_rows(model, view.size, ()).inputs if reused else reused
 
 
 def _never_trained(model: AnyModel, ids: list[int]) -> set[int]:

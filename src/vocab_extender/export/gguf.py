@@ -19,7 +19,7 @@ from ..planning.end_of_turn import Token, end_of_turn, is_known_as_taught
 from ..record import tokens_of
 from ..tokenizer.edit import state_before
 from ..tokenizer.plain_steps import has_plain_steps
-from ..tokenizer.saving import save_tokenizer
+from ..tokenizer.saving import added_tokens_json, save_tokenizer
 from ..tokenizer.sentencepiece_file import from_merges
 from ..tokenizer.view import TokenizerView
 
@@ -151,12 +151,8 @@ def _stage_tokenizer(view: TokenizerView, folder: Path) -> None:
     if view.family.byte_fallback and view.family.spec["type"] == "BPE" and not (folder / "tokenizer.model").exists():
         (folder / "tokenizer.model").write_bytes(from_merges(view.backend))  # Without one, all merges would rank alike.
     # The converter looks for added tokens here, where transformers 5 no longer writes them.
-    path, flags = (
-        folder / "tokenizer_config.json",
-        ("content", "special", "normalized", "lstrip", "rstrip", "single_word"),
-    )
-    added = {i: {flag: getattr(t, flag) for flag in flags} for i, t in view.backend.get_added_tokens_decoder().items()}
-    path.write_text(json.dumps(json.loads(path.read_bytes()) | {"added_tokens_decoder": added}))
+    path = folder / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | {"added_tokens_decoder": added_tokens_json(view)}))
 
 
 def _run(command: list) -> subprocess.CompletedProcess[str]:

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from ..errors import VocabExtenderError
+from ..messages import message
 from ..options import descriptions_in
 from ..plan import PlanData
 from ..record import moved_token, shifted_ids
@@ -15,7 +17,10 @@ def before_special_tokens(plan: PlanData, view: TokenizerView) -> PlanData:
     """The plan with text tokens after the old ones, and languages among the old languages."""
     ids, listed = view.added_ids, listed_languages()
     special = {token.text for token in plan.edit.added if token.special}
-    codes = {text: found[1] for text in special if (found := LANGUAGE.fullmatch(text))}
+    codes = {token.text: found[1] for token in plan.new_tokens if (found := LANGUAGE.fullmatch(token.text))}
+    for text in (text for text, code in codes.items() if code in listed and text not in special):
+        raise VocabExtenderError(message("{text} is a language of Whisper's. Name it in special_tokens=.", text=text))
+    codes = {text: code for text, code in codes.items() if text in special}
 
     def place(text: str) -> tuple[int, bool]:
         """The old id that the token goes before. transformers counts on the place of a language that it lists."""
@@ -28,10 +33,11 @@ def before_special_tokens(plan: PlanData, view: TokenizerView) -> PlanData:
     in_order = sorted((token.text for token in plan.new_tokens), key=place)
     new_ids = {text: place(text)[0] + number for number, text in enumerate(in_order)}
     shifted, languages = shifted_ids(view.size, new_ids.values()), tuple(range(ids[START] + 1, ids[TRANSLATE]))
-    tokens = []
+    tokens, descriptions = [], descriptions_in(plan.options)
     for token in plan.new_tokens:
-        if token.text in codes and not descriptions_in(plan.options, "special_tokens")[token.text]:
+        if token.text in codes and not descriptions[token.text]:
             token = replace(token, pieces=languages, basis="meaning")  # Its letters say nothing of how it sounds.
         tokens.append(moved_token(token, new_ids[token.text], shifted))
     edit = replace(plan.edit, inserted_ids=tuple(token.id for token in tokens))
-    return replace(plan, new_tokens=tuple(tokens), edit=edit, decisions=(*plan.decisions, IDS_MOVE))
+    said = [f"These are now languages, which Whisper can detect: {' '.join(codes)}"] if codes else []
+    return replace(plan, new_tokens=tuple(tokens), edit=edit, decisions=(*plan.decisions, IDS_MOVE, *said))

@@ -34,6 +34,7 @@ from .excluded import (
     recorded,
     spellings_of,
 )
+from .in_python import add_characters_of, matched_anywhere
 from .learning_sample import Sample, learning_sample
 from .markers import add_markers, add_special, is_marker
 from .marks import add_marks, add_spellings, marks_in, with_their_marks
@@ -143,14 +144,16 @@ def _with_tokens(
         cutting = view.cutting_like(editor.edit()) if cutting.symbols else cutting
     if learns_words and view.takes_words:
         skipped += add_words(cutting, editor, lost, options, commonness)
-    if view.is_mirror and view.family.unk_token is None:  # VITS drops unknown characters before it looks for markers.
-        names = [text for text in (*named, *markers, *options["special_tokens"]) if text not in excluded_now]
-        add_characters(cutting, editor, {c: 0 for c in "".join(names) if not c.isspace()})
+    special = list(options["special_tokens"])
+    if view.is_mirror and view.family.unk_token is None:
+        skipped += add_characters_of(cutting, editor, [*named, *markers, *special], excluded_now)
+        left_out = {item.text for item in skipped}
+        named, markers, special = ([t for t in texts if t not in left_out] for texts in (named, markers, special))
     repair = set(editor.new)
 
     skipped += add_requested(cutting, editor, named, excluded_now)
     skipped += add_markers(cutting, editor, markers, excluded_now)
-    skipped += add_special(cutting, editor, list(options["special_tokens"]), excluded_now)
+    skipped += add_special(cutting, editor, special, excluded_now)
     if (requested := set(editor.new) - repair) and corpus:
         _count_uses(view.extended(editor.edit()), editor, requested, sample())
     if options["compress"]:
@@ -177,11 +180,15 @@ def _with_tokens(
     if new.cuts_long_words and not view.cuts_long_words:
         plan = replace(plan, decisions=(*plan.decisions, PHRASES_ARE_CUT))
     if edit:
-        plan = replace(plan, decisions=(*plan.decisions, *unserved(view, new), *_revival(edit)))
+        plan = replace(
+            plan, decisions=(*plan.decisions, *unserved(view, new), *_revival(edit), *matched_anywhere(view, edit))
+        )
         _check(view, new, [] if plan.changes_clean_text else counts.sample.first(CHECKED_EXAMPLES))
         left_out = {item.text for item in skipped}
         skipped += still_split(new, [text for text in named if text not in left_out])
-        descriptions = descriptions_in(options, "tokens") | descriptions_in(options, "special_tokens")
+        descriptions = descriptions_in(options)
+        described = [text for text in edit.revived if descriptions.get(text)]
+        skipped += [Skipped(text, "It keeps its old embedding, so its description is not used.") for text in described]
         starts = starts_of(view, editor, descriptions)
         spelt = zip(new_tokens(view, editor, starts, lambda: sample().texts), edit.tokens, strict=True)
         tokens = tuple(replace(token, text=text, surface=new.surface(text)) for token, text in spelt)

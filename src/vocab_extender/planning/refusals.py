@@ -53,8 +53,8 @@ def _check_in_python(view: TokenizerView, options: TokenOptions) -> None:
         raise VocabExtenderError(
             message(f"A {name} splits words in Python, so it cannot learn longer tokens. Leave out compress=.")
         )
-    if view.reason_not_to_extend:
-        raise VocabExtenderError(view.reason_not_to_extend)
+    if view.storage.problem:
+        raise VocabExtenderError(view.storage.problem)
 
 
 def refusals_for(

@@ -11,6 +11,7 @@ from ..plan import HOLDS_EXCLUDED
 from ..report.results import Skipped
 from ..tokenizer.family import Added, Editor
 from ..tokenizer.view import TokenizerView
+from .in_python import add_in_python
 from .markers import IS_SINGLE
 from .repair import add_characters, can_continue, is_behind_lost_text
 
@@ -67,7 +68,7 @@ def _add(view: TokenizerView, editor: Editor, text: str, name: str) -> str:
     if text in view.added_ids or (len(encoding) == 1 and encoding.ids[0]):
         return IS_SINGLE
     if not view.takes_words:
-        return _add_outside(view, editor, text, name)
+        return add_in_python(view, editor, text, name)
     words = view.words(text)
     visible = view.readable("".join(words)).strip(" ")
     is_control = all(c.isspace() or unicodedata.category(c) in ("Cc", "Cf") for c in text)
@@ -101,18 +102,6 @@ def _add(view: TokenizerView, editor: Editor, text: str, name: str) -> str:
     return "" if is_new else IS_SINGLE
 
 
-def _add_outside(view: TokenizerView, editor: Editor, text: str, name: str) -> str:
-    """For a tokenizer in Python whose vocabulary takes only characters."""
-    if text in editor.old and (len(text) == 1 or text in view.words(text)):
-        return IS_SINGLE
-    if len(text) > 1:
-        return _add_phrase(view, editor, text, name)
-    add_characters(view, editor, {text: 0})
-    for form in view.family.forms(text):
-        editor.name(form, name)
-    return ""
-
-
 def _forms(view: TokenizerView, editor: Editor, text: str, word: str) -> list[tuple[str, bool]]:
     """The spellings that the word needs, each with whether it starts a pre-token."""
     bare = word if text.isspace() else word.removeprefix(view.spell(" "))
@@ -142,7 +131,7 @@ def _add_phrase(view: TokenizerView, editor: Editor, text: str, name: str) -> st
     if content in editor.new or content in view.added_ids or content in editor.revived:
         return IS_SINGLE
     # With a letter or digit at either end, as `.NET` and `C#` have, it could be part of a longer word.
-    whole_word = not unspaced and regex.search(r"\A\w|\w\Z", content) is not None
+    whole_word = not (unspaced or view.is_mirror) and regex.search(r"\A\w|\w\Z", content) is not None
     parts = [part for word in view.words(text) for part in editor.split(word)]
     editor.add_matched(Added(content, normalized=normalized, single_word=whole_word), parts)
     editor.name(content, name)

@@ -1,5 +1,6 @@
 """Whisper's labels after its special tokens have moved. They show their own age, and spell their own text."""
 
+import re
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -14,6 +15,11 @@ from ..tokenizer.whisper import END, NO_TIMES, START, TRANSCRIBE, TRANSLATE
 from .history import History
 from .retokenizer import Retokenizer, Unrepeatable
 from .stored_ids import IGNORED, IntegerColumn, StoredIds
+
+# A prompt, the start, the language (or `k` in its place), the task, no times, text and times, and the end.
+_LABELS = re.compile(r"(?:P[tT]*(?=S))?(?P<prefix>S?[Lk]?[kK]?(?:N(?!t*T))?)(?P<text>[tT]*)(?P<end>E*)")
+FRAMED = 2
+OLD_LANGUAGES = 99
 
 
 @dataclass(frozen=True)
@@ -52,33 +58,49 @@ def _renewed(rows: list[list[int]], history: History) -> list[list[int]]:
     for number in reversed(range(len(history.held.rounds) + 1)):
         inserted = inserted_ids(history.rounds[number:])
         readings.append(shifted_ids(newest.size - len(inserted), inserted))
-    result = []
+    kinds, best = _kinds(newest), []
     for row in rows:
         possible = [[ids[i] if i >= 0 else i for i in row] for ids in readings if max(row, default=0) < len(ids)]
-        best = max(possible, key=lambda ids: _likeness(ids, newest), default=row)
-        is_fresh = best == row and newest is history.held and _likeness(row, newest) > 0
-        result.append(row if is_fresh else _encoded_again(_with_language(best, row, newest), newest))
+        scored = ((_likeness(ids, kinds), ids) for ids in possible or [row])
+        best.append(max(scored, key=lambda pair: pair[0]))
+    # The first new tokens have the old ids of the special ones. So one row of plain text can look framed by chance.
+    if 2 * sum(score >= FRAMED for score, _ in best) < len(rows):
+        best = [(0, [readings[0][i] if 0 <= i < len(readings[0]) else i for i in row]) for row in rows]
+    result = []
+    for row, (score, ids) in zip(rows, best, strict=True):
+        is_fresh = ids == row and score >= FRAMED and newest is history.held
+        result.append(row if is_fresh else _again(_with_language(ids, newest), newest))
     return result
 
 
-def _likeness(row: list[int], view: TokenizerView) -> float:
-    """Labels have a start, an end, and either times or the token that says that there are none."""
-    ids, held = view.added_ids, set(row)
-    num_times, no_speech = sum(index > ids[NO_TIMES] for index in row), ids[NO_TIMES] - 1
-    is_timed_rightly = num_times == 0 if ids[NO_TIMES] in held else num_times >= 2
-    signs = (ids[START] in held) + (ids[END] in held) + is_timed_rightly - (no_speech in held)
-    return signs + (ids[TRANSCRIBE] in held) / 2  # One new language turns that into the rarer `<|translate|>`.
-
-
-def _with_language(row: list[int], old: list[int], view: TokenizerView) -> list[int]:
-    """For a language that had no token, transformers wrote the id that follows the last language's."""
+def _kinds(view: TokenizerView) -> str:
+    """A letter for each id, as `_LABELS` reads them."""
     ids = view.added_ids
-    if row[:2] == [ids[START], ids[TRANSLATE]] and row[2:3] in ([ids[TRANSLATE]], [ids[TRANSCRIBE]]):
-        return [row[0], row[0] + old[1] - old[0], *row[2:]]
+    languages, times = ids[TRANSLATE] - ids[START] - 1, view.size - ids[NO_TIMES] - 1
+    return "t" * ids[END] + "ES" + "L" * languages + "kK?P?N" + "T" * times
+
+
+def _likeness(row: list[int], kinds: str) -> float:
+    """How much of a frame stands around the text. It is -1 if a special token is where none can be."""
+    letters = "".join(kinds[index : index + 1] or "?" for index in row if index >= 0)
+    if not (found := _LABELS.fullmatch(letters)):
+        return -1
+    prefix, is_timed = found["prefix"], found["text"].count("T") >= 2
+    # One new language turns `<|transcribe|>` into the rarer `<|translate|>`.
+    return len(prefix) + FRAMED * (bool(found["end"]) + is_timed) + ("K" in prefix) / 2
+
+
+def _with_language(row: list[int], view: TokenizerView) -> list[int]:
+    """For Cantonese, before it had a token, transformers wrote the id that follows the last language's."""
+    ids = view.added_ids
+    for place in 0, 1:
+        if row[place : place + 2] in ([ids[TRANSLATE], ids[TRANSLATE]], [ids[TRANSLATE], ids[TRANSCRIBE]]):
+            return [*row[:place], ids[START] + OLD_LANGUAGES + 1, *row[place + 1 :]]
     return row
 
 
-def _encoded_again(row: list[int], view: TokenizerView) -> list[int]:
+def _again(row: list[int], view: TokenizerView) -> list[int]:
+    """The row with its text encoded again."""
     result: list[int] = []
     for is_text, group in groupby(row, lambda index: 0 <= index < view.added_ids[END]):
         ids = list(group)

@@ -16,6 +16,7 @@ PYTHON = "Python"
 """The `type` of a step that is written in Python."""
 
 PARTS = ("normalizer", "pre_tokenizer", "decoder")
+ADDED_FLAGS = "content", "single_word", "lstrip", "rstrip", "normalized", "special"
 
 Step = dict[str, Any]
 Pipeline = dict[str, list[Step]]
@@ -50,7 +51,7 @@ def unwrap(tokenizer: AnyTokenizer) -> tuple[Any, Tokenizer | None]:
     if not hasattr(wrapper, "convert_tokens_to_ids"):
         raise VocabExtenderError(
             f"The tokenizer is a {type(tokenizer).__name__}. Pass what AutoTokenizer.from_pretrained(name) returns, "
-            "or a tokenizers.Tokenizer."
+            "a whole processor, or a tokenizers.Tokenizer."
         )
     backend = getattr(wrapper, "backend_tokenizer", None)
     return wrapper, backend if isinstance(backend, Tokenizer) else None

@@ -10,16 +10,19 @@ import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from inspect import signature
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from huggingface_hub import cached_assets_path
 from tokenizers import AddedToken
 
 from ..errors import VocabExtenderError
 from .stored_files import has_two_vocabularies, write_tokens
 
 TRIED_TOKENS = 200
+TRIAL_TOKEN = "\U00010481"
 
 
 def pieces_of(wrapper: Any, text: str) -> tuple[list[str], list[int]]:
@@ -54,33 +57,46 @@ def _copy_to_change(wrapper: Any) -> Any:
     return shallow_copy(wrapper, **tables, tokens_trie=copy.deepcopy(vars(wrapper).get("tokens_trie")))
 
 
-def reason_not_to_extend(wrapper: Any) -> str:
-    name = type(wrapper).__name__
+class Storage(NamedTuple):
+    """What a trial with one new token showed."""
+
+    files_grow: bool = False
+    problem: str = ""
+    """Why no token can be added, if none can."""
+
+
+def storage_of(wrapper: Any) -> Storage:
+    name, old = type(wrapper).__name__, wrapper.get_vocab()
     if name.startswith("MistralCommon"):
-        return (
-            "Mistral's own backend cannot take new tokens. Load the tokenizer with "
+        return Storage(
+            problem="Mistral's own backend cannot take new tokens. Load the tokenizer with "
             "AutoTokenizer.from_pretrained(name, mistral_format=False)."
         )
-    if not wrapper.vocab_files_names and len(wrapper) > sys.maxunicode:
-        return f"A {name} takes each character's code point for its id, so it has no vocabulary to grow."
+    if not wrapper.vocab_files_names and len(old) > sys.maxunicode:
+        return Storage(problem=f"A {name} takes each character's code point for its id, so it has no vocabulary.")
     with tempfile.TemporaryDirectory() as folder:
+        with suppress(Exception):  # If it cannot be saved, the trial fails too.
+            if has_two_vocabularies(_saved_files(wrapper, Path(folder, "stock"))):
+                return Storage(
+                    problem=f"This {name} has one vocabulary for its input and another for its output, so a new token "
+                    "cannot have one id. Use a model with a shared vocabulary."
+                )
         try:
-            files = _saved_files(wrapper, Path(folder))
-        except Exception as error:  # A class can fail in any way.
-            return f"This {name} cannot be saved, so it would not keep new tokens. Saving it raises {error!r:.200}."
-        if has_two_vocabularies(files):
-            return (
-                f"This {name} has one vocabulary for its input and another for its output, so a new token cannot have "
-                "one id. Use a model with a shared vocabulary."
-            )
-    return ""
+            trial = extended_copy(wrapper, old | {TRIAL_TOKEN: max(old.values()) + 1}, [], Path(folder))
+        except VocabExtenderError as error:
+            return Storage(problem=str(error))
+    return Storage(files_grow=TRIAL_TOKEN not in trial.get_added_vocab())
 
 
-def extended_copy(wrapper: Any, ids: Mapping[str, int], added: Sequence[AddedToken]) -> Any:
-    """The tokenizer with the vocabulary `ids`, of which the `added` tokens are matched first."""
+def extended_copy(wrapper: Any, ids: Mapping[str, int], added: Sequence[AddedToken], home: Path | None = None) -> Any:
+    """The tokenizer with the vocabulary `ids`, of which the `added` tokens are matched first.
+
+    Some classes save and pickle their files by their paths. So by default those go where they outlive this process.
+    """
+    home = home or cached_assets_path("vocab-extender")
     with warnings.catch_warnings(action="ignore"):
         # A class may number tokens of its own after those of its files, as M2M100 does its languages.
-        for attempt in _with_edited_files, _with_only_added_tokens:
+        for attempt in partial(_with_edited_files, home), _with_only_added_tokens:
             with suppress(Exception):  # A class can fail in any way on files that it does not expect.
                 if (result := attempt(wrapper, ids, added)).get_vocab() == ids and _loads_the_same(result, ids):
                     return result
@@ -90,18 +106,15 @@ def extended_copy(wrapper: Any, ids: Mapping[str, int], added: Sequence[AddedTok
     )
 
 
-def _with_edited_files(wrapper: Any, ids: Mapping[str, int], added: Sequence[AddedToken]) -> Any:
-    from huggingface_hub import cached_assets_path
-
+def _with_edited_files(home: Path, wrapper: Any, ids: Mapping[str, int], added: Sequence[AddedToken]) -> Any:
     old, matched = wrapper.get_vocab(), {token.content for token in added}
     last = max((index for text, index in ids.items() if text not in old and text not in matched), default=-1)
     if last < 0:
         return _with_only_added_tokens(wrapper, ids, added)
-    with tempfile.TemporaryDirectory(dir=cached_assets_path("vocab-extender")) as scratch:
+    with tempfile.TemporaryDirectory(dir=home) as scratch:
         draft = Path(scratch, "draft")
         # Added tokens below a new piece go into the files too, where a token's place is its id.
         write_tokens(_saved_files(wrapper, draft), old, {text: i for text, i in ids.items() if i <= last})
-        # Some classes save and pickle their files by their paths, so those must outlive this process.
         digest = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(draft.iterdir()) if file.is_file()))
         folder = Path(scratch).with_name(digest.hexdigest()[:16])
         with suppress(OSError):  # Another process has just made the same one.

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._compat import state_of
 from ..undo import Undo
-from .components import PARTS
+from .components import ADDED_FLAGS, PARTS
 
 if TYPE_CHECKING:
     from .view import TokenizerView
@@ -20,8 +20,7 @@ def renumbered_json(view: "TokenizerView", old_ids: Sequence[int]) -> str:
     spec: dict[str, Any] = {name: part and json.loads(state_of(part)) for name, part in parts.items()}
     ids: dict[str, Any] = {t.content: view.family.original.token_to_id(t.content) for t in view.extra} | view.added_ids
     added = {new_ids[ids[token.content]]: token for token in view.added if ids[token.content] in new_ids}
-    flags = "content", "single_word", "lstrip", "rstrip", "normalized", "special"
-    spec["added_tokens"] = [{"id": i, **{flag: getattr(added[i], flag) for flag in flags}} for i in sorted(added)]
+    spec["added_tokens"] = [{"id": i, **{flag: getattr(added[i], flag) for flag in ADDED_FLAGS}} for i in sorted(added)]
     spec["model"] = json.loads(state_of(view.family.restricted(inside)))
     _renumber_post_processor(spec["post_processor"] or {}, new_ids)
     result = type(backend).from_str(json.dumps(spec))

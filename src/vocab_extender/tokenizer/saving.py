@@ -13,6 +13,7 @@ from ..errors import warn
 from ..record import KEY, tokens_of
 from ..report.results import write_text
 from ..undo import Undo
+from .components import ADDED_FLAGS
 from .plain_steps import bert_flags
 from .sentencepiece_file import brought_up_to_date
 from .view import TokenizerView
@@ -83,8 +84,9 @@ def _save(wrapper: Any, save: Callable[..., tuple[str, ...]], save_directory: An
     def path_of(name: str) -> Path:
         return Path(save_directory, f"{kwargs['filename_prefix']}-{name}" if kwargs.get("filename_prefix") else name)
 
-    _rewrite_config(view, path_of("tokenizer_config.json"))
-    written = _write_sentencepiece(view, path_of) + _write_word_lists(view, path_of)
+    lists = _write_word_lists(view, path_of)
+    _rewrite_config(view, path_of("tokenizer_config.json"), lists_added_tokens=bool(lists))
+    written = _write_sentencepiece(view, path_of) + lists
     is_renumbered = view.trim or any(entry.replaced or entry.inserted for entry in view.rounds)
     if is_renumbered and (path := path_of("added_tokens.json")).exists():
         added = {text: view.added_ids[text] for text in json.loads(path.read_bytes()) if text in view.added_ids}
@@ -95,7 +97,7 @@ def _save(wrapper: Any, save: Callable[..., tuple[str, ...]], save_directory: An
     return tuple(dict.fromkeys(file for file in [*files, *written] if Path(file).exists()))
 
 
-def _rewrite_config(view: TokenizerView, path: Path) -> None:
+def _rewrite_config(view: TokenizerView, path: Path, *, lists_added_tokens: bool) -> None:
     """Use the names that transformers 4 reads as well as 5."""
     try:
         config = json.loads(path.read_bytes())
@@ -110,8 +112,16 @@ def _rewrite_config(view: TokenizerView, path: Path) -> None:
         del config["src_lang"]
     for name in "vocab_file", "merges_file":  # A slow class would follow such a path to the source's file.
         config.pop(name, None)
+    if lists_added_tokens and not all(token.special for token in view.added):  # A word list cannot tell which they are.
+        config["added_tokens_decoder"] = added_tokens_json(view)
     config |= bert_flags(view)
     write_text(path, json.dumps(config, indent=2, sort_keys=True, ensure_ascii=False) + "\n")
+
+
+def added_tokens_json(view: TokenizerView) -> dict[str, dict[str, Any]]:
+    """As transformers 4 writes them into tokenizer_config.json."""
+    tokens = view.backend.get_added_tokens_decoder().items()
+    return {str(index): {flag: getattr(token, flag) for flag in ADDED_FLAGS} for index, token in tokens}
 
 
 def _write_word_lists(view: TokenizerView, path_of: Callable[[str], Path]) -> list[str]:

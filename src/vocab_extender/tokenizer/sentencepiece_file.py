@@ -89,8 +89,8 @@ def from_merges(backend: Tokenizer) -> bytes:
     return model.SerializeToString()
 
 
-def with_characters(content: bytes, vocab: Iterable[str]) -> bytes | None:
-    """The file with a piece for each character in `vocab`, and without the use of longer pieces that `vocab` lacks."""
+def with_characters(content: bytes, vocab: Iterable[str], new: Iterable[str]) -> bytes | None:
+    """The file with the characters of `vocab` and the `new` words, and without the use of pieces that `vocab` lacks."""
     if (model := _parsed(content)) is None:
         return None
     known = set(vocab)
@@ -100,17 +100,28 @@ def with_characters(content: bytes, vocab: Iterable[str]) -> bytes | None:
             piece.type = UNUSED
     for character in sorted({token for token in known if len(token) == 1} - {piece.piece for piece in model.pieces}):
         model.pieces.add(piece=character, score=floor - 10)  # That is the score of an unknown character.
+    words = dict.fromkeys(filter(_is_word, new))
+    for piece in (piece for piece in model.pieces if piece.piece in words):
+        piece.type = USER_DEFINED
+        del words[piece.piece]
+    for word in words:
+        model.pieces.add(piece=word, type=USER_DEFINED)
     return model.SerializeToString()
 
 
 def with_pieces(content: bytes, old: Mapping[str, int], new: Mapping[str, int]) -> bytes | None:
-    """The file with a piece for each token of `new` past its last one. Only a character's can be reached."""
+    """The file with a piece for each token of `new` past its last one."""
     if (model := _parsed(content)) is None or (last := old.get(model.pieces[-1].piece)) is None:
         return None
     floor = min(piece.score for piece in model.pieces)
     for token in sorted((token for token in new if new[token] > last), key=new.__getitem__):
-        model.pieces.add(piece=token, score=floor - 10, type=NORMAL if len(token) == 1 else CONTROL)
+        kind = NORMAL if len(token) == 1 else USER_DEFINED if _is_word(token) else CONTROL  # An added token's place.
+        model.pieces.add(piece=token, score=floor - 10, type=kind)
     return model.SerializeToString()
+
+
+def _is_word(token: str) -> bool:
+    return len(token) > 1 and token.startswith("▁")
 
 
 def _parsed(content: bytes) -> Any:

@@ -16,9 +16,10 @@ def write_tokens(files: Collection[Path], old: Ids, new: Ids) -> None:
     Where a list of tokens gives the ids, a SentencePiece model beside it only cuts the text.
     """
     has_list = any([_write_json(file, old, new) or _write_lines(file, old, new) for file in files])  # noqa: C419
+    words = [token for token in new if token not in old]
     for file in files:
         content = file.read_bytes()
-        if changed := with_characters(content, new) if has_list else with_pieces(content, old, new):
+        if changed := with_characters(content, new, words) if has_list else with_pieces(content, old, new):
             file.write_bytes(changed)
 
 

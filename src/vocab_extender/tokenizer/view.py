@@ -19,7 +19,7 @@ from .character_map import symbols_in
 from .components import PARTS, from_json, has_python, keeping_settings, steps_of, unwrap
 from .family import BYTE_TOKEN, Family, VocabularyEdit, byte_token, byte_tokens
 from .mirror import ListFamily, added_tokens_of, mirror_of
-from .python_tokenizers import extended_copy, reason_not_to_extend
+from .python_tokenizers import Storage, extended_copy, storage_of
 from .renumbering import renumbered_json
 from .unigram import UnigramFamily
 from .wordpiece import MOST_BYTES, WordPieceFamily, cut_at
@@ -119,9 +119,9 @@ class TokenizerView:
         )
 
     @cached_property
-    def reason_not_to_extend(self) -> str:
-        """For a tokenizer in Python, finding that out takes saving it."""
-        return reason_not_to_extend(self.wrapper) if self.is_mirror else ""
+    def storage(self) -> Storage:
+        """Only for a tokenizer in Python. Finding it out takes saving and loading it."""
+        return storage_of(self.wrapper)
 
     @cached_property
     def fingerprint(self) -> str:

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 
 END, START, TRANSLATE, TRANSCRIBE = "<|endoftext|>", "<|startoftranscript|>", "<|translate|>", "<|transcribe|>"
 NO_TIMES = "<|notimestamps|>"
-LANGUAGE = regex.compile(r"<\|([a-z]{2,3}(?:[-_][a-z0-9]+)?)\|>")
+LANGUAGE = regex.compile(r"<\|(?!(?:pad|sep|cls|bos|eos|eot|unk|end|sil|spk)\|)([a-z]{2,3}(?:[-_][a-z]{2,4})?)\|>")
+"""An ISO code, with or without a region, that is no usual name of a marker."""
 
 
 def is_whisper(view: "TokenizerView") -> bool:
@@ -37,6 +38,7 @@ def follow_languages(wrapper: Any, undo: Undo) -> None:
         return
     if "set_prefix_tokens" not in vars(wrapper) and _unlisted_languages(wrapper):
         wrap_method(wrapper, "set_prefix_tokens", partial(_set_prefix_tokens, wrapper), undo)
+        wrap_method(wrapper, "get_decoder_prompt_ids", partial(_prompt_ids, wrapper), undo)
     if wrapper.language:  # It may have been set before it had a token.
         undo.callback(setattr, wrapper.backend_tokenizer, "post_processor", wrapper.backend_tokenizer.post_processor)
         wrapper.set_prefix_tokens()
@@ -46,6 +48,11 @@ def _unlisted_languages(wrapper: Any) -> list[str]:
     start, translate = wrapper.convert_tokens_to_ids([START, TRANSLATE])
     listed = {f"<|{code}|>" for code in listed_languages()}
     return [token for token in wrapper.convert_ids_to_tokens(range(start + 1, translate)) if token not in listed]
+
+
+def _prompt_ids(wrapper: Any, stock: Callable[..., object], *args: Any, **kwargs: Any) -> list[tuple[int, int]]:
+    stock(*args, **kwargs)  # It sets the prefix.
+    return list(enumerate(wrapper.encode("")[1:-1], 1))
 
 
 def _set_prefix_tokens(

@@ -18,10 +18,12 @@ from ..embeddings.frozen import FROZEN, is_frozen
 from ..embeddings.layers import text_model
 from ..embeddings.outer import following
 from ..errors import VocabExtenderError, warn
+from ..record import inserted_ids
 from ..tokenizer.edit import save_without_python, tokenizer_edit
 from ..tokenizer.view import TokenizerView
 from ..undo import Undo, all_or_nothing
 from .link import Link
+from .moved_settings import move_settings
 from .optimizer import check_optimizer, update_optimizer
 from .reference import StartTeacher, changes_beside, check_averaged_teacher
 from .trainer_sets import tokenizer_of
@@ -56,6 +58,8 @@ def bring_along(
 
     check_vllm_follows(trainer, edit)  # Only now is it known whether the adapter holds rows.
     check_averaged_teacher(trainer, edit.model)
+    if inserted_ids(edit.plan.rounds):
+        move_settings(trainer, TokenizerView(view.wrapper), undo)
     for change in other_changes:
         change(undo)
     save_base_with_adapter(trainer.model, edit.model, undo)

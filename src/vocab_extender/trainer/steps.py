@@ -55,7 +55,8 @@ def extend_trainer(trainer: Trainer, link: Link, of_checkpoint: PlanData | None 
         corpus = train.corpus if train else None
         stored_uses = train.stored.uses if train and train.stored.columns else None
         context = Context(view, model, corpus, options, ranks, stored_uses, prompts=prompts_of(trainer.model))
-        staged, evals = _prepared(context, given, sets)
+        others = [item.corpus.split.dataset for item in sets.values() if item.corpus and item is not train]
+        staged, evals = _prepared(replace(context, other_splits=others), given, sets)
         plan = staged.plan
         if train and not corpus and not note:
             train.warn_not_audited()
