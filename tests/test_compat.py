@@ -183,7 +183,7 @@ def test_special_tokens_join_those_that_the_tokenizer_lists():
     tokenizer = make_tokenizer("bpe")
     tokenizer.add_special_tokens({"additional_special_tokens": ["<a>"]})
     tokenizer.backend_tokenizer.add_special_tokens(["<b>"])
-    _compat.add_special_tokens(tokenizer, ["<b>"], Undo())
+    _compat.list_special_tokens(tokenizer, ["<b>"], Undo(), by_id=False)
     assert {"<a>", "<b>"} <= set(tokenizer.all_special_tokens)
 
 

@@ -28,7 +28,7 @@ def test_every_argument_is_in_the_signature_and_under_args(call):
 def test_the_calls_share_every_option_and_its_default(call):
     defaults = {name: item.default for name, item in inspect.signature(call).parameters.items()}
     defaults |= {"init": None, "pad_to_multiple_of": None} if call.__name__ == "propose" else {}  # It has no model.
-    assert checked({}).items() <= defaults.items()
+    assert checked({}).keys() <= defaults.keys() and checked(defaults) == checked({})
 
 
 @pytest.mark.downloads

@@ -5,7 +5,7 @@ import pytest
 from datasets import Dataset, DatasetDict, Features, IterableDatasetDict, Value
 from helpers import LOSSY, make_model, make_tokenizer, snapshot
 from tokenizers import SentencePieceBPETokenizer, Tokenizer, models
-from transformers import ByT5Tokenizer, Wav2Vec2FeatureExtractor, Wav2Vec2Processor
+from transformers import Wav2Vec2FeatureExtractor, Wav2Vec2Processor, WhisperFeatureExtractor
 
 from vocab_extender import VocabExtenderError, audit, extend
 
@@ -134,7 +134,7 @@ def test_no_loss_is_a_quiet_success(tokenizer, recwarn):
 @pytest.mark.parametrize(
     ("other", "says"),
     [
-        (ByT5Tokenizer(), "no `tokenizers` backend"),
+        (WhisperFeatureExtractor(), "a whole processor"),
         ("gpt2", "AutoTokenizer"),
         (Tokenizer(models.WordLevel()), "WordLevel"),
     ],
