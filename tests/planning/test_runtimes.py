@@ -131,3 +131,11 @@ def test_tokenizers_1_gives_the_same_ids_unless_the_summary_says_so(family, opti
             ids_in_tokenizers_1(tmp_path, texts)
     else:
         assert ids_in_tokenizers_1(tmp_path, texts) == [ids(tokenizer, text) for text in texts]
+
+
+@pytest.mark.parametrize(
+    ("options", "runtime"), [({"tokens": "lazy dog"}, "transformers.js"), ({"keep_marks": True}, "llama.cpp")]
+)
+def test_the_summary_names_who_cannot_serve_a_byte_level_change(options, runtime):
+    decisions = extend(["किताब पढ़ो"], make_tokenizer("bytes"), **options).decisions
+    assert any("cannot serve" in sentence and runtime in sentence for sentence in decisions)

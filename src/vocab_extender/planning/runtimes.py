@@ -18,6 +18,10 @@ def unserved(old: TokenizerView, new: TokenizerView) -> Iterator[str]:
         yield _sentence("byte_fallback=True", own_class, "SentencePiece", "llama.cpp", "transformers.js")
     elif new.cuts_long_words and not old.cuts_long_words:
         yield _sentence("long phrases cut into parts", own_class, "llama.cpp")
+    elif old.byte_level and steps != old.steps["pre_tokenizer"]:
+        yield _sentence("keep_marks=True", own_class, "llama.cpp")
+    if any(token.single_word for token in new.extra):
+        yield _sentence("names that match only whole words", "slow tokenizer classes", "transformers.js", "llama.cpp")
     if steps != old.steps["pre_tokenizer"] and word_steps(steps):
         keeps_layout = erases_layout(old) and not erases_layout(new) and not new.symbols
         yield _sentence("kept white space" if keeps_layout else "its phrases", own_class, "SentencePiece", "llama.cpp")

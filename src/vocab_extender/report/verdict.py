@@ -136,7 +136,7 @@ def _shorten(report: Data) -> Iterator[Step]:
         text = (
             f"The text gets about {saving:.0%} shorter, and often more, so the model runs faster. It adds up to "
             f"{budget:,} tokens. A model like GPT or Llama is fitted to them, in minutes on a CPU. One like BERT or T5 "
-            "must then be fine-tuned."
+            "must then be fine-tuned, and can end a little less accurate."
         )
         yield Step("Shorten", text, line_for(report, "extend", options))
 
