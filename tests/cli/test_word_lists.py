@@ -73,7 +73,7 @@ def test_words_with_brackets_or_numbers_stay_as_they_are(run):
         ("w.txt", b"zorbamycin 12 n\nquux 3 nz\n", "words with their counts"),
         ("w.txt", b'[\n"quux",\n"zorb",\n]', "not valid JSON"),
         ("w.txt", b"['quux', 'zorb']", "line 1 is not valid JSON"),
-        ("w.json", b'[{"word": "quux"}]', "neither a list of strings"),
+        ("w.json", b'[{"word": "quux"}]', "no list of words"),
         ("w.json", rb'["\ud83d"]', "lone surrogate"),
         ("w.json", b"[]", "empty"),
         ("w.tsv", b"quux\tnoun\nzorb\tverb\n", "2 columns"),

@@ -39,7 +39,9 @@ def is_behind_lost_text(view: TokenizerView, editor: Editor, text: str) -> bool:
     """Whether it is an old token that BPE cannot build, since a character of it has no token."""
     if view.family.matches_whole_pieces or text not in editor.old or text in view.added_ids or text in editor.revived:
         return False
-    return view.surface(text) == text and any(map(view.family.find_loss, view.words(text)))
+    if view.surface(text) != text or all(any(map(view.family.has, view.family.forms(symbol))) for symbol in text):
+        return False
+    return any(map(view.family.find_loss, view.words(text)))
 
 
 def revive(view: TokenizerView, editor: Editor, lost: Collection[str], excluded: Exclusions) -> None:
