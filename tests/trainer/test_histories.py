@@ -126,3 +126,8 @@ def test_a_history_gives_the_twins_ids_or_an_error_and_no_fresh_set_is_refused(f
     doubts = [seed for seed, found in outcomes.items() if found in ("in doubt", "missed")]
     assert {seed: found for seed, found in outcomes.items() if ":" in found} == {} and len(doubts) <= 2
     assert "kept" in outcomes.values() and set(outcomes.values()) != {"kept"}
+
+
+@pytest.mark.parametrize(("seed", "outcome"), [(1353, "kept"), (1412, "refused")])
+def test_a_slight_trim_is_judged_by_each_columns_own_text_and_by_every_version(seed, outcome, tmp_path):
+    assert outcome_of(seed, tmp_path) == outcome

@@ -15,7 +15,7 @@ from ..auditing.erasure import ERASED_LAYOUT
 from ..corpus.cells import cells_of, offsets_of, strings_in
 from ..report.results import NewToken
 from ..tokenizer.view import TokenizerView
-from .history import Change, History, letters_of, renumbered
+from .history import REMOVED, Change, History, letters_of, renumbered
 from .stored_ids import MOST_MISFITS, IntegerColumn, misfits, per_example, spread
 
 EDGE = -1  # Stands for a special token, or for either end of an example.
@@ -107,8 +107,8 @@ class Evidence:
         # For each reading and example, how far the ids are from its text, or else from the text that they spell.
         faults = np.zeros((len(readings), len(rows)), int)
         if self.text is not None:
-            expected = [self._grams(*encoded) for encoded in self._encoded(view, examples)]
-            faults += [[len(a - self._grams(b)) for a, b in zip(expected, ids, strict=True)] for ids in readings]
+            faults += self._missing(examples, readings)
+            faults += [[row.count(REMOVED) for row in reading] for reading in readings]  # A trim keeps the text's ids.
         from_text = np.any([self._from_text(examples, reading) for reading in readings], axis=0)
         if (faults[1:, from_text] < faults[0, from_text]).any():
             return True
@@ -123,6 +123,19 @@ class Evidence:
             return True
         is_clear = ((old > faults[0]).any() or ids == rows for old, ids in zip(faults, readings, strict=True))
         return False if from_text.all() or all(is_clear) else None
+
+    def _missing(self, examples: np.ndarray, readings: list[list[list[int]]]) -> np.ndarray:
+        """For each reading and example, how much of its text the ids lack, by the version that suits them best."""
+        found = np.zeros((len(readings), len(examples)), int)
+        versions = [self._encoded(view, examples) for view in self.history.versions()]
+        for place, encodings in enumerate(zip(*versions, strict=True)):
+            held = [self._grams(reading[place]) for reading in readings]
+            strings = [list(map(self._grams, ways)) for ways in zip(*encodings, strict=True)]
+            lacking = [[min(len(way - grams) for way in ways) for grams in held] for ways in strings]
+            # The text of another column could favour either reading by chance.
+            own = [n for n, ways in zip(lacking, strings, strict=True) if min(n) <= MOST_MISFITS * len(ways[0])]
+            found[:, place] = np.sum(own or lacking, axis=0)
+        return found
 
     def _from_text(self, examples: np.ndarray, rows: list[list[int]] | None = None) -> np.ndarray:
         """A mask of those whose ids hold the first tokens of one of their strings, by any version of the tokenizer."""
