@@ -42,7 +42,7 @@ def test_the_text_itself_comes_back(name, text, tokens, tmp_path):
         (GPT2, ["zorb"], "zorb", ["zorb"]),
         (MBERT, ["演唱會"], "去看演唱會", ["去", "看", "演唱會"]),
         (T5, ["zorb"], "see zorb run", ["▁see", "▁zorb", "▁run"]),
-        (T5, ["<sep>"], "the<sep>s <sep>", ["▁the", "<sep>", "s", "▁<sep>"]),
+        (T5, ["<sep>"], "the<sep>s <sep>", ["▁the", "<sep>", "s", "▁", "<sep>"]),
         (T5, ["\n"], "one\ntwo", ["▁one", "\n", "▁two"]),
         (XLMR, ["陳奕迅"], "我去看陳奕迅的", ["▁我", "去看", "陳奕迅", "的"]),
     ],
