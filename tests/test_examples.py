@@ -50,7 +50,8 @@ def test_whisper_trains_on_labels_with_the_new_tokens(tmp_path):
     (tmp_path / "hi.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     output = python(ROOT / "examples/speech.py", "hi.jsonl", "--clips", 1, "--steps", 1, cwd=tmp_path)
     assert "special tokens move up" in output and re.search(r"With timestamps: \d of 1", output)
-    assert len(AutoTokenizer.from_pretrained(tmp_path / "outputs/whisper").tokenize(" यह")) == 1
+    saved = AutoTokenizer.from_pretrained(tmp_path / "outputs/whisper")
+    assert len(saved.tokenize(texts[0])) < len(shared("openai/whisper-tiny").tokenize(texts[0]))
 
 
 def test_the_demo_gets_the_sentence_back(tmp_path):

@@ -227,4 +227,4 @@ def test_no_report_advises_what_would_be_refused(make, command, monkeypatch):
     assert refused
     for name in refused:
         with pytest.raises(VocabExtenderError):
-            extend(["dog dóg dòg ø"] * 9, *make(), **{name: OPTIONS[name]})
+            extend(["dog dóg dòg ø किताब"] * 9, *make(), **{name: OPTIONS[name]})

@@ -74,7 +74,9 @@ def refusals_for(
         return refusals | dict.fromkeys(ADVISED, refusals["extend"])
     if not _can_change_steps(report, view, model):
         reason = "This tokenizer's steps cannot change: they are in Python, or transformers rebuilds them as it loads."
-        refusals = dict.fromkeys(CHANGE_STEPS, reason) | refusals
+        # The other two change nothing in a vocabulary that has every byte.
+        names = ["keep_marks"] if view.byte_level and view.lossless and not view.has_python else CHANGE_STEPS
+        refusals = dict.fromkeys(names, reason) | refusals
     return refusals
 
 
