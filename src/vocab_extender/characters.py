@@ -34,6 +34,9 @@ RESHAPED = regex.compile(r"[\p{dt=Super}\p{dt=Sub}\p{dt=Fraction}\p{dt=Circle}\p
 BRACKETED = regex.compile(r"<.+>|\[.+\]")
 """How a marker is spelt."""
 
+WORD_EDGE = regex.compile(r"\A\w|\w\Z")
+"""A letter or digit at either end, as `.NET` and `C#` have. Such a name could be part of a longer word."""
+
 REPLACEMENT = "\ufffd"
 
 

@@ -2,9 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-import regex
-
-from ..characters import UNSPACED
+from ..characters import UNSPACED, WORD_EDGE
 from ..exclusions import Exclusions
 from ..messages import message
 from ..report.results import Skipped
@@ -12,8 +10,6 @@ from ..tokenizer.family import Added, Editor, VocabularyEdit
 from ..tokenizer.view import TokenizerView
 from .markers import IS_SINGLE
 from .repair import add_characters
-
-_WORD_EDGE = regex.compile(r"\A\w|\w\Z")
 
 
 def add_in_python(view: TokenizerView, editor: Editor, text: str, name: str) -> str:
@@ -48,6 +44,6 @@ def add_characters_of(view: TokenizerView, editor: Editor, names: Sequence[str],
 
 def matched_anywhere(view: TokenizerView, edit: VocabularyEdit) -> Iterator[str]:
     """In Python, even an added token that is for whole words cuts a longer one, and can leave part of it UNK."""
-    words = [t.text for t in edit.added if not t.special and _WORD_EDGE.search(t.text) and not UNSPACED.search(t.text)]
+    words = [t.text for t in edit.added if not t.special and WORD_EDGE.search(t.text) and not UNSPACED.search(t.text)]
     if view.is_mirror and words:
         yield message("This tokenizer also matches a name such as {word!r} inside longer words.", word=words[0])

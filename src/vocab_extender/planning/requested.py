@@ -3,9 +3,7 @@
 import unicodedata
 from collections.abc import Sequence
 
-import regex
-
-from ..characters import REPLACEMENT, RESHAPED, UNSPACED
+from ..characters import REPLACEMENT, RESHAPED, UNSPACED, WORD_EDGE
 from ..exclusions import Exclusions
 from ..plan import HOLDS_EXCLUDED
 from ..report.results import Skipped
@@ -130,8 +128,7 @@ def _add_phrase(view: TokenizerView, editor: Editor, text: str, name: str) -> st
     content = normal if normalized else text
     if content in editor.new or content in view.added_ids or content in editor.revived:
         return IS_SINGLE
-    # With a letter or digit at either end, as `.NET` and `C#` have, it could be part of a longer word.
-    whole_word = not (unspaced or view.is_mirror) and regex.search(r"\A\w|\w\Z", content) is not None
+    whole_word = not (unspaced or view.is_mirror) and WORD_EDGE.search(content) is not None
     parts = [part for word in view.words(text) for part in editor.split(word)]
     editor.add_matched(Added(content, normalized=normalized, single_word=whole_word), parts)
     editor.name(content, name)
