@@ -291,6 +291,8 @@ def test_llama_cpp_gives_our_ids(run, name):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", ["llama-bpe", "llama-spm", "qwen2", "gpt-2"])
 def test_llama_cpp_gives_the_ids_of_a_model_that_was_trimmed_and_extended(run, name):
+    if name in ("llama-spm", "qwen2") and transformers.__version__ < "5":
+        pytest.skip("Those classes are built from other files there")
     tokenizer = published(name)
     model = tiny(tokenizer, "Qwen2" if name == "qwen2" else "Llama")
     trim(CLEAN * 2, tokenizer, model)

@@ -27,6 +27,7 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from vocab_extender import Plan, VocabExtender, VocabExtenderError, audit, extend, propose
+from vocab_extender.tokenizer.view import TokenizerView
 
 
 @cache
@@ -55,7 +56,7 @@ def test_no_character_of_any_string_is_lost_after_loading(variant, text):
     auto, alone = reloaded(variant)
     encoded = alone.encode(text, add_special_tokens=False).ids
     assert ids(auto, text) == encoded and auto.unk_token_id not in encoded
-    expected = alone.normalizer.normalize_str(text) if alone.normalizer else text
+    expected = TokenizerView(alone).normalize(text)
     assert without_spaces(auto.decode(encoded)) == without_spaces(alone.decode(encoded)) == without_spaces(expected)
 
 

@@ -120,17 +120,35 @@ def test_tokenizers_1_reads_a_phrase_on_t5_and_the_summary_names_who_does_not(ke
 
 @pytest.mark.parametrize("family", ["unigram", "bpe", "wordpiece"])
 @pytest.mark.parametrize("option", ["keep_whitespace", "byte_fallback"])
-def test_tokenizers_1_gives_the_same_ids_unless_the_summary_says_so(family, option, tmp_path):
+def test_tokenizers_1_gives_the_same_ids(family, option, tmp_path):
     tokenizer, texts = make_tokenizer(family), [*LAYOUTS, " a ", "a [MASK] b[MASK]c", "a\vb 🦊"]
     if family != "wordpiece":
         tokenizer.backend_tokenizer.normalizer = normalizers.Nmt()
-    summary = " ".join(extend([CODE], tokenizer, **{option: True}).decisions)
+    assert "tokenizers 1.0" not in str(extend([CODE], tokenizer, **{option: True}))
     tokenizer.save_pretrained(tmp_path)
-    if "tokenizers 1.0" in summary:
-        with pytest.raises(AssertionError, match="needs a BPE model"):
-            ids_in_tokenizers_1(tmp_path, texts)
-    else:
-        assert ids_in_tokenizers_1(tmp_path, texts) == [ids(tokenizer, text) for text in texts]
+    assert ids_in_tokenizers_1(tmp_path, texts) == [ids(tokenizer, text) for text in texts]
+
+
+def test_wordpiece_in_bytes_cuts_text_where_bert_does_also_in_tokenizers_1(tmp_path):
+    tokenizer, stock = make_tokenizer("wordpiece"), make_tokenizer("wordpiece").backend_tokenizer
+    assert "transformers.js" in extend(["a 🦊"], tokenizer, byte_fallback=True).decisions[-1]
+    tokenizer.save_pretrained(tmp_path)
+    characters = [chr(point) for point in (*range(0x3100), *range(0xFE00, 0x12500))]
+    texts = ["a".join(characters[start : start + 40]) for start in range(0, len(characters), 40)]
+    for text in texts:
+        words = stock.pre_tokenizer.pre_tokenize_str(stock.normalizer.normalize_str(text))
+        assert len(set(tokenizer(text, add_special_tokens=False).word_ids())) == sum(
+            -(-len(w) // 100) for w, _ in words
+        )
+    assert len(set(tokenizer("ж" * 201, add_special_tokens=False).word_ids())) == 3
+    assert ids_in_tokenizers_1(tmp_path, texts) == [ids(tokenizer, text) for text in texts]
+
+
+def test_a_name_that_must_be_a_whole_word_keeps_wordpiece_in_bytes_from_tokenizers_1():
+    tokenizer = make_tokenizer("wordpiece")
+    extend(["a 🦊"], tokenizer, byte_fallback=True)
+    assert "tokenizers 1.0" in " ".join(extend(None, tokenizer, tokens=["lazy dog"]).decisions)
+    assert tokenizer.tokenize("«lazy dog»").count("lazy dog") == 1
 
 
 @pytest.mark.parametrize(

@@ -7,14 +7,14 @@ from collections.abc import Mapping
 
 from ..errors import VocabExtenderError
 from ..tokenizer.byte_level import SYMBOLS, UTF8_BYTES, bytes_to_symbols
-from ..tokenizer.components import Pipeline, Step, replacing
+from ..tokenizer.components import Pipeline, replacing
 from ..tokenizer.family import Editor, byte_token
 from ..tokenizer.view import TokenizerView
 from ..tokenizer.wordpiece import cut_at
+from ..tokenizer.wordpiece_bytes import BYTE_LEVEL
 from .repair import add_characters
 
 RAREST_SHARE = 0.01
-_BYTE_LEVEL: Step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 
 
 def rarest(lost: Mapping[str, int], min_count: int) -> set[str]:
@@ -57,11 +57,11 @@ def _in_bytes(view: TokenizerView, editor: Editor, pipeline: Pipeline) -> Pipeli
             if byte > 0x7F or old not in editor.old or old in view.added_ids:
                 editor.add(form, 0)
     # The space that WordPiece puts before a word must be in bytes too, unless the word is an added token that is not.
-    decoding = [replacing(r"\A (?=[!-Ń]*\z)", "Ġ"), _BYTE_LEVEL]
+    decoding = [replacing(r"\A (?=[!-Ń]*\z)", "Ġ"), BYTE_LEVEL]
     decoder = pipeline["decoder"] or [{"type": "WordPiece", "prefix": view.family.prefix, "cleanup": False}]
     fusing = decoder.index({"type": "Fuse"}) if {"type": "Fuse"} in decoder else len(decoder)
     cut = cut_at(view.family.max_word_length)
     return pipeline | {
-        "pre_tokenizer": [*(step for step in pipeline["pre_tokenizer"] if step != cut), cut, _BYTE_LEVEL],
+        "pre_tokenizer": [*(step for step in pipeline["pre_tokenizer"] if step != cut), cut, BYTE_LEVEL],
         "decoder": [*decoder[:fusing], *decoding, *decoder[fusing:]],
     }

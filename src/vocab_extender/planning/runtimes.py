@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ..auditing.erasure import erases_layout
 from ..messages import message
 from ..tokenizer.view import TokenizerView
+from ..tokenizer.wordpiece_bytes import stored_components
 from .phrases import word_steps
 
 
@@ -12,8 +13,10 @@ def unserved(old: TokenizerView, new: TokenizerView) -> Iterator[str]:
     own = type(old.wrapper).__name__ if type(old.wrapper).__module__.startswith("transformers.models") else ""
     own_class = f"{own or 'a named tokenizer class'} in transformers 5"
     steps = new.steps["pre_tokenizer"]
-    if new.byte_level and not old.byte_level:
-        yield _sentence("byte_fallback=True", own_class, "tokenizers 1.0", "llama.cpp")
+    spells_first = [bool(stored_components(view.steps, view.added)) for view in (old, new)]
+    if (new.byte_level and not old.byte_level) or spells_first == [True, False]:
+        other = "transformers.js" if spells_first[1] else "tokenizers 1.0"
+        yield _sentence("byte_fallback=True", own_class, other, "llama.cpp")
     elif new.family.byte_fallback and not old.family.byte_fallback:
         yield _sentence("byte_fallback=True", own_class, "SentencePiece", "llama.cpp", "transformers.js")
     elif new.cuts_long_words and not old.cuts_long_words:

@@ -14,7 +14,7 @@ from .._compat import list_special_tokens, set_state, state_of, wrap_method
 from ..errors import VocabExtenderError, warn
 from ..record import KEY, Round, Trim, carried_over, inserted_ids, shifted_ids, tokenizer_record, with_trim
 from ..undo import Undo
-from .components import PARTS, has_python, steps_of
+from .components import PARTS, as_json, has_python, steps_of
 from .family import RESERVED
 from .reloading import can_be_generic, is_rebuilt_as_it_is, loads_the_same, make_generic
 from .renumbering import renumber_wrapper, renumbered_json
@@ -22,6 +22,7 @@ from .saving import keep_files_in_step
 from .view import TokenizerView
 from .whisper import follow_languages, is_whisper
 from .wordpiece import MOST_BYTES
+from .wordpiece_bytes import stored_components
 
 MOST_LISTED = 10_000  # The time that transformers takes to load the list grows with the square of its length.
 
@@ -76,9 +77,11 @@ class TokenizerEdit:
             _restore(backend, _saved(new.backend))
         else:
             backend.model = new.family.original
-            for name, component in new.pipeline.items():
+        planned = {name: getattr(new, name) for name in PARTS}
+        for name, component in (planned | stored_components(new.steps, new.added)).items():
+            if steps_of(component) != steps_of(getattr(backend, name)):
                 undo.set(backend, name, component)
-            backend.add_tokens(list(new.extra))
+        backend.add_tokens(list(new.extra))
         listed = _to_list(self.old, new)
         if wrapper is not None and (listed or is_another):
             list_special_tokens(wrapper, listed, undo, by_id=is_whisper(new))  # Its times begin after the last.
@@ -141,6 +144,8 @@ def state_before(view: TokenizerView, number: int) -> str:
         return renumbered_json(view, shifted_ids(view.size - len(inserted), inserted))
     spec, first_id = json.loads(_saved(view.backend)), [*view.first_ids, view.size][number]
     vocabulary, later = spec["model"], view.rounds[number:]
+    if view.byte_level and view.family.greedy and not view.has_python:
+        spec |= {name: json.loads(as_json(name, steps)) for name, steps in view.steps.items()}
     for entry in reversed(later):
         spec |= {name: json.loads(component) for name, component in entry.pipeline.items()}
     placeholders = {t.id: text for entry in later for t, text in zip(entry.tokens, entry.replaced, strict=False)}

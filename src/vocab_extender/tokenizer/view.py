@@ -23,6 +23,7 @@ from .python_tokenizers import Storage, extended_copy, storage_of
 from .renumbering import renumbered_json
 from .unigram import UnigramFamily
 from .wordpiece import MOST_BYTES, WordPieceFamily, cut_at
+from .wordpiece_bytes import planned_components
 
 FAMILIES: dict[type, Callable[..., Family]] = {
     models.WordPiece: WordPieceFamily,
@@ -51,9 +52,10 @@ class TokenizerView:
         """Whether `backend` only stands in for a tokenizer that is written in Python."""
         self.backend: Tokenizer = mirror_of(self.wrapper) if backend is None else backend
         self.pipeline = pipeline or {}
-        self.normalizer = self.pipeline.get("normalizer", self.backend.normalizer)
-        self.pre_tokenizer = self.pipeline.get("pre_tokenizer", self.backend.pre_tokenizer)
-        self.decoder = self.pipeline.get("decoder", self.backend.decoder)
+        components = {name: getattr(self.backend, name) for name in PARTS}
+        components |= planned_components({name: steps_of(part) for name, part in components.items()})
+        components |= self.pipeline
+        self.normalizer, self.pre_tokenizer, self.decoder = (components[name] for name in PARTS)
         vocabulary = self.backend.model if vocabulary is None else vocabulary
         if type(vocabulary) not in FAMILIES and not self.is_mirror:
             raise VocabExtenderError(

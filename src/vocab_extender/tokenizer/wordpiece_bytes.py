@@ -1,0 +1,69 @@
+"""The two forms of the steps of a WordPiece tokenizer whose vocabulary is spelt in bytes.
+
+We plan with the form that cuts text into words and then spells them in bytes. `tokenizers` 1.0 allows that only for
+BPE. So the user's tokenizer gets a form with the same ids, which spells first and finds BERT's words among the bytes.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import Any
+
+from tokenizers import AddedToken
+from tokenizers.pre_tokenizers import BertPreTokenizer
+
+from .byte_level import bytes_to_symbols
+from .components import Pipeline, Step, as_json, from_json, splitting
+from .wordpiece import cut_at
+
+BYTE_LEVEL: Step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+_BERT: Step = {"type": "BertPreTokenizer"}
+_SPELLING: list[Step] = [{"type": "ByteLevel"}, {"type": "Replace", "pattern": {"String": "Ġ"}, "content": " "}]
+_CONTINUING = bytes_to_symbols(bytes(range(0x80, 0xC0)))  # The bytes that begin no character.
+
+
+def planned_components(steps: Pipeline) -> dict[str, Any]:
+    """For steps that spell first, the normalizer and the pre-tokenizer that cut first. For any others, nothing."""
+    normalizer, limit = steps["normalizer"], _word_limit(steps["pre_tokenizer"])
+    if not limit or normalizer[-len(_SPELLING) :] != _SPELLING:
+        return {}
+    return _components(normalizer[: -len(_SPELLING)], [_BERT, cut_at(limit), BYTE_LEVEL])
+
+
+def stored_components(steps: Pipeline, added: Sequence[AddedToken]) -> dict[str, Any]:
+    """The reverse. It gives nothing for other words than BERT's, or where an added token could match otherwise."""
+    limit = _word_limit(steps["pre_tokenizer"])
+    needs_characters = any(token.normalized and (token.single_word or not token.content.isascii()) for token in added)
+    if needs_characters or steps["pre_tokenizer"] != [_BERT, cut_at(limit), BYTE_LEVEL]:
+        return {}
+    cut = splitting(f"(?:[^{_CONTINUING}][{_CONTINUING}]*){{1,{limit}}}")
+    return _components([*steps["normalizer"], *_SPELLING], [*_finding_words(), cut])
+
+
+def _word_limit(steps: list[Step]) -> int:
+    limits = (re.search(r"\{1,(\d+)\}$", step.get("pattern", {}).get("Regex", "")) for step in steps)
+    return next((int(limit[1]) for limit in limits if limit), 0)
+
+
+def _components(normalizer: list[Step], pre_tokenizer: list[Step]) -> dict[str, Any]:
+    parts = {"normalizer": normalizer, "pre_tokenizer": pre_tokenizer}
+    return {name: from_json(name, as_json(name, steps)) for name, steps in parts.items()}
+
+
+@cache
+def _finding_words() -> tuple[Step, Step]:
+    """BERT's own step is asked what is a space or punctuation, since its Unicode tables are older than Python's."""
+    characters = {chr(point) for point in range(0x20000) if not 0xD800 <= point < 0xE000}
+    words = [word for word, _ in BertPreTokenizer().pre_tokenize_str(f"a{'a'.join(characters)}a")]
+    spaces = characters - set("".join(words))
+    punctuation = {word for word in words if len(word) == 1} - {"a"}
+    return splitting(f" |{_any_in_bytes(spaces)}") | {"behavior": "Removed"}, splitting(_any_in_bytes(punctuation))
+
+
+def _any_in_bytes(characters: Iterable[str]) -> str:
+    endings = defaultdict[str, str](str)
+    for character in sorted(characters):
+        *start, last = bytes_to_symbols(character.encode())
+        endings["".join(start)] += f"\\x{ord(last):02x}" if last.isascii() else last
+    return "|".join(f"{start}[{lasts}]" for start, lasts in endings.items())
