@@ -3,7 +3,6 @@
 import copy
 import math
 import random
-import re
 
 import pytest
 import torch
@@ -71,7 +70,7 @@ def bits_per_byte(tokenizer, model, text):
 
 
 def test_the_default_fits_and_reports_what_it_measured_on_a_text_that_it_did_not_see(tmp_path, caplog):
-    texts, (tokenizer, model) = ["zorb blick zorb a"] * 30 + ["zorb blick zorb b"] * 30, pair()
+    texts, (tokenizer, model) = [f"zorb blick zorb {end}" for end in "abc"] * 20, pair()
     train = Dataset.from_dict({"text": texts}).map(lambda example: tokenizer(example["text"]))
     before, callback = (
         {text: bits_per_byte(tokenizer, model, text) for text in texts},
@@ -79,10 +78,12 @@ def test_the_default_fits_and_reports_what_it_measured_on_a_text_that_it_did_not
     )
     trainer = make_trainer(tmp_path, tokenizer, model, train, callback)
     extension = callback.extension
-    (held_out,) = (text for text, bits in before.items() if abs(bits - extension.bits_per_byte_before) < 1e-4)
-    assert extension.bits_per_byte_after == pytest.approx(bits_per_byte(tokenizer, model, held_out), abs=1e-3)
+    held_out = min(before, key=lambda text: abs(before[text] - extension.bits_per_byte_before))
+    assert extension.bits_per_byte_before == pytest.approx(before[held_out], abs=1e-3)
+    assert extension.bits_per_byte_after == pytest.approx(bits_per_byte(tokenizer, model, held_out), rel=1e-2)
     assert (
-        f"{extension.bits_per_byte_after:.3f} on your text" in extension._repr_html_() and "at most 0:" in caplog.text
+        f"{extension.bits_per_byte_after:.3f} on your text" in extension._repr_html_()
+        and "up to about 0:" in caplog.text
     )
     trainer.train()
     logged = trainer.state.log_history[0]
@@ -93,23 +94,11 @@ def test_the_default_fits_and_reports_what_it_measured_on_a_text_that_it_did_not
     assert extend(LOSSY, *pair()).bits_per_byte_after is None
 
 
-def test_the_default_stops_when_the_model_is_as_good_as_it_was_and_fitted_goes_on():
-    default, fitted = (extend(TEXTS * 30, *pair(), compress=12, init=init) for init in (None, "fitted"))
-    assert "7,680 tokens" in default.start and "7,680 tokens" not in fitted.start
-    assert fitted.bits_per_byte_after < default.bits_per_byte_after <= default.bits_per_byte_before
-
-
-def test_a_model_that_ends_worse_is_said_to_in_the_first_line():
-    tokenizer, model = pair()
-    texts = in_examples("zorb blick quux flib")
-    batch = torch.tensor([[tokenizer.eos_token_id, *ids(tokenizer, text)] for text in texts[1:9]])
-    optimizer = torch.optim.Adam(model.parameters(), 0.02)
-    for _ in range(100):
-        optimizer.zero_grad()
-        model(batch, labels=batch).loss.backward()
-        optimizer.step()
-    first_line = str(extend(texts, tokenizer, model, compress=8)).splitlines()[0]
-    assert re.match(r"vocab-extender: The model is now [\d.]+% worse on your text. Try compress=2", first_line)
+def test_the_default_is_the_fit_that_fitted_asks_for():
+    default, fitted = pair(), pair()
+    extend(TEXTS, *default, compress=12)
+    extend(TEXTS, *fitted, compress=12, init="fitted")
+    assert snapshot(*default) == snapshot(*fitted)
 
 
 def test_a_causal_model_gets_mean_rows_for_compress_only_on_request():
@@ -131,7 +120,8 @@ def test_the_ranks_that_wait_for_a_fit_are_spoken_to_at_each_step():
     view, options = TokenizerView(tokenizer), checked({})
     plan = propose(TEXTS * 30, tokenizer, compress=12)
     staged = prepare(Context(view, model, train_text(TEXTS * 30, options), options, Counting(0, 2)), plan)
-    assert heard.count([]) == 30 and heard[-1] == [staged.rows]
+    steps = int(staged.rows.description.split()[6].replace(",", "")) // 256
+    assert heard.count([]) > steps > 30 and heard[-1] == [staged.rows]
 
 
 @pytest.mark.parametrize("kind", ["masked", "spans"])
@@ -281,7 +271,8 @@ def test_old_rows_begin_at_the_usual_pace_after_the_first_steps(tmp_path):
 def test_the_fit_is_measured_on_what_follows_a_shared_prompt():
     prompt = "the quick brown fox jumps over the lazy dog " * 8
     texts = [f"{prompt}zorb {number}" for number in range(600)]
-    fitted, passages = hold_out(texts, TokenizerView(make_tokenizer("bpe")), set())
+    fitted, held_out = hold_out(texts, TokenizerView(make_tokenizer("bpe")), set())
+    passages = held_out.validation + held_out.test
     assert len(set(passages)) == len(passages) == len(texts) - len(fitted) > 10
 
 

@@ -129,6 +129,15 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
+def first_answer(question: str, answer: str) -> str:
+    """The answer of whichever process gives one first. No process waits, so the others need not ask at all."""
+    from torch import distributed
+
+    store = distributed.distributed_c10d._get_default_store()
+    times_asked = store.add(f"vocab_extender/{question}/rank-{distributed.get_rank()}", 1)
+    return store.compare_set(f"vocab_extender/{question}/{times_asked}", "", answer).decode()
+
+
 def keep_4bit_layout(layer: torch.nn.Module, undo: Undo) -> None:
     """On some CPUs, bitsandbytes repacks a layer for good in its first pass outside training."""
     if getattr(layer, "support_avx512bf16_for_cpu", False):

@@ -44,6 +44,7 @@ class Staged:
             start=self.rows.description if self.rows else "",
             compression_curve=plan.compression_curve,
             num_held_back=plan.num_held_back,
+            num_taken_back=len(plan.taken_back),
             decisions=plan.decisions,
             restarted=plan.restarted,
             subject=plan.subject,

@@ -2,8 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress, count
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -111,6 +112,9 @@ class PlanData(Printable):
     restarted: tuple[str, ...] = field(default=(), metadata={"saved": False})
     end_of_turn: str = field(default="", metadata={"saved": False})
     """One that the data teaches, for the tokenizer's record. An adapter saves no config that could hold it."""
+    optional: VocabularyEdit = field(default_factory=VocabularyEdit, compare=False, metadata={"saved": False})
+    """The tokens and merges of `edit` that only shorten the text, and that a fit may take back."""
+    taken_back: tuple[str, ...] = field(default=(), metadata={"saved": False})
     rows: RowPlan | None = field(default=None, metadata={"saved": False})
     replacement: Replacement | None = field(default=None, metadata={"saved": False})
 
@@ -126,6 +130,31 @@ class PlanData(Printable):
         """The tokenizer as it will be."""
         return view.replaced(self.replacement.tokenizer_json) if self.replacement else view.extended(self.edit)
 
+    def edit_without(self, texts: Sequence[str], view: TokenizerView) -> VocabularyEdit:
+        """The edit without these optional tokens. With a token, they must name all that are built from it."""
+        edit, gone = self.edit, set(texts)
+        stays = [text not in gone for text in edit.tokens]
+        # An optional merge can also lead to an old token. It goes with the last of the optional tokens.
+        unwanted = set(self.optional.merges) if gone.issuperset(self.optional.tokens) else set()
+        prefix = view.family.prefix
+        merges = (m for m in edit.merges if gone.isdisjoint([*m, m[0] + m[1].removeprefix(prefix)]))
+        return replace(
+            edit,
+            tokens=tuple(compress(edit.tokens, stays)),
+            scores=tuple(compress(edit.scores, stays)),
+            reused_ids=tuple(compress(edit.reused_ids, stays)),
+            merges=tuple(merge for merge in merges if merge not in unwanted),
+        )
+
+    def without(self, texts: Sequence[str], view: TokenizerView) -> "PlanData":
+        """The plan after a fit took these tokens back. Its `after` is no longer true."""
+        edit = self.edit_without(texts, view)
+        ids = edit.reused_ids or count(self.new_tokens[0].id)
+        by_text = {token.text: token for token in self.new_tokens}
+        tokens = tuple(replace(by_text[text], id=index) for text, index in zip(edit.tokens, ids, strict=False))
+        curve = self.compression_curve if len(texts) < len(self.optional.tokens) else ()
+        return replace(self, new_tokens=tokens, edit=edit, taken_back=tuple(texts), compression_curve=curve)
+
     def rounds_after(self, view: TokenizerView) -> tuple[Round, ...]:
         if self.replacement:
             return self.replacement.rounds
@@ -137,8 +166,15 @@ class PlanData(Printable):
     def as_round(self, view: TokenizerView) -> Round:
         old_steps = {name: as_json(name, view.steps[name]) for name, _ in self.edit.pipeline}
         replaced = tuple(str(view.backend.id_to_token(index)) for index in self.edit.reused_ids)
+        edit = self.edit
         return Round(
-            self.new_tokens, self.compressed, old_steps, replaced, self.edit.revived, bool(self.edit.inserted_ids)
+            self.new_tokens,
+            self.compressed,
+            pipeline=old_steps,
+            replaced=replaced,
+            revived=edit.revived,
+            inserted=bool(edit.inserted_ids),
+            taken_back=self.taken_back,
         )
 
     def shareable(self, result: Result) -> Result:

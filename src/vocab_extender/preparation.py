@@ -22,7 +22,7 @@ from .embeddings.edit import check_can_grow
 from .embeddings.matching import plan_rows
 from .embeddings.outer import prompts_of
 from .errors import VocabExtenderError
-from .fitting.start import most_default_tokens, start_rows
+from .fitting.start import check_default_can_fit, start_rows
 from .fitting.tasks import Task, is_causal
 from .messages import message, without_advice
 from .options import AnyModel, AnyTokenizer, Options, TextData, descriptions_in
@@ -39,6 +39,7 @@ from .planning.reserved import free_ids, in_reserved_ids
 from .planning.train_text import train_text, what_to_learn_from
 from .ranks import ONE_PROCESS, Ranks
 from .record import read_model_record, tokens_of
+from .tokenizer.family import VocabularyEdit
 from .tokenizer.view import TokenizerView
 from .tokenizer.whisper import is_whisper
 from .untrained import plan_untrained
@@ -78,6 +79,29 @@ class Context:
 
 def draft(context: Context, given: PlanData | None = None) -> Staged:
     """The first half: all that can be known without reading a weight. A `given` plan replaces choosing tokens."""
+    return _staged(context, _chosen(context, given))
+
+
+def prepare(
+    context: Context, given: PlanData | None = None, check: Callable[[PlanData], None] = lambda _: None
+) -> Staged:
+    """Both halves. `check` may refuse the plan between them, before any time goes into a fit."""
+    view, model, corpus, options = context.view, context.model, context.corpus, context.options
+    chosen = _chosen(context, given)
+    staged = _with_old_rows(context, _staged(context, chosen), check)
+    # One rank fits for all, since two GPUs need not round alike.
+    rows = context.ranks.on_first(partial(start_rows, model, staged.plan, view, corpus, options))
+    if rows and rows.taken_back:
+        fewer = measured_on(chosen.without(rows.taken_back, view), context.counts, corpus, view, options, context.ranks)
+        fitted, staged = staged.plan.rows, _with_old_rows(context, _staged(context, fewer), check)
+        assert fitted and staged.plan.rows
+        ids = {token.text: token.id for token in staged.plan.rows.tokens}
+        rows = rows.moved({token.id: ids[token.text] for token in fitted.tokens if token.text in ids})
+    # Another model, such as a teacher, gets rows for the very same tokens.
+    return stage_model(replace(staged, plan=replace(staged.plan, optional=VocabularyEdit())), model, rows)
+
+
+def _chosen(context: Context, given: PlanData | None) -> PlanData:
     view, model, corpus, options = context.view, context.model, context.corpus, context.options
     if given and not given.replacement:
         given = part_not_applied(given, view, options)
@@ -93,6 +117,11 @@ def draft(context: Context, given: PlanData | None = None) -> Staged:
     if corpus and (limit := decoder_limit(view, model)):
         plan = _with_long_transcripts(plan, corpus, view, limit)
     context.ranks.require_same(plan.edit, "The processes chose different tokens. Is the segmenter deterministic?")
+    return plan
+
+
+def _staged(context: Context, plan: PlanData) -> Staged:
+    view, model, options = context.view, context.model, context.options
     refusals = refusals_for(plan.after, view, model)
     plan = replace(
         plan,
@@ -103,18 +132,12 @@ def draft(context: Context, given: PlanData | None = None) -> Staged:
     return stage_tokenizer(plan_rows(plan, view, model, options), view, model)
 
 
-def prepare(
-    context: Context, given: PlanData | None = None, check: Callable[[PlanData], None] = lambda _: None
-) -> Staged:
-    """Both halves. `check` may refuse the plan between them, before any time goes into a fit."""
-    staged = draft(context, given)
+def _with_old_rows(context: Context, staged: Staged, check: Callable[[PlanData], None]) -> Staged:
+    """The plan with the old rows that must train, and the token at which the model must stop."""
     check(staged.plan)
-    view, model, corpus, options = context.view, context.model, context.corpus, context.options
-    plan = plan_untrained(staged.plan, view, model, corpus, options, context.ranks, context.stored_uses)
-    plan = plan_end_of_turn(plan, view, model, corpus, context.counts, context.stored_uses)
-    # One rank fits for all, since two GPUs need not round alike.
-    rows = context.ranks.on_first(partial(start_rows, model, plan, view, corpus, options))
-    return stage_model(replace(staged, plan=plan), model, rows)
+    view, model, corpus = context.view, context.model, context.corpus
+    plan = plan_untrained(staged.plan, view, model, corpus, context.options, context.ranks, context.stored_uses)
+    return replace(staged, plan=plan_end_of_turn(plan, view, model, corpus, context.counts, context.stored_uses))
 
 
 def check_fit(view: TokenizerView, model: AnyModel, options: Options) -> None:
@@ -122,7 +145,7 @@ def check_fit(view: TokenizerView, model: AnyModel, options: Options) -> None:
     if options["init"] == "fitted":
         Task.of(model, view)
     if options["init"] is None and options["compress"] and not view.rounds and is_causal(model):
-        most_default_tokens(model)
+        check_default_can_fit(model)
 
 
 def _check_before_scan(context: Context, given: PlanData | None) -> None:

@@ -27,11 +27,6 @@ class Progress:
         is_watched = sys.stderr.isatty() or "ipykernel" in sys.modules
         self.bar = tqdm(total=total, desc=title, unit=" steps", leave=False, disable=not is_watched)
 
-    def restart(self) -> None:
-        """What came before the first step says nothing of how long the steps take."""
-        self.start = time.monotonic()
-        self.bar.reset()
-
     def show(self, step: int, remark: str) -> None:
         self.bar.set_postfix_str(remark, refresh=False)
         self.bar.update(step - self.bar.n)
@@ -39,7 +34,7 @@ class Progress:
             (now := time.monotonic()) - self.last_line >= LINE_SECONDS or step == min(FIRST_LINE_STEP, self.total)
         ):
             left = timedelta(seconds=round((now - self.start) / step * (self.total - step)))
-            log(f"{self.title}: step {step:,} of at most {self.total:,}, with at most {left} left. {remark}".rstrip())
+            log(f"{self.title}: step {step:,} of at most {self.total:,}, up to about {left} left. {remark}".rstrip())
             self.last_line = now
 
     def close(self) -> None:

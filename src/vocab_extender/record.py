@@ -39,6 +39,8 @@ class Round:
     """The old tokens that no text reached before it."""
     inserted: bool = False
     """Whether its tokens went among the old ones, and those after them moved up."""
+    taken_back: tuple[str, ...] = ()
+    """The tokens that `compress=` chose and the fit found not to pay."""
 
 
 @dataclass(frozen=True)
@@ -112,9 +114,12 @@ def first_tokens(rounds: Sequence[Round], count: int) -> list[NewToken]:
     return [replace(t, id=t.id - bisect(later, t.id)) for t in tokens[:count]] if later else tokens[:count]
 
 
-def same_compression(saved: Sequence[Round], rounds: Sequence[Round]) -> bool:
-    """Whether both spent the same budgets on the same text. If `saved` has a digest, any text will do."""
-    theirs, ours = ({text: n for entry in side for text, n in entry.compressed.items()} for side in (saved, rounds))
+def budgets_of(rounds: Sequence[Round]) -> dict[str, int]:
+    return {text: budget for entry in rounds for text, budget in entry.compressed.items()}
+
+
+def same_compression(theirs: Mapping[str, int], ours: Mapping[str, int]) -> bool:
+    """Whether both spent the same budgets on the same text. If `theirs` has a digest, any text will do."""
     if any(":" not in text for text in theirs):
         return sorted(theirs.values()) == sorted(ours.values())
     return theirs == ours
@@ -144,6 +149,7 @@ def read_rounds(tokenizer_config: Mapping[str, Any]) -> tuple[Round, ...]:
             tuple(entry.get("replaced", ())),
             tuple(entry.get("revived", ())),
             entry.get("inserted", False),
+            tuple(entry.get("taken_back", ())),
         )
         for entry in record["rounds"]
     )
@@ -161,6 +167,7 @@ def tokenizer_record(rounds: Sequence[Round], excluded: Sequence[str] = ()) -> d
         | ({"replaced": list(r.replaced)} if r.replaced else {})
         | ({"revived": list(r.revived)} if r.revived else {})
         | ({"inserted": True} if r.inserted else {})
+        | ({"taken_back": list(r.taken_back)} if r.taken_back else {})
         for r in rounds
     ]
     version = NEWEST if excluded or any(entry.replaced or entry.inserted for entry in rounds) else VERSION

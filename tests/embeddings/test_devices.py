@@ -1,5 +1,6 @@
 """Fitting and training on the devices that people have, with pretend ones under accelerate's real hooks."""
 
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,9 +12,11 @@ from helpers import LOSSY, launch, make_model, make_tokenizer, snapshot
 from peft import LoraConfig, get_peft_model
 from pretend_devices import PretendDevices
 from test_fitting import TEXTS, pair
+from transformers.pytorch_utils import Conv1D
 
 from vocab_extender import VocabExtenderError, extend
 from vocab_extender.fitting import devices, start
+from vocab_extender.undo import Undo
 
 SPLIT = {
     "model.embed_tokens": "cuda:0",
@@ -137,3 +140,52 @@ def test_a_4_bit_model_is_fitted_and_its_layers_are_as_they_were(tmp_path):
     extension = extend(TEXTS, tokenizer, model, compress=12)
     assert extension.bits_per_byte_after < extension.bits_per_byte_before
     assert layers and all(torch.equal(layer.weight, weight) for layer, weight in layers.items())
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "opt", "gpt_neox", "llama"])
+def test_a_float16_model_is_fitted_under_bfloat16_autocast(kind, monkeypatch):
+    monkeypatch.setattr(devices, "has_fast_bfloat16", lambda device: True)
+    tokenizer = make_tokenizer("bpe")
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    config = transformers.AutoConfig.for_model(kind, vocab_size=len(tokenizer), bos_token_id=2, eos_token_id=2, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config).half()
+    extension = extend(TEXTS, tokenizer, model, compress=12)
+    assert extension.bits_per_byte_after < extension.bits_per_byte_before
+    assert {parameter.dtype for parameter in model.parameters()} == {torch.float16}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("make", [lambda: torch.nn.Linear(48, 64), lambda: Conv1D(64, 48)])
+def test_autocast_keeps_no_copy_of_a_weight_and_gives_its_usual_gradient(make, dtype, monkeypatch):
+    monkeypatch.setattr(devices, "has_fast_bfloat16", lambda device: True)
+    layer, inputs = make().to(dtype).requires_grad_(False), torch.randn(1, 3, 48, requires_grad=True)
+
+    def bytes_held_and_gradient():
+        with torch.profiler.profile(profile_memory=True) as profile, devices.quick_arithmetic(inputs.device):
+            output = layer(inputs)
+        held = sum(event.self_cpu_memory_usage for event in profile.events())
+        return held, torch.autograd.grad(output.square().sum(), inputs)[0]
+
+    plain = bytes_held_and_gradient()
+    with Undo() as undo:
+        devices.borrow(layer, undo)
+        ours = bytes_held_and_gradient()
+    assert ours[0] < 0.15 * layer.weight.nbytes < plain[0] and torch.equal(ours[1], plain[1])
+
+
+def test_a_model_is_not_fitted_through_kernels_that_have_no_backward_pass():
+    class WithKernels(transformers.LlamaForCausalLM):
+        """As transformers does it: the call to `train` or `eval` chooses the kernels."""
+
+        use_kernels = True
+
+        def train(self, mode=True):
+            norm = super().train(mode).model.norm
+            exact = partial(type(norm).forward, norm)
+            norm.forward = exact if mode else torch.no_grad()(exact)
+            return self
+
+    expected, (tokenizer, model) = fitted(*pair(tied=True)), pair(tied=True)
+    model.__class__ = WithKernels
+    torch.testing.assert_close(fitted(tokenizer, model.eval()), expected)
+    assert not model.training and not model.model.norm(torch.ones(16, requires_grad=True)).requires_grad

@@ -1,7 +1,7 @@
 """Some tokens' rows apart from any model, so that another copy of the model can start with the same ones."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import compress
 
 import torch
@@ -22,6 +22,14 @@ class Rows:
     """How the rows start, for the summary."""
     figures: Mapping[str, float] = field(default_factory=dict)
     """What a fit measured, under the names of the `Extension`'s fields."""
+    taken_back: tuple[str, ...] = ()
+    """The plan's optional tokens that it found not to pay."""
+
+    def moved(self, new_ids: Mapping[int, int]) -> "Rows":
+        """Only those rows that have a new id."""
+        places = [place for place, index in enumerate(self.ids) if index in new_ids]
+        values = {role: rows[places] for role, rows in self.values.items()}
+        return replace(self, ids=[new_ids[self.ids[place]] for place in places], values=values)
 
     @classmethod
     def of(cls, model: AnyModel, ids: list[int]) -> "Rows":

@@ -1,12 +1,16 @@
 """Lending a model the best device there is, and the arithmetic that is quick on it."""
 
 import os
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers.pytorch_utils import Conv1D
 
-from .._compat import has_fast_bfloat16, keep_4bit_layout
+from .._compat import has_fast_bfloat16, is_offloaded, keep_4bit_layout, wrap_method
 from ..undo import Undo
 
 ROOM = 0.8  # The share of a device's free memory that the weights may take. The rest is for the steps.
@@ -53,15 +57,42 @@ def borrow(model: Any, undo: Undo) -> None:
     for parameter in model.parameters():
         undo.set(parameter, "requires_grad", False)
         is_plain = type(parameter) is torch.nn.Parameter and parameter.is_floating_point()
-        if is_plain and (device or dtype):
+        # Under autocast, a CPU's norms take no float16 weights.
+        is_half_norm = parameter.dim() == 1 and parameter.dtype == torch.float16
+        if is_plain and (device or dtype or is_half_norm):
             undo.set(parameter, "grad", None)
-            undo.set(parameter, "data", parameter.data.to(device=device, dtype=dtype))
+            undo.set(parameter, "data", parameter.data.to(device, torch.float32 if is_half_norm else dtype))
     for module in model.modules():
-        undo.set(module, "training", False)
+        undo.set(module, "training", module.training)
+    if getattr(model, "use_kernels", False):  # Those for inference have no backward pass. `train` swaps them.
+        undo.callback(model.train, model.training)
+        model.train()
+    for module in model.modules():
+        module.training = False
         keep_4bit_layout(module, undo)
+        if type(module) in (torch.nn.Linear, Conv1D) and not is_offloaded(module):
+            wrap_method(module, "forward", partial(_without_keeping_the_cast, module), undo)
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False) if device else ():
             undo.set(module, name, buffer.to(device))
 
 
+def _without_keeping_the_cast(layer: Any, forward: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> Any:
+    """Autocast keeps a bfloat16 copy of each weight for the backward pass. This casts the weight again instead."""
+
+    def pack(saved: torch.Tensor) -> Callable[[], torch.Tensor]:
+        if saved.numel() != layer.weight.numel() or saved.dtype == layer.weight.dtype or saved.requires_grad:
+            return saved.detach
+        dtype, shape, strides = saved.dtype, saved.shape, saved.stride()
+        return lambda: layer.weight.to(dtype).as_strided(shape, strides)
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda packed: packed()):
+        return forward(*args, **kwargs)
+
+
 def quick_arithmetic(device: torch.device) -> AbstractContextManager:
     return torch.autocast(device.type, torch.bfloat16) if has_fast_bfloat16(device) else nullcontext()
+
+
+def quick_attention(device: torch.device) -> AbstractContextManager:
+    """On a CPU and on short texts, the fused kernel's backward pass takes several times as long as the plain one."""
+    return sdpa_kernel(SDPBackend.MATH) if device.type == "cpu" and torch.is_grad_enabled() else nullcontext()

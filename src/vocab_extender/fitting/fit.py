@@ -1,13 +1,15 @@
 """First how likely each new token is, in closed form. Then some steps on the rows alone."""
 
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from itertools import islice
 
 import numpy as np
 import torch
 from torch import nn
 
-from .frozen_model import FrozenModel
+from .devices import quick_arithmetic
+from .frozen_model import FrozenModel, TrialRows
 from .tasks import Batch, Task
 from .text import Text
 
@@ -17,19 +19,19 @@ HIDING_FACTOR = 4  # A masked task scores only a quarter of its tokens, so it ne
 RIDGE = 10.0  # Times the median variance of the states. Calibration then moves rows only along their large directions.
 # The model writes some text itself, in which the new tokens are kept unlikely. That protects what it knew.
 WRITTEN_TEXTS, WRITTEN_LENGTH = 64, 20  # In one round. Short, since sampling goes token by token.
-STEPS_FOR_EACH_ROUND, MOST_ROUNDS = 100, 8  # A longer fit could learn a small sample by heart, so it gets more.
-WRITTEN_STATES = 512  # Of those, scored in each step.
+STEPS_FOR_EACH_ROUND, MOST_ROUNDS = 150, 6  # A longer fit could learn a small sample by heart, so it gets more.
+WRITTEN_STATES = 256  # Of those, scored in each step.
 WRITTEN_MARGIN = 8.0  # How much lower, in nats, calibration makes the new tokens score there.
 # After part of a character, a token that begins another one would write U+FFFD.
 BROKEN_MARGIN = 9.0  # How much lower, in nats, those new tokens are to score there than the old ones.
 BROKEN_WEIGHT = 0.5
-BROKEN_STATES = 1024  # The latest such states, which are scored in each step.
-OUTPUT_RATE = 0.16  # About how far one step moves a score.
+BROKEN_STATES = 512  # The latest such states, which are scored in each step.
+OUTPUT_RATE = 0.12  # About how far one step moves a score.
 INPUT_RATE = 0.05  # Of an entry's usual size.
 SHARED_RATE = 0.28  # Of those rates, for the move that like tokens share. It gets the gradients of many, so it is less.
 WARM_UP_STEPS = 4  # Adam's first steps are all of full size, whatever the gradient.
 FULL_RATE_STEPS = 30  # Later steps are smaller, by the fourth root of their number.
-AVERAGED_SHARE = 0.2  # The result is a running mean over about this share of the steps, so a fit can stop at any one.
+AVERAGED_SHARE = 0.12  # The result is a running mean over about this share of the steps, so a fit can stop at any one.
 SHORTLIST = 2048  # The old tokens that are scored in a step. Scoring all would take much of its time.
 
 
@@ -66,15 +68,16 @@ class Fit:
         if not self.tied:
             usual_size = model.inputs[:: len(model.inputs) // 999 + 1].float().std()
             self.moves.append(_Move(inputs, features, INPUT_RATE * usual_size))
-        self.optimizer = torch.optim.Adam([p for move in self.moves for p in move.parameters()], betas=(0.9, 0.99))
-        self.averages = [move.start.clone() for move in self.moves]
+        self.optimizer = torch.optim.Adam([p for move in self.moves for p in move.parameters()], betas=(0.7, 0.99))
+        self.averages = deepcopy(self.moves)
         # Only the old tokens that the model or the text favours are scored, and those that a batch asks for.
         mass = self.mass.cpu().numpy()
         favour = mass / mass.sum() + text.counts[: len(mass)] / text.counts.sum()
         self.shortlist = np.argsort(-favour, kind="stable")[:SHORTLIST]
 
-    def rows(self) -> dict[str, torch.Tensor]:
-        return {"input": self.averages[-1].clone(), "output": self.averages[0].clone()}
+    @torch.no_grad()
+    def rows(self) -> TrialRows:
+        return TrialRows(inputs=self.averages[-1](), outputs=self.averages[0]())
 
     def step(self) -> None:
         self.num_steps = step = self.num_steps + 1
@@ -89,7 +92,8 @@ class Fit:
         self.optimizer.step()
         with torch.no_grad():
             for average, move in zip(self.averages, self.moves, strict=True):
-                average.lerp_(move(), 1 / (1 + AVERAGED_SHARE * (step - 1)))
+                for mean, latest in zip(average.parameters(), move.parameters(), strict=True):
+                    mean.lerp_(latest, 1 / (1 + AVERAGED_SHARE * (step - 1)))
 
     def _loss(self, states: torch.Tensor, batch: Batch, outputs: torch.Tensor) -> torch.Tensor:
         model, new_ids = self.model, self.text.new_ids
@@ -188,5 +192,6 @@ class _Move(nn.Module):
         self.shared = nn.Parameter(start.new_zeros(features.shape[1], start.shape[1]))
 
     def forward(self) -> torch.Tensor:
-        move = self.alone + self.features @ self.shared
-        return self.start + (move @ self.unit if self.unit.dim() else move * self.unit)
+        with quick_arithmetic(self.start.device):
+            move = self.alone + self.features @ self.shared
+            return self.start + (move @ self.unit if self.unit.dim() else move * self.unit)

@@ -1,7 +1,8 @@
 """Running a model whose new rows are being tried, as far as its head."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,11 +10,22 @@ from torch import nn
 
 from .._peft import is_wrapped
 from ..embeddings.layers import input_layer, is_embedding, plain_layers
+from ..embeddings.starting_rows import mean_row
 from ..undo import Undo
-from .devices import borrow, quick_arithmetic
+from .devices import borrow, quick_arithmetic, quick_attention
 
+MOST_GRADIENT = 2.0  # At one position, against the usual. A few are twenty times that, and would drown the rest.
 TOP_K = 200  # Sampled text is varied, but does not wander into the tail of the vocabulary.
 SCORED_STATES, SCORED_ROWS = 512, 8192  # At a time, so that no float32 copy of the whole head is made.
+
+
+@dataclass(frozen=True)
+class TrialRows:
+    """Values for all the new rows. The model cannot write the ids that are `left_out`."""
+
+    inputs: torch.Tensor
+    outputs: torch.Tensor
+    left_out: Sequence[int] = ()
 
 
 class _AtTheHead(Exception):
@@ -34,6 +46,7 @@ class FrozenModel:
         self.outputs = (self.head if is_wrapped(self.head) else head).weight.detach()
         self.inputs = matrix.detach()
         self.bias = torch.zeros(len(self.outputs)).to(self.outputs) if head.bias is None else head.bias.detach()
+        self.centre = mean_row(self.outputs)
         self.new_ids = torch.tensor(new_ids, device=self.outputs.device)
         self.rows = self.inputs[new_ids].float()
         self.places = torch.full((len(matrix),), -1, device=self.device)
@@ -69,7 +82,7 @@ class FrozenModel:
         return ids
 
     def run(self, inputs: Mapping[str, torch.Tensor], **settings: object) -> Any:
-        with quick_arithmetic(self.device):
+        with quick_arithmetic(self.device), quick_attention(self.device):
             return self.model(**{name: value.to(self.device) for name, value in inputs.items()}, **settings)
 
     def states(self, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
@@ -85,15 +98,21 @@ class FrozenModel:
         return found[0].float().to(self.outputs.device) * self.scale
 
     def scores(self, states: torch.Tensor, rows: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
-        scores = states @ rows.T + bias * self.scale
+        # All rows share a large part, beside which bfloat16 would round their differences away.
+        with quick_arithmetic(states.device):
+            differences = states @ (rows - self.centre).T
+        scores = differences + (states @ self.centre)[:, None] + bias * self.scale
         return self.cap * (scores / self.cap).tanh() if self.cap else scores
 
-    def all_scores(self, states: torch.Tensor, new_rows: torch.Tensor | None) -> torch.Tensor:
-        """Without `new_rows`, the new tokens cannot be written."""
+    def all_scores(self, states: torch.Tensor, new: TrialRows | None) -> torch.Tensor:
+        """Without `new` rows, the new tokens cannot be written."""
         blocks = zip(self.outputs.split(SCORED_ROWS), self.bias.split(SCORED_ROWS), strict=True)
         scores = torch.cat([self.scores(states, rows.float(), bias) for rows, bias in blocks], dim=1)
-        new = -torch.inf if new_rows is None else self.scores(states, new_rows, self.bias[self.new_ids])
-        scores[:, self.new_ids] = new
+        if new is None:
+            scores[:, self.new_ids] = -torch.inf
+        else:
+            scores[:, self.new_ids] = self.scores(states, new.outputs, self.bias[self.new_ids])
+            scores[:, list(new.left_out)] = -torch.inf
         return scores
 
     def old_scores(self, states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -109,4 +128,12 @@ class FrozenModel:
         places = self.places.to(output.device)[arguments[0].to(output.device)]
         scale = getattr(plain_layers(layer)[0], "embed_scale", 1)
         rows = nn.functional.embedding(places.clamp(min=0), self.rows.to(output.device)) * scale
+        if rows.requires_grad:
+            rows.register_hook(_clipped)
         return torch.where(places[..., None] >= 0, rows.to(output.dtype), output)
+
+
+def _clipped(gradient: torch.Tensor) -> torch.Tensor:
+    norms = gradient.norm(dim=-1, keepdim=True)
+    limit = MOST_GRADIENT * norms[norms > 0].log().mean().exp()
+    return torch.where(norms > limit, gradient * (limit / norms), gradient)

@@ -16,10 +16,10 @@ from ..plan import PlanData
 from ..planning.learning_sample import learning_sample
 from ..tokenizer.view import TokenizerView
 from .devices import accelerator, half_size, is_on_cpu, place_for
-from .run import LEAST_FULL_TOKENS, MOST_TOKENS, NothingToFitError, fit_rows
+from .run import NothingToFitError, fit_rows
 from .tasks import Task, is_causal
 
-CPU_WORK = 5e13  # The default's tokens times parameters, at most. It is work and not time, so that every run agrees.
+MOST_CPU_PARAMETERS = 2e9  # Beyond that, a fit on a CPU takes hours, so the user must ask for it.
 MEAN = "Each new token's embedding starts as the mean of some old tokens' embeddings."
 CODES = "Numbered codes start as the mean of all embeddings. With descriptions, the model learns them sooner."
 OR_MEAN = "Or pass init='mean', which leaves the model much worse until it is trained for long."
@@ -40,10 +40,14 @@ def start_rows(
     shorten_text = any(entry.compressed and entry.tokens[-1].id in start for entry in plan.rows.rounds if entry.tokens)
     has_pieces = {bool(token.pieces) for token in plan.rows.tokens if token.id in start}
     rows = Rows([], {}, " ".join(text for kind, text in ((True, MEAN), (False, CODES)) if kind in has_pieces))
-    if not start:  # A checkpoint's tokens start like others: it brings their rows, but not those of a reference.
-        pass
-    elif init == "fitted" or (init is None and shorten_text and is_causal(model)):
-        rows = _fitted(model, plan, view, corpus, init is None, still_working)
+    if start and (init == "fitted" or (init is None and shorten_text and is_causal(model))):
+        if init is None:
+            check_default_can_fit(model)
+        try:
+            rows = _fitted(model, plan, view, corpus, still_working)
+        except NothingToFitError:
+            if not plan.replacement:  # A checkpoint brings its own rows. Only a reference model needs ours.
+                raise
     elif init is None and shorten_text and _can_fit(model, view):
         rows = Rows([], {}, message(f"{MEAN} init='fitted' would fit them to your text, which takes longer."))
     if plan.rows.num_kept:
@@ -71,13 +75,10 @@ def start_teachers_rows(
         raise VocabExtenderError(f"The teacher needs rows for the student's new tokens. {error}") from error
 
 
-def most_default_tokens(model: AnyModel) -> int:
-    """How long the default may fit here. A model that is too large for even a short fit is refused."""
-    if not is_on_cpu(model) or place_for(model):
-        return MOST_TOKENS
+def check_default_can_fit(model: AnyModel) -> None:
     parameters = model.num_parameters()
-    if (tokens := int(CPU_WORK / parameters)) >= LEAST_FULL_TOKENS:
-        return tokens
+    if parameters <= MOST_CPU_PARAMETERS or not is_on_cpu(model) or place_for(model):
+        return
     cause = f"The GPU has {found[1] / 1e9:.1f} GB free" if (found := accelerator()) else "There is no GPU"
     text = (
         f"The rows for compress= must be fitted, which for {parameters / 1e9:.1f} billion parameters takes hours on a "
@@ -94,19 +95,13 @@ def _can_fit(model: AnyModel, view: TokenizerView) -> bool:
 
 
 def _fitted(
-    model: AnyModel,
-    plan: PlanData,
-    view: TokenizerView,
-    corpus: Corpus | None,
-    is_default: bool,
-    still_working: Callable[[], object],
+    model: AnyModel, plan: PlanData, view: TokenizerView, corpus: Corpus | None, still_working: Callable[[], object]
 ) -> Rows:
-    task, texts = Task.of(model, view), learning_sample(corpus, plan.before).texts
+    texts = learning_sample(corpus, plan.before).texts
     if not texts:
         raise VocabExtenderError(message(f"There is no text to fit the rows to. Pass the dataset. {OR_MEAN}"))
-    limit = most_default_tokens(model) if is_default else None
     try:
-        return fit_rows(model, plan, view, task, texts, limit, still_working)
+        return fit_rows(model, plan, view, texts, still_working)
     except VocabExtenderError:
         raise
     except Exception as error:  # A model can fail in any way on inputs that it was not made for.

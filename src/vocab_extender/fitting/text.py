@@ -15,9 +15,9 @@ from ..tokenizer.view import TokenizerView
 NONE = -1
 WINDOW = 64  # In tokens. Attention costs little at this length, and a batch still holds several texts.
 POOL_BATCHES = 32  # Windows are drawn for this many batches at once and sorted by length, so that little is padding.
-NEIGHBOURS = 48  # Places with a like context on each side, which lend a place their next token as a label.
-LONGER_CONTEXT_BONUS = 3  # A place that shares two ids of context counts four times as much as one that shares one.
-TRUE_LABEL_SHARE = 0.1  # What the place's own next token gets on top, so that the longer context still counts.
+NEIGHBOURS = 300  # Places with a like context on each side, which lend a place their next token as a label.
+CONTEXT_WEIGHTS = 1, 40, 80  # What such a place counts for its first, second and third id of shared context.
+TRUE_LABEL_SHARE = 0.02  # What the place's own next token gets on top, so that the longer context still counts.
 CONTEXTS = 2048  # The commonest tokens, by which the new ones' neighbours are compared. Rarer ones add only noise.
 FEATURES = 64  # What is kept of that comparison: few enough that many tokens share each feature.
 CUT_SHARE = 0.02  # Of a new token's uses. More would teach the model to write its text in parts.
@@ -85,12 +85,12 @@ class Text:
     def followers(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The ids that stand after a like context anywhere in the text, as a distribution for each place.
 
-        One step then sees a hundred labels for each position in place of one.
+        One step then sees hundreds of labels for each position in place of one.
         """
         order, ranks = self._by_context
         others = order[(ranks[places, None] + np.arange(-NEIGHBOURS, NEIGHBOURS + 1)) % len(order)]
-        same_last, same_before_last = (self.ids[others - back] == self.ids[places - back, None] for back in (1, 2))
-        weights = same_last * (1.0 + LONGER_CONTEXT_BONUS * same_before_last)
+        is_same = [self.ids[others - back] == self.ids[places - back, None] for back in (1, 2, 3)]
+        weights = np.tensordot(CONTEXT_WEIGHTS, np.logical_and.accumulate(is_same), 1).astype(float)
         weights *= (1 - TRUE_LABEL_SHARE) / weights.sum(axis=1, keepdims=True)
         weights[:, NEIGHBOURS] += TRUE_LABEL_SHARE
         return self.ids[others], weights

@@ -60,6 +60,7 @@ def _add_merges(
                 if character not in vocab and len(view.fallback_tokens(character)) > 1:
                     characters[character] += count
         characters = Counter({c: count for c, count in characters.items() if c not in commonness.excluded})
+        characters = Counter({c: count for c, count in characters.items() if c not in editor.barred})
         vocab |= {character: index for index, character in enumerate(characters, max(vocab.values()) + 1)}
         encoded = encode_words(models.BPE(vocab, list(editor.ranks), byte_fallback=True), words)
     elif view.byte_level and not (family.prefix or family.suffix or editor.family.ignores_merges):
@@ -70,7 +71,7 @@ def _add_merges(
     # A character saves at least as much as any merge that holds it, so it gets in first.
     waiting = sorted((n * (len(view.fallback_tokens(c)) - 1), c) for c, n in characters.items() if n >= MIN_COUNT)
     limit = len(editor.new) + budget
-    merges = _common_merges(view, _merges(view, vocab, words, *encoded), budget, commonness)
+    merges = _common_merges(view, _merges(view, editor, vocab, words, encoded), budget, commonness)
     while len(editor.new) < limit:
         left, right, count = next(merges, ((), (), 0))
         while waiting and waiting[-1][0] >= count and len(editor.new) < limit:
@@ -102,7 +103,7 @@ def _add_pieces(
     uses: Counter[tuple[str, ...]] = Counter()
     before = _encode_with(editor, words, None)
     used = set(np.unique(before[0]).tolist())
-    merges = _merges(view, editor.vocab(), words, *before)
+    merges = _merges(view, editor, editor.vocab(), words, before)
     for left, right, count in islice(merges, 3 * budget):
         uses[left] -= count
         uses[right] -= count
@@ -133,11 +134,12 @@ def _encode_with(editor: Editor, words: dict[str, int], kept: set[int] | None) -
 
 def _merges(
     view: TokenizerView,
+    editor: Editor,
     vocab: dict[str, int],
     words: dict[str, int],
-    ids: np.ndarray,
-    lengths: np.ndarray,
+    encoded: tuple[np.ndarray, np.ndarray],
 ) -> Iterator[Merge]:
+    ids, lengths = encoded
     first_id = max(vocab.values()) + 2  # One more, for an UNK token that only the view's vocabulary has.
     names = {index: token for token, index in vocab.items()}
     parts = {index: (names.get(index, ""),) for index in pc.unique(ids).to_pylist()}
@@ -159,7 +161,8 @@ def _merges(
     tokens: dict[int, tuple[str, ...]] = dict(parts)
 
     def allowed(left: int, right: int) -> bool:
-        if len(tokens[left]) + len(tokens[right]) > LONGEST:
+        joined = tokens[left] + tokens[right]
+        if len(joined) > LONGEST or editor.join(joined) in editor.barred:
             return False
         return not view.byte_level or _keeps_characters_whole("".join(tokens[left]), "".join(tokens[right]))
 

@@ -24,7 +24,7 @@ def part_not_applied(plan: PlanData, view: TokenizerView, options: Options) -> P
             f"A plan has its tokens chosen already, so {clashes[0]} would do nothing. Leave it out, or make a new "
             "plan with it."
         )
-    plan = replace(plan, excluded=tuple(sorted({*plan.excluded, *view.excluded})))
+    plan = replace(plan, excluded=tuple(sorted({*plan.excluded, *view.excluded})), optional=VocabularyEdit())
     is_applied = _is_applied(plan, view)
     # The digest also covers the old tokens' ids and how text is cut, which the plan itself may have changed.
     same_start = view.digest(plan.old_size) == plan.old_digest or (

@@ -156,8 +156,10 @@ def _with_tokens(
     skipped += add_special(cutting, editor, special, excluded_now)
     if (requested := set(editor.new) - repair) and corpus:
         _count_uses(view.extended(editor.edit()), editor, requested, sample())
+    needed = editor.edit()
     if options["compress"]:
         plan = _with_compression(plan, view, editor, sample(), commonness)
+    compressing = slice(len(needed.tokens), len(editor.new))
     longer_pieces = set(editor.new) - repair - {token.text for token in editor.added}
     if view.family.greedy and any(editor.new[token].parts for token in longer_pieces):
         add_stranded(cutting, editor, excluded)
@@ -193,7 +195,9 @@ def _with_tokens(
         spelt = zip(new_tokens(view, editor, starts, lambda: sample().texts), edit.tokens, strict=True)
         tokens = tuple(replace(token, text=text, surface=new.surface(text)) for token, text in spelt)
         tokens = tuple(_without_low_count(token, options["min_word_count"]) for token in tokens)
-        plan = replace(plan, new_tokens=tokens, edit=edit, after=report_of(after, new))
+        old_merges = set(needed.merges)
+        optional = VocabularyEdit(edit.tokens[compressing], merges=tuple(m for m in edit.merges if m not in old_merges))
+        plan = replace(plan, new_tokens=tokens, edit=edit, optional=optional, after=report_of(after, new))
     return replace(plan, skipped=tuple(skipped), num_held_back=commonness.num_held_back), after, new
 
 
@@ -229,6 +233,7 @@ def _with_compression(
         reason = "An earlier extension learned that many tokens from a text of this very size. Raise it to learn more."
         return replace(plan, skipped=(Skipped(message(f"compress={wanted}"), reason),))
     size = len(editor.new)
+    editor.barred = {text for entry in view.rounds if size_of_text in entry.compressed for text in entry.taken_back}
     curve = add_compressing(view, editor, sample, budget, commonness)
     for token, draft in list(editor.new.items())[size:]:
         if len(view.surface(token) or "") > 1:  # That many examples hold its text, though longer tokens may take some.

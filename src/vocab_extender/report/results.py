@@ -235,6 +235,8 @@ class Extension(_Result):
     known_bits_per_byte_after: float | None = None
     num_tokens_before: int = 0
     num_tokens_after: int = 0
+    num_taken_back: int = 0
+    unmeasured: bool = False
 
     @property
     def old_ids(self) -> tuple[int | None, ...]:

@@ -71,8 +71,9 @@ def unseen_loss(lost: Mapping[str, int], num_examples: int) -> str:
 
 def notes(extension: Data) -> list[str]:
     """The sentences below an extension's figures."""
-    sentences = [*extension["decisions"], extension.get("start"), held_back(extension)]
-    if measured := _bits_per_byte(extension):
+    fitted = extension.get("start") if extension["new_tokens"] or not extension.get("num_taken_back") else ""
+    sentences = [*extension["decisions"], fitted, _taken_back(extension), held_back(extension)]
+    if fitted and (measured := _bits_per_byte(extension)):
         parts = (f"{before:.3f} -> {after:.3f} on {subject}" for subject, (before, after) in measured.items())
         sentences.append(
             f"Bits per byte on examples that the fit did not see, where lower is better: {', and '.join(parts)}."
@@ -82,6 +83,21 @@ def notes(extension: Data) -> list[str]:
     if restarted := extension.get("restarted"):
         sentences.append(f"These rows were zeros, and start from the mean row: {' '.join(map(visible, restarted))}")
     return list(filter(None, sentences))
+
+
+def _taken_back(extension: Data) -> str:
+    if is_plan(extension) and extension["compression_curve"]:
+        return message(
+            "These are the most that compress= would add. When extend fits a causal model, it takes back those that "
+            "do not pay. A plan that you apply keeps them all."
+        )
+    if not (count := extension.get("num_taken_back")):
+        return ""
+    text = (
+        "Of the tokens for compress=, {count:,} left the model worse and {were} taken back. To keep them all for a "
+        "long fine-tune, make a plan and apply it."
+    )
+    return message(text, count=count, were="was" if count == 1 else "were")
 
 
 def untrained_message(tokens: Mapping[str, int]) -> str:
@@ -118,16 +134,21 @@ def token_lines(result: Data, limit: int) -> list[tuple[str, str, int, str]]:
 
 def extension_headline(extension: Data) -> str:
     count = len(extension["new_tokens"])
+    none_pays = extension.get("num_taken_back") and not extension["compression_curve"]
+    if none_pays and not count:
+        return message("no token for compress= pays, so none was added")
     if not count and not extension.get("num_new_parameters"):
         is_repaired = extension["after"]["num_rows_with_loss"] < extension["before"]["num_rows_with_loss"]
         return "a repair that needs no new tokens" if is_repaired else "no tokens to add"
     if is_plan(extension):
-        return f"{count:,} token{'s' * (count != 1)} would be added"
+        return f"{'up to ' * bool(extension['compression_curve'])}{count:,} token{'s' * (count != 1)} would be added"
     parameters = extension["num_new_parameters"]
     line = f"{count:,} new token{'s' * (count != 1)}" + (f", {parameters:,} new parameters" if parameters else "")
-    if not (harm := harm_of(extension)):
-        return line
-    return message(f"The model is now {harm}. Try compress={count // 4}. {line}")
+    if none_pays:
+        line += ". No token for compress= pays"
+    if extension.get("unmeasured"):
+        line += ". The result was not measured, since there is too little text to hold any out"
+    return message(f"The model is now {harm}. {line}" if (harm := harm_of(extension)) else line)
 
 
 def harm_of(extension: Data) -> str:
@@ -178,7 +199,7 @@ def held_back(extension: Data) -> str:
 
 
 def budget_advice(extension: Data) -> str:
-    if not (curve := extension.get("compression_curve")):
+    if not (curve := extension.get("compression_curve")) or extension.get("num_taken_back"):
         return ""
     counts = [token["count"] for token in extension["new_tokens"] if token["basis"] == "spelling" and token["count"]]
     rare, (budget, saved) = sum(count < RARE for count in counts), curve[-1]

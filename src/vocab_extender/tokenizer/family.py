@@ -161,6 +161,8 @@ class Editor(ABC):
         self.revived: dict[str, None] = {}
         self.pipeline: tuple[tuple[str, str], ...] = ()
         self.byte_fallback = False
+        self.barred: Collection[str] = ()
+        """The tokens that an earlier fit took back, and that are not to be learned again."""
 
     def __contains__(self, token: str) -> bool:
         return token in self.old or token in self.new

@@ -129,6 +129,7 @@ class VocabExtender(TrainerCallback):
             warn("rows_only_steps is ignored, since there are no new rows. The whole model trains from the first step.")
         if not self._request.audit_only:
             record = with_trim({"version": VERSION, "digest": digest_of(link.tokens)}, link.trim)
+            record |= {"compressed": link.compressed} if link.compressed else {}
             state.stateful_callbacks[KEY] = record  # type: ignore[index,call-overload]
             if link.extension and link.extension.new_tokens:
                 check_rows_train(text_model(kwargs["model"]), [token.id for token in link.extension.new_tokens])

@@ -19,7 +19,7 @@ from ..embeddings.layers import text_model
 from ..errors import VocabExtenderError
 from ..plan import PlanData, Replacement
 from ..planning.planner import empty_plan
-from ..record import KEY, Round, digest_of, read_rounds, read_trim, same_compression, tokens_of
+from ..record import KEY, Round, budgets_of, digest_of, read_rounds, read_trim, same_compression, tokens_of
 from ..tokenizer.view import TokenizerView
 from ..undo import Undo, all_or_nothing
 from .link import Link
@@ -68,10 +68,7 @@ def _train(
 
 
 def _check_same_trim(folder: Path, view: TokenizerView) -> None:
-    state = _read(folder / "trainer_state.json").get("stateful_callbacks", {})
-    records = (
-        owner.get(KEY) for owner in (state, _read(folder / "tokenizer_config.json"), _read(folder / "config.json"))
-    )
+    records = [_state_in(folder), *(_read(folder / name).get(KEY) for name in ("tokenizer_config.json", "config.json"))]
     if next(filter(None, map(read_trim, records)), None) != view.trim:
         raise VocabExtenderError(
             f"The checkpoint {folder} is from before or after another trim than this run's, so its ids would mean "
@@ -94,7 +91,7 @@ def _hold_the_same_rows(trainer: Trainer, saved: object) -> None:
 
 
 def _plan_of_checkpoint(folder: Path, view: TokenizerView, link: Link) -> PlanData | None:
-    """The plan to take over its tokens, if they were learned from this run's data, as by a release with other rules."""
+    """The plan to take over its tokens, if they were learned from this run's data, as by another release or fit."""
     if not (folder / "tokenizer.json").is_file() or view.has_python:
         return None
     saved = (folder / "tokenizer.json").read_text("utf-8")
@@ -108,7 +105,10 @@ def _plan_of_checkpoint(folder: Path, view: TokenizerView, link: Link) -> PlanDa
     (their_characters, *their_options), (characters, *options) = _traces(rounds, theirs), _traces(view.rounds, view)
     if view.cuts_long_words and not theirs.cuts_long_words:  # What is lost in a long phrase shows only once it is cut.
         characters &= their_characters
-    if (their_characters, their_options) != (characters, options) or not same_compression(rounds, view.rounds):
+    # Where a fit took back every token, the tokenizer has no record of the budget.
+    their_budgets = budgets_of(rounds) | _state_in(folder).get("compressed", {})
+    same_budgets = same_compression(their_budgets, budgets_of(view.rounds) | link.compressed)
+    if (their_characters, their_options) != (characters, options) or not same_budgets:
         return None
     has_config = (folder / "config.json").is_file()
     height = AutoConfig.from_pretrained(folder).get_text_config().vocab_size if has_config else None
@@ -125,8 +125,12 @@ def _traces(rounds: Sequence[Round], view: TokenizerView) -> tuple[set[str], set
     return characters, {token.content for token in view.added if token.special}
 
 
+def _state_in(folder: Path) -> dict[str, Any]:
+    return _read(folder / "trainer_state.json").get("stateful_callbacks", {}).get(KEY) or {}
+
+
 def _digest_in(folder: Path) -> str:
-    kept = _read(folder / "trainer_state.json").get("stateful_callbacks", {}).get(KEY)
+    kept = _state_in(folder)
     return kept["digest"] if kept else digest_of(tokens_of(read_rounds(_read(folder / "tokenizer_config.json"))))
 
 

@@ -34,6 +34,8 @@ class Link:
     """What the model went through, to do again on each one that `model_init` builds."""
     fresh_sets: dict[str, TextData] = field(default_factory=dict)
     """The fresh form of each `Dataset` that has been looked at, by its fingerprint."""
+    compressed: dict[str, int] = field(default_factory=dict)
+    """The `compress=` that this run served, as a `Round` holds it."""
     train_was_stale: bool = False
     has_mean_rows: bool = False
 

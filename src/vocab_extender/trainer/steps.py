@@ -73,6 +73,7 @@ def extend_trainer(trainer: Trainer, link: Link, of_checkpoint: PlanData | None 
         rows_to_float32(trainer.model, trainer, undo)
         if corpus and plan.edit:
             record_text(staged, options, undo, others_lose=any(may_lose_text(a, options) for _, a in evals.values()))
+        link.compressed |= plan.compressed
         link.train_was_stale |= bool(train and train.is_stale)
         replace_sets(trainer, link, sets, plan, undo)
         link.has_mean_rows = staged.has_mean_rows or bool(note and note.has_mean_rows)
