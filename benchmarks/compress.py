@@ -2,7 +2,7 @@
 
     python benchmarks/compress.py train.jsonl test.jsonl HuggingFaceTB/SmolLM2-135M [more tokenizers]
 
-One of them needs `pip install bpe-continue`. docs/compress.md names the corpora.
+One of them needs `pip install bpe-continue`. docs/reference/quality.md names the corpora.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
     python benchmarks/marks.py vi.jsonl hi.jsonl cs.jsonl
 
-Each file has a `text` on each line. Every fifth is held out. docs/marks.md names the corpora.
+Each file has a `text` on each line. Every fifth is held out. docs/reference/quality.md names the corpora.
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """Does extending make a better model, in the same number of steps and in the same time?
 
 Each run appends a line to the results file as it ends. With --validation, a method is run at three learning rates.
-Without, it is run at the best of those that the results file holds. docs/quality.md names the corpora.
+Without, it is run at the best of those that the results file holds. docs/reference/quality.md names the corpora.
 
     python benchmarks/quality.py tagging train.jsonl test.jsonl --seeds 0 1 2
     python benchmarks/quality.py commands train.jsonl test.jsonl

@@ -17,7 +17,7 @@ from transformers import (
 )
 
 from vocab_extender import audit, extend
-from vocab_extender._compat import has_fast_bfloat16
+from vocab_extender._utils.compat import has_fast_bfloat16
 from vocab_extender.trainer.row_steps import ScaledStep
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

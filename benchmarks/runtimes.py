@@ -1,4 +1,4 @@
-"""The table of docs/serving.md: whether each runtime gives our ids after each kind of extension.
+"""The table of docs/reference/runtimes.md: whether each runtime gives our ids after each kind of extension.
 
     python benchmarks/runtimes.py --corpora ud --llama-cpp llama.cpp --llama-bin llama.cpp/build/bin \\
         --transformers-4 old/bin/python --tokenizers-1 tokenizers-1 --node-modules js/node_modules
@@ -29,7 +29,7 @@ import transformers
 from pycantonese.data.ctcpc import SENTS
 
 from vocab_extender import VocabExtenderError, extend
-from vocab_extender.characters import marks_of
+from vocab_extender._utils.characters import marks_of
 from vocab_extender.cli.export import export_gguf
 from vocab_extender.cli.models import copy_companions
 

@@ -4,7 +4,7 @@
     python benchmarks/scan.py growth corpus.txt google-t5/t5-small
     python benchmarks/scan.py stream corpus.txt google-t5/t5-small --rows 80_000_000
 
-The third-party column needs `pip install tokie gigatoken`. docs/performance.md names the corpora.
+The third-party column needs `pip install tokie gigatoken`. docs/reference/performance.md names the corpora.
 """
 
 import argparse

@@ -10,7 +10,7 @@ from datasets import Dataset, disable_progress_bars
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 from vocab_extender import extend, trim
-from vocab_extender.options import checked
+from vocab_extender.options import resolve_options
 from vocab_extender.retokenize.history import History
 from vocab_extender.retokenize.tokenized_set import Setting, TokenizedSet
 from vocab_extender.retokenize.without_text import Circumstances
@@ -29,7 +29,7 @@ def measure(name: str, change: str, lines: list[str], size: int) -> str:
     tokenizing, shares = time.perf_counter() - start, []
     for dataset in tokenized, tokenized.remove_columns("text"):
         start = time.perf_counter()
-        setting = Setting(History(TokenizerView(tokenizer)), checked({}), None, audit_only=False)
+        setting = Setting(History(TokenizerView(tokenizer)), resolve_options({}), None, audit_only=False)
         found = TokenizedSet("train_dataset", dataset, None, setting)
         found.prove(None, Circumstances("train_dataset", loses_text=True, train_was_stale=False))
         shares.append((time.perf_counter() - start) / tokenizing)

@@ -18,7 +18,7 @@ from transformers import AutoModelForMaskedLM, AutoTokenizer, DataCollatorForLan
 
 from vocab_extender import trim
 from vocab_extender.auditing.scan import scan_splits
-from vocab_extender.options import checked
+from vocab_extender.options import resolve_options
 from vocab_extender.tokenizer.view import TokenizerView
 
 
@@ -97,7 +97,7 @@ def count(args):
     disable_caching()
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     data = Dataset.from_dict({"text": Path(args.train).read_text("utf-8").splitlines()})
-    _, ours = timed(lambda: scan_splits(data, TokenizerView(tokenizer), checked({}), count_ids=True))
+    _, ours = timed(lambda: scan_splits(data, TokenizerView(tokenizer), resolve_options({}), count_ids=True))
     _, theirs = timed(lambda: data.map(lambda batch: tokenizer(batch["text"]), batched=True))
     print(f"Counting took {ours:.1f} s, and map {theirs:.1f} s: {theirs / ours:.1f} times as fast")
 

@@ -16,16 +16,14 @@ import pytest
 from accelerate.commands.launch import launch_command_parser
 from datasets import Dataset
 from helpers import LOSSY, make_args, make_model, make_tokenizer, round_trip
-from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
+from transformers import AutoTokenizer, Trainer
 from typer.main import get_command
 
-from vocab_extender import extend
 from vocab_extender.cli.app import app, main
 
 ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "src/vocab_extender"
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "recipes/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "recipes/README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def blocks(page, language):
@@ -51,13 +49,7 @@ def test_every_block_is_of_a_kind_that_is_checked(page):
 
 
 def readers_objects():
-    """What the pages take for granted: a model with its data, and an adapter that was trained earlier."""
-    tokenizer = make_tokenizer("bpe")
-    make_model(tokenizer).save_pretrained("base")
-    model = get_peft_model(AutoModelForCausalLM.from_pretrained("base"), LoraConfig(task_type="CAUSAL_LM"))
-    extend(LOSSY, tokenizer, model)
-    for part in model, tokenizer:
-        part.save_pretrained("my-adapter")
+    """What the README takes for granted: a model with its data."""
     tokenizer, train = make_tokenizer("bpe"), Dataset.from_dict({"text": LOSSY})
     return dict(Trainer=Trainer, model=make_model(tokenizer), args=make_args("out"), train=train, tokenizer=tokenizer)  # noqa: C408
 
@@ -167,3 +159,14 @@ def test_imports_go_one_way_as_the_layout_says():
         if level[name] > level[parts[0]]
     ]
     assert upward == []
+
+
+@each_page(lambda page: page.parent.name == "guides")
+def test_a_guide_opens_with_whom_it_is_for_and_is_listed(page):
+    assert page.read_text("utf-8").split("\n")[2].startswith("This guide is for people")
+    assert all(f"docs/guides/{page.name}" in (ROOT / name).read_text("utf-8") for name in ("README.md", "mkdocs.yml"))
+
+
+def test_the_files_that_internals_names_exist():
+    named = re.findall(r"`((?!tests/)[\w/]+\.py)`", (ROOT / "docs/internals.md").read_text("utf-8"))
+    assert named and [name for name in named if not (SOURCE / name).is_file()] == []

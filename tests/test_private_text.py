@@ -17,8 +17,8 @@ from tokenizers import normalizers
 from transformers import AutoTokenizer
 
 from vocab_extender import Plan, VocabExtender, VocabExtenderError, extend, propose, trim
-from vocab_extender.corpus import batches
-from vocab_extender.exclusions import Exclusions
+from vocab_extender._utils.exclusions import Exclusions
+from vocab_extender.data import batches
 
 pytestmark = pytest.mark.filterwarnings("ignore:compress=", "ignore:This run is too short")
 KEY = "sk-qzvjxwkfqpzmbvxjwqzkfhgy"

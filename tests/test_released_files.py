@@ -1,6 +1,7 @@
 """Files that earlier releases saved keep opening. Commit 4eec415 wrote format-1, ac6df14 plan-1, and c980827 trim-1."""
 
 import json
+import pickle
 from pathlib import Path
 
 import pytest
@@ -217,3 +218,12 @@ def test_stored_hashes_still_keep_their_text_out_and_are_not_written_again(name,
 def test_a_plan_with_exclusions_opens_whole():
     saved = json.loads((LATER / "plan.json").read_bytes())["plan"]
     assert within(saved, json.loads(json.dumps(Plan.load(LATER / "plan.json").to_dict())), but={"excluded"})
+
+
+def test_results_that_a_release_pickled_still_open():
+    """Commit c980827 pickled them."""
+    report, plan, extension, trimming = pickle.loads((FILES.with_name("pickles-1") / "results.pickle").read_bytes())
+    assert str(report).startswith("4 of 4 rows lose text") and "tokens kept" in str(trimming)
+    tokenizer = make_tokenizer("bpe")
+    assert plan.apply(tokenizer).new_tokens == extension.new_tokens and "new tokens" in str(extension)
+    assert round_trip(tokenizer, LOSSY[0]) == LOSSY[0] and "would be added" in str(plan)

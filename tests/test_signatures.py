@@ -10,7 +10,7 @@ import pytest
 
 import vocab_extender
 from vocab_extender import Plan, Report, VocabExtender, api, audit, extend, extend_and_tokenize, propose
-from vocab_extender.options import checked
+from vocab_extender.options import resolve_options
 
 CALLS = [audit, propose, extend, extend_and_tokenize, VocabExtender]
 METHODS = [vocab_extender.trim, VocabExtender.attach, Plan.apply, Plan.save, Plan.load, Report.save]
@@ -28,7 +28,7 @@ def test_every_argument_is_in_the_signature_and_under_args(call):
 def test_the_calls_share_every_option_and_its_default(call):
     defaults = {name: item.default for name, item in inspect.signature(call).parameters.items()}
     defaults |= {"init": None, "pad_to_multiple_of": None} if call.__name__ == "propose" else {}  # It has no model.
-    assert checked({}).keys() <= defaults.keys() and checked(defaults) == checked({})
+    assert resolve_options({}).keys() <= defaults.keys() and resolve_options(defaults) == resolve_options({})
 
 
 @pytest.mark.downloads

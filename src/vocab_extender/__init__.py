@@ -1,10 +1,13 @@
 """Find the text that a tokenizer destroys, and give it tokens."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from . import results
+from ._utils import messages
 from .errors import VocabExtenderError, VocabExtenderWarning
-from .report.results import Example, Extension, Finding, Fragmentation, NewToken, Report, Skipped, Trimming
+from .results import Example, Extension, Finding, Fragmentation, NewToken, Report, Skipped, Trimming
 
 if TYPE_CHECKING:
     from .api import Plan, extend, extend_and_tokenize, propose, trim
@@ -31,6 +34,10 @@ __all__ = [
     "trim",
 ]
 __version__: str
+
+# Results that release 0.1.0 pickled name these modules.
+sys.modules[f"{__name__}.report.results"] = results
+sys.modules[f"{__name__}.messages"] = messages
 
 
 def __getattr__(name: str) -> object:

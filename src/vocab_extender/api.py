@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Unpack
 
-from .apply import view_and_model
-from .embeddings.outer import following, prompts_of
+from ._utils.undo import all_or_nothing
 from .errors import VocabExtenderError
-from .finishing import finish, log_once, renew_cache_keys
+from .extending.finish import finish, log_once, renew_cache_keys
+from .extending.prepare import context_for, draft, other_splits_of, prepare
+from .extending.stage import view_and_model
+from .model.outer_modules import prompts_of, syncing_outer_modules
 from .options import (
     AnyDataset,
     AnyModel,
@@ -20,17 +22,16 @@ from .options import (
     ProposeOptions,
     TextData,
     TrimOptions,
-    checked,
+    resolve_options,
     takes,
     values_of,
 )
-from .plan import PlanData, read_plan, write_plan
+from .planning.context import Context
+from .planning.plan import PlanData, read_plan, write_plan
 from .planning.train_text import train_text, what_to_learn_from
-from .preparation import Context, draft, other_splits_of, prepare
-from .report.results import Extension, Trimming
+from .results import Extension, Trimming
 from .retokenize.first_encoding import encoding_for, tokenized
-from .trimming.steps import trim_in_place
-from .undo import all_or_nothing
+from .trimming.trim_in_place import trim_in_place
 
 
 @takes(ProposeOptions)
@@ -50,7 +51,7 @@ def propose(
     >>> [token.surface for token in propose(["a{b} 😂"], tokenizer, exclude="😂").new_tokens]
     ['{', '}']
     """
-    plan = draft(Context.of(dataset, tokenizer, model, checked(options) | {"init": "mean"})).plan
+    plan = draft(context_for(dataset, tokenizer, model, resolve_options(options) | {"init": "mean"})).plan
     return Plan(**vars(replace(plan, rows=None)))
 
 
@@ -73,7 +74,7 @@ def extend(
     >>> tokenizer.decode(tokenizer("Dvořák").input_ids)
     'Dvořák</s>'
     """
-    return _extend(dataset, tokenizer, model, checked(options))
+    return _extend(dataset, tokenizer, model, resolve_options(options))
 
 
 def _extend(
@@ -83,10 +84,10 @@ def _extend(
     options: Options,
     given: PlanData | None = None,
 ) -> Extension:
-    context = Context.of(dataset, tokenizer, model, options)
+    context = context_for(dataset, tokenizer, model, options)
     staged = prepare(context, given)
     with all_or_nothing() as undo:
-        with following(model, context.model, context.view, staged.plan.rows, undo):
+        with syncing_outer_modules(model, context.model, context.view, staged.plan.rows, undo):
             staged.commit(undo)
         finish(staged, dataset, model, options, undo)
     return staged.extension
@@ -122,13 +123,13 @@ def extend_and_tokenize(
     'a{b}</s>'
     """
     view, inner = view_and_model(tokenizer, model)
-    text, settings = what_to_learn_from(dataset, checked(options))
+    text, settings = what_to_learn_from(dataset, resolve_options(options))
     encode, columns = encoding_for(dataset, view, inner, settings, target, max_length, preprocess)
     corpus = train_text(text, settings | {"columns": columns})
     others = other_splits_of(dataset)
     staged = prepare(Context(view, inner, corpus, settings, prompts=prompts_of(model), other_splits=others))
     with all_or_nothing() as undo:
-        with following(model, inner, view, staged.plan.rows, undo):
+        with syncing_outer_modules(model, inner, view, staged.plan.rows, undo):
             staged.commit(undo)
         result = tokenized(dataset, encode, staged.tokenizer.new, settings)
         finish(staged, dataset, model, settings, undo)
@@ -151,7 +152,7 @@ def trim(dataset: TextData, tokenizer: AnyTokenizer, model: AnyModel, **options:
     choices, prompts = values_of(TrimOptions, options), prompts_of(model)
     with all_or_nothing() as undo:
         trimming = trim_in_place(
-            dataset, view, inner, model, choices["size"], choices["keep"], prompts, checked(options), undo
+            dataset, view, inner, model, choices["size"], choices["keep"], prompts, resolve_options(options), undo
         )
         renew_cache_keys(dataset, trimming.fingerprint, undo)
         log_once(str(trimming))
@@ -189,7 +190,7 @@ class Plan(PlanData):
             dataset: The text to fit the new rows to. The result's audits are then of this text.
             **options
         """
-        return _extend(dataset, tokenizer, model, checked(options), self)
+        return _extend(dataset, tokenizer, model, resolve_options(options), self)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the plan as JSON, without the examples, the words that got no token and what is excluded.

@@ -11,15 +11,15 @@ from .auditing.counts import Counts, added_up
 from .auditing.framing import uses_of
 from .auditing.scan import scan_splits
 from .auditing.transcripts import count_too_long, decoder_limit, with_too_long
-from .corpus.columns import label_columns
-from .corpus.corpus import Corpus
-from .corpus.split import splits_of
-from .options import AnyModel, AnyTokenizer, AuditOptions, Options, TextData, checked, takes
+from .data.columns import label_columns
+from .data.corpus import Corpus
+from .data.split import splits_of
+from .model.record import read_untrained
+from .options import AnyModel, AnyTokenizer, AuditOptions, Options, TextData, resolve_options, takes
 from .planning.refusals import refusals_for, with_refusals
-from .record import read_untrained
-from .report.results import Report
 from .report.syntax import own_options
-from .tokenizer.saving import warn_of_stale_files
+from .results import Report
+from .tokenizer.saved_files import warn_of_stale_files
 from .tokenizer.view import TokenizerView
 
 
@@ -40,9 +40,9 @@ def audit(
     >>> audit(["mañana", "today"], tokenizer).lost_words
     {'mañana': 1}
     """
-    settings, view, splits = checked(options), TokenizerView(tokenizer), splits_of(dataset)
+    settings, view, splits = resolve_options(options), TokenizerView(tokenizer), splits_of(dataset)
     if model is not None:
-        from .apply import view_and_model
+        from .extending.stage import view_and_model
 
         view, model = view_and_model(tokenizer, model)
     else:
@@ -64,8 +64,8 @@ def audit(
 
 
 def _check_model(view: TokenizerView, model: AnyModel, options: Options) -> None:
-    from .embeddings.edit import check_can_grow
-    from .preparation import check_fit
+    from .extending.prepare import check_fit
+    from .model.edit import check_can_grow
 
     if options["compress"]:
         check_fit(view, model, options)
@@ -76,8 +76,8 @@ def _check_model(view: TokenizerView, model: AnyModel, options: Options) -> None
 def _with_model(
     report: Report, view: TokenizerView, model: AnyModel, scans: dict[str, tuple[Corpus, Counts]]
 ) -> Report:
+    from .extending.untrained_tokens import in_use, untrained_in, with_finding
     from .trimming.trim_plan import with_trim_finding
-    from .untrained import in_use, untrained_in, with_finding
 
     untrained = untrained_in(model, view)
     uses = {name: uses_of(view, *pair) for name, pair in scans.items()}

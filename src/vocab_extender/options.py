@@ -9,8 +9,8 @@ from functools import partial, wraps
 from numbers import Integral
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypeAlias, TypedDict, TypeVar, cast
 
+from ._utils.messages import message
 from .errors import VocabExtenderError
-from .messages import message
 
 if TYPE_CHECKING:
     import torch
@@ -229,7 +229,7 @@ def declared(kind: type) -> dict[str, tuple[Any, Option]]:
     return {name: (hint.__origin__, hint.__metadata__[0]) for name, hint in kind.__annotations__.items()}
 
 
-def checked(given: Mapping[str, Any]) -> Options:
+def resolve_options(given: Mapping[str, Any]) -> Options:
     """Every option, as given or by default."""
     return cast("Options", values_of(Options, given))
 

@@ -13,7 +13,7 @@ from vocab_extender import audit
 from vocab_extender.auditing import counts, scanner
 from vocab_extender.auditing.character_flags import flags_for
 from vocab_extender.auditing.token_counts import count_tokens
-from vocab_extender.corpus import batches
+from vocab_extender.data import batches
 from vocab_extender.tokenizer.view import TokenizerView
 
 BITS = [

@@ -9,11 +9,11 @@ from datasets import Dataset, Features, IterableDataset, Value, load_dataset, lo
 from helpers import CLEAN, LOSSY, VARIANTS, ids, make_tokenizer, python
 
 from vocab_extender import VocabExtenderError, audit, extend, propose
-from vocab_extender._compat import reads_tables
+from vocab_extender._utils.compat import reads_tables
 from vocab_extender.auditing import counts, fragmentation, token_counts, words
-from vocab_extender.corpus import batches
-from vocab_extender.corpus.corpus import Corpus
-from vocab_extender.corpus.split import Split
+from vocab_extender.data import batches
+from vocab_extender.data.corpus import Corpus
+from vocab_extender.data.split import Split
 from vocab_extender.tokenizer.view import TokenizerView
 
 TEXTS = [f"{text} {'ab' * (index % 7)}" for index, text in enumerate((CLEAN + LOSSY) * 150)]
@@ -135,7 +135,7 @@ def test_heavy_libraries_load_only_when_needed():
     script = """
 import sys, vocab_extender
 print("torch" in sys.modules, "datasets" in sys.modules)
-import vocab_extender.embeddings.edit
+import vocab_extender.model.edit
 print("datasets" in sys.modules)
 """
     assert python("-c", script).split() == ["False"] * 3

@@ -1,5 +1,6 @@
 import csv
 import gzip
+import importlib.metadata
 import io
 import json
 import subprocess
@@ -185,3 +186,7 @@ def test_the_gate_counts_erasure_that_extend_then_repairs(run, name, text, flag)
     for folder, more, code in ("kept", "", 0), ("erased", f"--no-keep-{flag}", 1):
         assert run(f"extend d.jsonl --tokenizer {name} --output {folder} {more}")[0] == 0
         assert run(f"audit d.jsonl --tokenizer {folder} --min-coverage 0.5")[0] == code
+
+
+def test_the_version_is_the_packages(run):
+    assert run("--version")[:2] == (0, f"vocab-extender {importlib.metadata.version('vocab-extender')}\n")

@@ -13,7 +13,7 @@ from datasets import Dataset
 from helpers import make_model, make_tokenizer, python
 
 from vocab_extender import audit
-from vocab_extender.cli.data import _blaming
+from vocab_extender.cli.readers.dataset import _blaming
 
 TEXTS = ["ř, a", 'say "ñ"', "two\nlines ž", "2020-01-01", "007", "a\tb; c|d", '"quoted"', "plain"]
 FRAME = pd.DataFrame({"text": TEXTS, "label": range(len(TEXTS)), "score": 0.5, "flag": True})

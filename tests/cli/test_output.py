@@ -171,7 +171,7 @@ def test_an_escape_that_the_shell_left_alone_is_explained(run, flag):
     assert run(r"extend --token \nabla --tokenizer tok --output out")[0] == 0
 
 
-@pytest.mark.parametrize("place", ["models.load_tokenizer", "data._load"])
+@pytest.mark.parametrize("place", ["models.load_tokenizer", "readers.dataset._load"])
 @pytest.mark.parametrize("allocate", [bytearray, pyarrow.allocate_buffer])
 def test_running_out_of_memory_gives_one_line_with_the_cause(run, monkeypatch, place, allocate):
     monkeypatch.setattr(f"vocab_extender.cli.{place}", lambda *_: allocate(2**60))

@@ -7,7 +7,7 @@ import pytest
 from helpers import load, make_model, make_tokenizer
 from transformers import AutoModel, AutoTokenizer
 
-from vocab_extender.cli.data import read_words
+from vocab_extender.cli.readers.dataset import read_words
 
 WORDS = ["quux", "Dvořák", "lazy dog"]
 

@@ -86,7 +86,7 @@ def test_a_large_corpus_is_sampled(monkeypatch):
     monkeypatch.setattr(learning_sample, "SAMPLE_CHARACTERS", 2000)
     sizes = []
     monkeypatch.setattr(
-        compress, "count_words", lambda v, texts: sizes.append(len(texts)) or learning_sample.count_words(v, texts)
+        compress, "count_pre_tokens", lambda v, texts: sizes.append(len(texts)) or learning_sample.count_words(v, texts)
     )
     assert len(extend(TEXTS, make_tokenizer("bpe"), compress=10).new_tokens) == 10
     assert 20 < sizes[0] < 60  # Of 200 rows of about 50 characters.
@@ -113,7 +113,7 @@ def test_each_merge_is_a_commonest_pair(words):
 def test_the_quick_byte_level_route_gives_the_tokenizers_own_words_and_ids(texts):
     view = TokenizerView(shared(SMOL))
     texts = [*texts, "a<|im_end|> b"]
-    words = learning_sample.count_words(view, texts)
+    words = learning_sample.count_pre_tokens(view, texts)
     assert words == Counter(word for words in view.pre_tokens(texts) for word in words)
     quick = learning_sample.encode_byte_level(view.family.vocabulary, smol_editor(), list(words))
     assert [part.tolist() for part in quick] == [

@@ -8,7 +8,7 @@ from helpers import BERT, T5, in_examples, load
 from transformers import AutoTokenizer
 
 from vocab_extender import extend
-from vocab_extender.planning.usage import PROFILED
+from vocab_extender.planning.similar_characters import PROFILED
 
 pytestmark = pytest.mark.downloads
 NUMBERS, PLACES = "一二三四五十八千", "山川谷林村城京州"  # BERT knows these.

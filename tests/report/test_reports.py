@@ -8,7 +8,8 @@ import shutil
 import subprocess
 
 import pytest
-from helpers import LOSSY, make_tokenizer
+from helpers import LOSSY, make_model, make_tokenizer
+from tokenizers import decoders
 
 from vocab_extender import audit, extend
 
@@ -78,3 +79,14 @@ def test_a_figure_is_coloured_by_whether_it_got_better():
     page = extend(["žžžž"], make_tokenizer("unigram"))._repr_html_()
     assert re.findall('<b class="(\\w+)">', page) == ["better", "better", "better", "worse"]
     assert set(re.findall('<b class="(\\w+)">', extend(["a"], make_tokenizer("bpe"))._repr_html_())) == {"same"}
+
+
+def test_the_summary_leads_with_what_changed_and_what_to_do_and_leaves_out_what_needs_nothing():
+    tokenizer, texts = make_tokenizer("wordpiece"), ["a fox 🦊 , the dog ."]
+    tokenizer.backend_tokenizer.decoder = decoders.WordPiece(cleanup=True)
+    alone = extend(texts, tokenizer)
+    assert str(alone).splitlines()[0] == "vocab-extender: 2 new tokens"
+    assert str(alone).splitlines()[1].startswith("  Next: extend the model")
+    assert "decoding" in {finding.code for finding in alone.after.findings} and "decoding" not in str(alone)
+    tokenizer = make_tokenizer("wordpiece")
+    assert str(extend(texts, tokenizer, make_model(tokenizer))).splitlines()[1].startswith("  Next: fine-tune")

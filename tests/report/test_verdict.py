@@ -12,8 +12,8 @@ from datasets import Dataset, DatasetDict
 from helpers import CLEAN, LOSSY, T5, XLMR, in_examples, load, make_model, make_tokenizer, round_trip
 
 from vocab_extender import VocabExtenderError, audit, extend
+from vocab_extender._utils.messages import for_command, message, quoted
 from vocab_extender.cli.app import main
-from vocab_extender.messages import for_command, message, quoted
 from vocab_extender.report.verdict import steps_for
 
 TABLE = {"id": ["ø1", "ø2", "ø3", "ø4"], "my text": LOSSY}

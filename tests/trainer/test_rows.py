@@ -12,9 +12,10 @@ from peft import LoraConfig, get_peft_model
 from pretend_devices import PretendDevices
 from trainer.routes import Route, loading_for, save_bases
 
-from vocab_extender import VocabExtender, VocabExtenderError, _peft, extend
+from vocab_extender import VocabExtender, VocabExtenderError, extend
+from vocab_extender._utils import peft_internals
+from vocab_extender._utils.undo import Undo
 from vocab_extender.trainer import fused_head
-from vocab_extender.undo import Undo
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -31,7 +32,7 @@ def with_rows(tied=True, **settings):
 
 
 def rows_of(model):
-    return next(parameter for name, parameter in model.named_parameters() if _peft.TRAINED_ROWS in name)
+    return next(parameter for name, parameter in model.named_parameters() if peft_internals.TRAINED_ROWS in name)
 
 
 def qlora_run(folder, dtype, with_callback):
@@ -109,7 +110,7 @@ def test_the_fused_loss_gives_the_gradients_of_the_plain_one_and_leaves_the_head
     loss = scores.gather(2, ids[:, 1:, None]).sum() - (scores.exp() * scores).sum()
     loss += scores[..., -1].sum() if more else 0
     utils.add_fused_lm_head(model.get_base_model(), temperature=0.7, outputs=("log_probs", "entropy"))
-    fused_head.spare_the_head(model, Undo())
+    fused_head.avoid_head_copies(model, Undo())
     with torch.profiler.profile(profile_memory=True, record_shapes=True) as profile:
         fused = model(
             ids,

@@ -168,9 +168,9 @@ def test_an_eval_set_with_other_lost_text_is_not_taken_for_stale(family, tmp_pat
 
 
 @pytest.mark.parametrize("shape", ["BertForTokenClassification", "BertForMultipleChoice"])
-def test_the_readmes_line_for_a_script_with_a_function_of_its_own_works_though_it_keeps_the_text(shape, tmp_path):
+def test_the_quick_starts_line_for_a_script_with_a_function_of_its_own_works_though_it_keeps_the_text(shape, tmp_path):
     """As transformers' run_ner.py and run_swag.py do."""
-    rows = (Path(__file__).parents[2] / "README.md").read_text("utf-8").splitlines()
+    rows = (Path(__file__).parents[2] / "docs/quick-start.md").read_text("utf-8").splitlines()
     assert "extend(raw_datasets, tokenizer, model)" in next(row for row in rows if "run_ner.py" in row)
     trainer = script(shape, tmp_path, keeps_text=True)
     assert "🦊" in trainer.processing_class.get_vocab() and trainer.train().global_step

@@ -15,7 +15,8 @@ from helpers import CLEAN, LOSSY, make_args, make_model, make_tokenizer, make_tr
 from peft import IA3Config, LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from vocab_extender import VocabExtender, VocabExtenderError, VocabExtenderWarning, _peft, extend
+from vocab_extender import VocabExtender, VocabExtenderError, VocabExtenderWarning, extend
+from vocab_extender._utils import peft_internals
 from vocab_extender.cli.export import export_merged
 
 TEMPLATE = "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
@@ -61,7 +62,7 @@ def added_adapter(folder):
 
 
 def biased_head(folder, kind):
-    if _peft.drops_bias():
+    if peft_internals.drops_bias():
         pytest.skip("This PEFT cannot load a head with a bias")
     tokenizer = make_tokenizer("bpe")
     model = kind(kind.config_class(vocab_size=len(tokenizer), **SIZES))
@@ -226,7 +227,7 @@ def test_a_whole_copy_of_t5s_head_beside_single_rows_is_refused(flan, tmp_path):
 
 
 def test_the_manuals_table_has_these_setups():
-    page = (Path(__file__).parents[2] / "docs/training.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs/reference/training.md").read_text("utf-8")
     table = page.split("## Setups")[1].split("\n\n")[2]
     assert set(re.findall(r"^\| (.*?) \| Run \|", table, re.M)) == SETUPS.keys() | ELSEWHERE
 

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from ..messages import message
+from .._utils.messages import message
 from ..tokenizer.view import TokenizerView
 from .counts import by_count
 

@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..corpus.cells import bytes_of, cut_short
-from ..messages import message
-from ..report.results import Finding, Report
+from .._utils.messages import message
+from ..data.cells import bytes_of, cut_short
 from ..report.summary import percent
+from ..results import Finding, Report
 from ..tokenizer.view import TokenizerView
 from .alterations import other_alterations
 from .counts import ColumnCounts, Counts, by_count, total_of

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 import numpy as np
 import regex
 
-from ..characters import UNSPACED
+from .._utils.characters import UNSPACED
 from ..tokenizer.components import COMPOSING, Step, normalizer_of
 from ..tokenizer.view import TokenizerView
 

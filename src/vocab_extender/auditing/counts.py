@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..corpus.batches import TEXT
+from ..data.batches import TEXT
 from .sample import Sample
 from .words import Words
 

@@ -9,13 +9,13 @@ from itertools import pairwise
 
 import regex
 
-from ..characters import marks_of
+from .._utils.characters import marks_of
 from ..tokenizer.view import TokenizerView
 from .counts import by_count
 
 NEEDS_MARKS, NEEDS_LAYOUT = "needs_marks", "needs_whitespace"
 """The codes of the findings."""
-# docs/marks.md has the measurements behind these three.
+# docs/reference/marks.md has the measurements behind these three.
 LEAST_MARKED_SHARE, LEAST_MARKED_KINDS = 0.03, 20
 LEAST_LAYOUT_SHARE = 0.2
 SHOWN_GROUPS = 20

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..corpus.cells import bytes_of, offsets_of, slices_of
+from ..data.cells import bytes_of, offsets_of, slices_of
 from .character_flags import (
     ALTERS_WORD,
     BOUNDARY,

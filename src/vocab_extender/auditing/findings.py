@@ -10,11 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import regex
 
-from ..characters import REPLACEMENT, RESHAPED, describe, script_of
-from ..messages import message
-from ..options import checked
-from ..report.results import Finding, Fragmentation
+from .._utils.characters import REPLACEMENT, RESHAPED, describe, script_of
+from .._utils.messages import message
+from ..options import resolve_options
 from ..report.summary import unseen_loss, visible
+from ..results import Finding, Fragmentation
 from ..tokenizer.reloading import loaded_wrongly
 from ..tokenizer.view import TokenizerView
 from .counts import MAX_LOST_WORDS, ColumnCounts, by_count
@@ -96,7 +96,7 @@ class Explainer:
             return {"long_phrases": counts.long_phrases}
         if not is_fragmented(counts, fragmentation):
             return {}
-        min_count = checked({})["min_word_count"] * min(MEASURED_EXAMPLES, num_examples) // num_examples
+        min_count = resolve_options({})["min_word_count"] * min(MEASURED_EXAMPLES, num_examples) // num_examples
         marks = sum(count for character, count in counts.seen.items() if unicodedata.category(character)[0] == "M")
         cuts_at_marks = self.view.byte_level and marks > counts.characters / 20 and len(self.view.words("a\u0941")) > 1
         saved = sum(expected_saving(self.view, texts, max(min_count, 2)) * tokens for texts, tokens in samples)

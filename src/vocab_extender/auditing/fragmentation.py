@@ -8,8 +8,8 @@ from itertools import accumulate, chain, groupby
 
 import numpy as np
 
-from ..characters import quarter_words
-from ..report.results import Fragmentation
+from .._utils.characters import quarter_words
+from ..results import Fragmentation
 from ..tokenizer.view import TokenizerView
 
 SHOWN_WORDS = 50

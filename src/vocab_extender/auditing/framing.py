@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 
-from ..corpus.cells import is_chat, role_of
-from ..corpus.corpus import Corpus
+from ..data.cells import is_chat, role_of
+from ..data.corpus import Corpus
 from ..tokenizer.view import TokenizerView
 from .counts import Counts, added_up
 

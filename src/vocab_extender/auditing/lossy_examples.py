@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import regex
 
-from ..report.results import Example
+from ..results import Example
 from .plain_path import PlainPath
 from .sample import Excerpt
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import regex
 
-from ..characters import UNSPACED
+from .._utils.characters import UNSPACED
 from ..tokenizer.components import has_python
 from ..tokenizer.view import TokenizerView
 from .counts import ColumnCounts

@@ -13,14 +13,14 @@ import pyarrow as pa
 from datasets import Dataset
 from datasets.utils import tqdm
 
-from ..corpus.batches import Batch
-from ..corpus.columns import columns_to_audit
-from ..corpus.corpus import TABLE_EXAMPLES, Corpus
-from ..corpus.partitions import is_dask
-from ..corpus.split import Split, splits_of
+from .._utils.ranks import ONE_PROCESS, Ranks
+from ..data.batches import Batch
+from ..data.columns import columns_to_audit
+from ..data.corpus import TABLE_EXAMPLES, Corpus
+from ..data.partitions import is_dask
+from ..data.split import Split, splits_of
 from ..errors import VocabExtenderError, warn
 from ..options import AnyTokenizer, Options, TextData
-from ..ranks import ONE_PROCESS, Ranks
 from ..tokenizer.view import TokenizerView
 from .counts import ColumnCounts, Counts
 from .sample import Sample

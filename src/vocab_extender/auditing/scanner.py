@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..corpus.batches import Batch
-from ..corpus.cells import Cells, bytes_of, cut_short, offsets_of
+from ..data.batches import Batch
+from ..data.cells import Cells, bytes_of, cut_short, offsets_of
 from ..options import Options
 from ..tokenizer.view import TokenizerView
 from .character_flags import flags_for

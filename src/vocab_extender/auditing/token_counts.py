@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..corpus.cells import bytes_of, offsets_of
+from ..data.cells import bytes_of, offsets_of
 from ..tokenizer.view import TokenizerView
 from .character_flags import flags_for
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..corpus.cells import bytes_of, offsets_of
+from ..data.cells import bytes_of, offsets_of
 from ..tokenizer.view import TokenizerView
 from .counts import added_up
 from .token_counts import in_groups, word_cutter

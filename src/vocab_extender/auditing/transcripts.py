@@ -6,10 +6,10 @@ from typing import Any
 
 import pyarrow.compute as pc
 
-from ..corpus.batches import Batch
-from ..corpus.corpus import Corpus
-from ..messages import message
-from ..report.results import Finding, Report
+from .._utils.messages import message
+from ..data.batches import Batch
+from ..data.corpus import Corpus
+from ..results import Finding, Report
 from ..tokenizer.view import TokenizerView
 from ..tokenizer.whisper import is_whisper
 

@@ -3,7 +3,7 @@
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-from ..characters import describe, marks_of
+from .._utils.characters import describe, marks_of
 from ..tokenizer.view import TokenizerView
 from .comparing import Difference, Runtime, ids_of
 

@@ -8,7 +8,7 @@ from itertools import islice
 import regex
 from tokenizers import models
 
-from ..record import tokens_of
+from ..tokenizer.record import tokens_of
 from ..tokenizer.view import TokenizerView
 
 LAST_TOKENS = 200

@@ -11,7 +11,7 @@ import transformers
 from tokenizers import models
 
 from ..errors import VocabExtenderError
-from ..tokenizer.saving import SENTENCEPIECE_FILES
+from ..tokenizer.saved_files import SENTENCEPIECE_FILES
 from ..tokenizer.view import TokenizerView
 
 Settings = dict[str, Any]

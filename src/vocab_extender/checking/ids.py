@@ -7,9 +7,9 @@ from ..errors import VocabExtenderError
 from ..tokenizer.view import TokenizerView
 from .causes import explain, odd_tokens, other_marks
 from .comparing import LAST_TOKENS, Difference, Runtime, compare, last_tokens, near, texts_with
-from .finding import Finding
 from .folder import Folder
 from .llama_cpp import OtherVocabulary
+from .result import CheckResult
 from .runtimes import NotRun, runtimes_of
 
 MARKED = ["São", "Müller", "café", "à", "être", "façade", "Škoda", "Århus", "أَحمد", "हिंदी", "ที่"]
@@ -17,22 +17,22 @@ MARKED = ["São", "Müller", "café", "à", "être", "façade", "Škoda", "Århu
 SHOWN_IDS = 6
 
 
-def id_findings(folder: Folder, data: Callable[[], Iterable[str]]) -> Iterator[Finding]:
+def id_findings(folder: Folder, data: Callable[[], Iterable[str]]) -> Iterator[CheckResult]:
     """`data` gives the user's texts, anew for each runtime."""
     view = folder.view
     own_texts = texts_with(view, last_tokens(view))
     for runtime in runtimes_of(folder):
         if isinstance(runtime, NotRun):
-            yield Finding("FAILED" if runtime.is_fault else "skipped", runtime.name, runtime.reason)
+            yield CheckResult("FAILED" if runtime.is_fault else "skipped", runtime.name, runtime.reason)
             continue
         odd_texts = texts_with(view, odd_tokens(view, runtime)[-LAST_TOKENS:])
         try:
             if runtime.file.endswith(".gguf") and (refusal := _refusal(runtime)):
-                yield Finding("skipped", runtime.name, refusal)
+                yield CheckResult("skipped", runtime.name, refusal)
                 continue
             yield from _findings(view, runtime, chain(data(), own_texts, odd_texts))
         except OtherVocabulary as error:
-            yield Finding("FAILED", runtime.name, str(error))
+            yield CheckResult("FAILED", runtime.name, str(error))
 
 
 def _refusal(runtime: Runtime) -> str:
@@ -44,22 +44,22 @@ def _refusal(runtime: Runtime) -> str:
     return ""
 
 
-def _findings(view: TokenizerView, runtime: Runtime, texts: Iterable[str]) -> Iterator[Finding]:
+def _findings(view: TokenizerView, runtime: Runtime, texts: Iterable[str]) -> Iterator[CheckResult]:
     result = compare(view, runtime, texts)
     if result.differences:
         text = f"Other ids, first {_shown(view, result.differences[0])}"
-        yield Finding("FAILED", runtime.name, text, *explain(view, runtime, result.differences))
+        yield CheckResult("FAILED", runtime.name, text, *explain(view, runtime, result.differences))
         return
-    yield Finding("ok", runtime.name, "The same ids, but for the note below." if result.usual else "The same ids.")
+    yield CheckResult("ok", runtime.name, "The same ids, but for the note below." if result.usual else "The same ids.")
     for kind, difference in result.usual.items():
         text = f"As with stock tokenizers, it differs in {kind}, first {_shown(view, difference)}"
-        yield Finding("note", runtime.name, text)
+        yield CheckResult("note", runtime.name, text)
     # No form of the flags keeps only some marks. That is a fault only for those whose text has the others.
     if any("normalizer" in entry.pipeline for entry in view.rounds):
         marked = compare(view, runtime, MARKED).differences
         if marked and (found := other_marks(view, runtime, marked)):
             text = f"It would differ on text such as {marked[0].text!r}, which the texts that were tried lack."
-            yield Finding("note", runtime.name, text, *found)
+            yield CheckResult("note", runtime.name, text, *found)
 
 
 def _shown(view: TokenizerView, difference: Difference) -> str:

@@ -7,9 +7,9 @@ from pathlib import Path
 from safetensors import safe_open
 
 from ..errors import VocabExtenderError
-from ..record import tokens_of
-from .finding import Finding
+from ..tokenizer.record import tokens_of
 from .folder import Folder, Settings, reading, settings_in
+from .result import CheckResult
 
 SUBJECT = "Rows"
 INPUT = re.compile(r"(?!.*(pos|type|relative|rel_|patch|lora_))(.*\.)?(\w*emb\w*|wte|shared)(\.base_layer)?\.weight")
@@ -18,7 +18,7 @@ GROW = "Call model.resize_token_embeddings(len(tokenizer)) and train, or add the
 Heights = dict[str, int]
 
 
-def row_findings(folder: Folder) -> Iterator[Finding]:
+def row_findings(folder: Folder) -> Iterator[CheckResult]:
     size = max(folder.view.backend.get_vocab().values()) + 1
     stated = vocab_size_in(folder.config)
     if folder.base is not None:
@@ -29,11 +29,11 @@ def row_findings(folder: Folder) -> Iterator[Finding]:
     if not (inputs := inputs or outputs):
         lack = "No tensor is named like a matrix of tokens" if heights else "The folder has no weights"
         if stated is None:
-            yield Finding("skipped", SUBJECT, f"{lack}.")
+            yield CheckResult("skipped", SUBJECT, f"{lack}.")
         elif stated < size:
             yield _too_short(folder, "The model of config.json", stated, size)
         else:
-            yield Finding("note", SUBJECT, f"{lack}, but config.json has room for the {size:,} tokens.")
+            yield CheckResult("note", SUBJECT, f"{lack}, but config.json has room for the {size:,} tokens.")
         return
     # Other tables hold sounds, entities or the like. A head may have its own vocabulary, whose size the config states.
     name = max(inputs, key=lambda key: (inputs[key] == stated, inputs[key]))
@@ -44,9 +44,9 @@ def row_findings(folder: Folder) -> Iterator[Finding]:
     elif stated is not None and stated not in (inputs | outputs).values():
         cause = "The config and the weights were not saved together."
         text = f"config.json has a vocab_size of {stated:,}, and {name} has {inputs[name]:,} rows."
-        yield Finding("FAILED", SUBJECT, text, cause, f"Set vocab_size to {inputs[name]}, or save the model again.")
+        yield CheckResult("FAILED", SUBJECT, text, cause, f"Set vocab_size to {inputs[name]}, or save the model again.")
     else:
-        yield Finding("ok", SUBJECT, f"{name} has {inputs[name]:,} rows for {size:,} tokens.")
+        yield CheckResult("ok", SUBJECT, f"{name} has {inputs[name]:,} rows for {size:,} tokens.")
 
 
 def vocab_size_in(config: Settings) -> int | None:
@@ -54,30 +54,32 @@ def vocab_size_in(config: Settings) -> int | None:
     return next((part["vocab_size"] for part in parts if type(part.get("vocab_size")) is int), None)
 
 
-def _of_adapter(folder: Folder, size: int, base_rows: int | None) -> Finding:
+def _of_adapter(folder: Folder, size: int, base_rows: int | None) -> CheckResult:
     if not (heights := _heights(folder.path, "adapter_model.safetensors", "adapter_model.bin")):
         raise VocabExtenderError(f"{folder.path} has an adapter's config and no weights. Save or copy it again.")
     if whole := _matching(INPUT, heights):
         name = max(whole, key=whole.__getitem__)
         if whole[name] < size:
             return _too_short(folder, name, whole[name], size)
-        return Finding("ok", SUBJECT, f"The adapter holds {whole[name]:,} rows for {size:,} tokens.")
+        return CheckResult("ok", SUBJECT, f"The adapter holds {whole[name]:,} rows for {size:,} tokens.")
     if base_rows is None:
-        return Finding("skipped", SUBJECT, f"The config of the base model, {folder.base}, was not found.")
+        return CheckResult("skipped", SUBJECT, f"The config of the base model, {folder.base}, was not found.")
     if size <= base_rows:
-        return Finding("ok", SUBJECT, f"The base model has {base_rows:,} rows for {size:,} tokens.")
+        return CheckResult("ok", SUBJECT, f"The base model has {base_rows:,} rows for {size:,} tokens.")
     trained = settings_in(folder.path, "adapter_config.json").get("trainable_token_indices") or []
     held = {index for ids in (trained.values() if isinstance(trained, dict) else [trained]) for index in ids}
     if not held.union(token.id for token in tokens_of(folder.view.rounds)).issuperset(range(base_rows, size)):
         return _too_short(folder, "The base model", base_rows, size)
     text = f"The base model has {base_rows:,} rows, and the folder brings the other {size - base_rows:,}."
-    return Finding("ok", SUBJECT, f"{text} To serve it, merge it with vocab-extender export.")
+    return CheckResult("ok", SUBJECT, f"{text} To serve it, merge it with vocab-extender export.")
 
 
-def _too_short(folder: Folder, name: str, height: int, size: int) -> Finding:
+def _too_short(folder: Folder, name: str, height: int, size: int) -> CheckResult:
     first = next(token for index in range(height, size) if (token := folder.view.backend.id_to_token(index)))
     text = f"{name} has {height:,} rows for {size:,} tokens. The first token without a row is {first!r}."
-    return Finding("FAILED", SUBJECT, text, "The matrix is too short: the tokenizer grew, and the model did not.", GROW)
+    return CheckResult(
+        "FAILED", SUBJECT, text, "The matrix is too short: the tokenizer grew, and the model did not.", GROW
+    )
 
 
 def _matching(pattern: re.Pattern[str], heights: Heights) -> Heights:

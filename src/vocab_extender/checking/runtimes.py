@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import transformers
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
-from .._compat import state_of
+from .._utils.compat import state_of
 from ..tokenizer.components import from_json
-from ..tokenizer.saving import SENTENCEPIECE_FILES
+from ..tokenizer.saved_files import SENTENCEPIECE_FILES
 from ..tokenizer.view import TokenizerView
 from . import llama_cpp
 from .comparing import Ids, Runtime, ids_of

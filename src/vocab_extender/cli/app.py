@@ -12,8 +12,8 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from .._utils.messages import for_command
 from ..errors import VocabExtenderError
-from ..messages import for_command
 from ..options import AuditOptions, Options, TrimOptions, values_of
 from ..report.syntax import COMMAND, Command
 from .flags import options_of, reading_of, with_flags
@@ -42,6 +42,21 @@ Data = Annotated[
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from .. import __version__
+
+        print(f"vocab-extender {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, Option("--version", help="Print the version.", callback=_print_version)] = False,
+) -> None:
+    """The flags that come before a command."""
+
+
 @app.command()
 @with_flags(AuditOptions)
 def audit(
@@ -66,11 +81,11 @@ def audit(
         raise VocabExtenderError(f"--output must end in .json or .html, and {output} does not.")
     options = options_of(flags)
     from ..report import html, terminal
-    from ..report.results import write_text
+    from ..results import write_text
     from .audit import audited, pairs_of, with_commands
-    from .data import subject_of
-    from .files import paths_of
     from .output import check_replaceable, scratch_folder
+    from .readers.dataset import heading_of
+    from .readers.files import paths_of
 
     if output is not None:
         check_replaceable(output, paths_of(data), "report")
@@ -83,7 +98,7 @@ def audit(
         write_text(output, text)
     elif output is not None:
         shared = with_commands(reports, data or [], pairs, flags, is_shared=True)
-        write_text(output, html.page({subject_of(name, data): report for name, report in shared.items()}))
+        write_text(output, html.page({heading_of(name, data): report for name, report in shared.items()}))
     reports = with_commands(reports, data or [], pairs, flags)
     _show(text if as_json else terminal.comparison(reports) if others else terminal.renderable(*reports.values()))
     if output is not None:
@@ -123,12 +138,12 @@ def extend(
             f"The shell passed {text} with its backslash. For a newline, a tab or the like, write $'{text}' in bash "
             'or zsh, and "`n" or "`t" in PowerShell. If you mean the backslash, put the token in a --tokens-file.'
         )
-    from ..plan import read_plan, write_plan
+    from ..planning.plan import read_plan, write_plan
     from ..report import terminal
-    from .data import read_words
     from .extend import Sources, preview, write_extended
-    from .files import paths_of
     from .output import check_apart, check_replaceable, new_folder, scratch_folder
+    from .readers.dataset import read_words
+    from .readers.files import paths_of
 
     if tokens_file:
         options = options_of(flags | {"tokens": dict.fromkeys(options["tokens"]) | read_words(tokens_file)})
@@ -175,8 +190,8 @@ def trim(
     choices = values_of(TrimOptions, {name: value for name, value in flags.items() if value not in (None, [])})
     from ..report import terminal
     from .extend import Sources, write_trimmed
-    from .files import paths_of
     from .output import new_folder, scratch_folder
+    from .readers.files import paths_of
 
     sources = Sources(data, tokenizer or model, model, None)
     with new_folder(output, overwrite, paths_of(data)) as folder, scratch_folder() as scratch:
@@ -227,11 +242,11 @@ def check(
 ) -> None:
     """Show whether a folder gives the same ids wherever it is loaded, and has a row for each."""
     options_of(flags)  # It refuses a bad value.
-    from .check import as_text, checked
+    from .check import as_text, check_folder
     from .output import scratch_folder
 
     with scratch_folder() as scratch:
-        findings = checked(folder, data or [], reading_of(flags, scratch))
+        findings = check_folder(folder, data or [], reading_of(flags, scratch))
     _show(as_text(findings))
     if failed := dict.fromkeys(finding.subject for finding in findings if finding.verdict == "FAILED"):
         _say(f"The check failed for: {'; '.join(failed)}.")

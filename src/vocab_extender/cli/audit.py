@@ -6,15 +6,15 @@ from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
 
+from .._utils.messages import flags_of
 from ..audit_api import audit
-from ..messages import flags_of
 from ..options import AuditOptions, declared
 from ..report.syntax import COMMAND, Command, own_options
 from . import models
-from .data import load_data
 from .flags import READING_FLAGS, options_of
 from .output import WEIGHT_FILES
-from .reading import Reading
+from .readers.dataset import load_data
+from .readers.flags import Reading
 
 
 def pairs_of(tokenizers: Sequence[str], model_names: Sequence[str]) -> dict[str, str]:

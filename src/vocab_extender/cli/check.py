@@ -9,19 +9,19 @@ from pathlib import Path
 import transformers
 
 from ..checking.configs import config_findings
-from ..checking.finding import Finding
 from ..checking.folder import open_folder
 from ..checking.ids import id_findings
+from ..checking.result import CheckResult
 from ..checking.rows import row_findings
-from ..corpus.columns import columns_to_audit
-from ..corpus.corpus import Corpus
-from ..corpus.split import Split, splits_of
+from ..data.columns import columns_to_audit
+from ..data.corpus import Corpus
+from ..data.split import Split, splits_of
 from ..report.summary import visible
-from .data import load_data
-from .reading import Reading
+from .readers.dataset import load_data
+from .readers.flags import Reading
 
 
-def checked(path: Path, data: Sequence[str], reading: Reading) -> list[Finding]:
+def check_folder(path: Path, data: Sequence[str], reading: Reading) -> list[CheckResult]:
     with _quietly():
         folder = open_folder(path)
     of_model = [*row_findings(folder), *config_findings(folder)]
@@ -33,12 +33,12 @@ def checked(path: Path, data: Sequence[str], reading: Reading) -> list[Finding]:
 
     tried = "your data and its last tokens" if data else "its last tokens"
     kind = type(folder.view.wrapper).__name__
-    reference = Finding("ok", "AutoTokenizer", f"It loads a {kind}. The others are compared with it on {tried}.")
+    reference = CheckResult("ok", "AutoTokenizer", f"It loads a {kind}. The others are compared with it on {tried}.")
     with _quietly():
         return [reference, *id_findings(folder, texts), *of_model]
 
 
-def as_text(findings: Sequence[Finding]) -> str:
+def as_text(findings: Sequence[CheckResult]) -> str:
     lines = []
     for finding in findings:
         lines.append(f"{finding.verdict:<8} {finding.subject}: {finding.text}")

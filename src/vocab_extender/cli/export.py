@@ -5,9 +5,9 @@ from typing import Any
 
 from ..errors import VocabExtenderError
 from ..export import gguf
-from ..export.merged import base_of, merged_model
-from ..export.release import check_release
-from ..tokenizer.saving import save_tokenizer
+from ..export.llama_cpp_version import check_release
+from ..export.merged import base_model_name, merged_model
+from ..tokenizer.saved_files import save_tokenizer
 from ..tokenizer.view import TokenizerView
 from .models import copy_companions, load_tokenizer
 from .output import check_not_input, new_folder, scratch_folder, writing
@@ -16,11 +16,11 @@ from .output import check_not_input, new_folder, scratch_folder, writing
 def export_merged(
     folder: Path, output: Path, base: str | None, dtype: str | None, multiple: int | None, overwrite: bool
 ) -> None:
-    if base_of(folder) is None:
+    if base_model_name(folder) is None:
         raise VocabExtenderError(f"{folder} holds no adapter, so there is nothing to merge. Serve it as it is.")
     if output.resolve() == folder.resolve():
         raise VocabExtenderError(f"{output} is the adapter itself, which would be lost. Choose another --output.")
-    if base_of(output) is not None or output.resolve() == Path(base or str(base_of(folder))).resolve():
+    if base_model_name(output) is not None or output.resolve() == Path(base or str(base_model_name(folder))).resolve():
         raise VocabExtenderError(
             f"{output} holds an adapter or its base, which would be lost. Choose another --output."
         )
@@ -37,9 +37,9 @@ def export_gguf(
             f"There is no converter{f' {converter}' if converter else ''}. Pass --converter with the path of "
             "convert_hf_to_gguf.py in a copy of llama.cpp."
         )
-    if not (folder / "config.json").exists() and base_of(folder) is None:
+    if not (folder / "config.json").exists() and base_model_name(folder) is None:
         raise VocabExtenderError(f"{folder} holds no model or adapter. Name the folder that training saved.")
-    if base and base_of(folder) is None:
+    if base and base_model_name(folder) is None:
         raise VocabExtenderError(f"{folder} holds no adapter, so there is nothing to merge. Leave out --base.")
     check_not_input(output, [converter])
     if output.exists() and not (overwrite and output.is_file() and output.suffix == ".gguf"):
@@ -51,7 +51,7 @@ def export_gguf(
     nearby = next(parent for parent in output.resolve().parents if parent.exists())
     with scratch_folder(nearby) as scratch:
         model = folder
-        if base_of(folder) is not None:
+        if base_model_name(folder) is not None:
             (model := scratch / folder.resolve().name).mkdir()
             _save_merged(folder, base, view.wrapper, dtype, model)
         stop = gguf.stop_of(model, view)
@@ -68,7 +68,7 @@ def export_gguf(
 def _save_merged(
     folder: Path, base: str | None, tokenizer: Any, dtype: str | None, target: Path, multiple: int | None = None
 ) -> None:
-    base = base or str(base_of(folder))
+    base = base or str(base_model_name(folder))
     merged = merged_model(folder, base, tokenizer, dtype or "float32", multiple)
     with writing("the merged model"):
         merged.save(target, dtype=dtype, trained=True)

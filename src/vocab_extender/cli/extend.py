@@ -6,19 +6,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..apply import Staged, view_and_model
-from ..embeddings.outer import following
-from ..options import AnyModel, Options, checked
-from ..plan import PlanData
-from ..preparation import Context, draft, prepare
+from .._utils.undo import all_or_nothing
+from ..export.checkpoint import Checkpoint
+from ..extending.prepare import context_for, draft, prepare
+from ..extending.stage import Staged, view_and_model
+from ..model.outer_modules import syncing_outer_modules
+from ..options import AnyModel, Options, resolve_options
+from ..planning.context import Context
+from ..planning.plan import PlanData
 from ..report.private import save_beside_weights
-from ..report.results import Extension, Trimming
-from ..saving.checkpoint import Checkpoint
-from ..tokenizer.saving import save_tokenizer
+from ..results import Extension, Trimming
+from ..tokenizer.saved_files import save_tokenizer
 from ..tokenizer.view import TokenizerView
-from ..trimming.steps import trim_in_place
-from ..undo import all_or_nothing
-from .data import load_data, subject_of
+from ..trimming.trim_in_place import trim_in_place
 from .models import (
     MODEL_COMPANIONS,
     copy_companions,
@@ -31,7 +31,8 @@ from .models import (
 )
 from .module_files import ModuleFiles
 from .output import writing
-from .reading import Reading
+from .readers.dataset import heading_of, load_data
+from .readers.flags import Reading
 
 
 class Sources(NamedTuple):
@@ -67,7 +68,7 @@ def write_extended(sources: Sources, reading: Reading, options: Options, folder:
     context = _context(sources, reading, checkpoint.model if checkpoint else None, options)
     staged = _named(prepare(context, sources.plan), sources)
     plan, view = staged.plan, context.view
-    with all_or_nothing() as undo, following(whole, context.model, view, plan.rows, undo):
+    with all_or_nothing() as undo, syncing_outer_modules(whole, context.model, view, plan.rows, undo):
         staged.commit(undo)
     with writing(str(output)):
         _save(sources, view, checkpoint, whole, folder)
@@ -81,11 +82,11 @@ def write_trimmed(sources: Sources, reading: Reading, choices: dict[str, Any], f
     checkpoint = load_model(files.source())
     view, _ = view_and_model(load_tokenizer(_tokenizer_source(sources)), checkpoint.model)
     whole = files.around(checkpoint.model)
-    dataset, options = load_data(sources.data or [], reading), checked(choices)
+    dataset, options = load_data(sources.data or [], reading), resolve_options(choices)
     size, keep, prompts = choices["size"], [*choices["keep"], *files.skipped_words()], files.prompts()
     with all_or_nothing() as undo:
         trimming = trim_in_place(dataset, view, checkpoint.model, whole, size, keep, prompts, options, undo)
-    trimming = replace(trimming, subject=subject_of(sources.tokenizer, sources.data))
+    trimming = replace(trimming, subject=heading_of(sources.tokenizer, sources.data))
     if trimming.num_tokens_after < trimming.num_tokens_before:
         checkpoint.renumber(trimming.old_ids)
     with writing(str(output)):
@@ -114,9 +115,9 @@ def _tokenizer_source(sources: Sources) -> str:
 def _context(sources: Sources, reading: Reading, model: AnyModel | None, options: Options) -> Context:
     tokenizer = load_tokenizer(_tokenizer_source(sources))
     judges = [] if options["compress"] else [tokenizer]  # Compression learns from text that is not lost, too.
-    context = Context.of(load_data(sources.data, reading, judges) if sources.data else None, tokenizer, model, options)
+    context = context_for(load_data(sources.data, reading, judges) if sources.data else None, tokenizer, model, options)
     return replace(context, prompts=ModuleFiles(sources.model).prompts()) if sources.model else context
 
 
 def _named(staged: Staged, sources: Sources) -> Staged:
-    return replace(staged, plan=replace(staged.plan, subject=subject_of(sources.tokenizer, sources.data)))
+    return replace(staged, plan=replace(staged.plan, subject=heading_of(sources.tokenizer, sources.data)))

@@ -9,8 +9,8 @@ from typing import Annotated, Any, get_args
 import typer
 
 from ..errors import VocabExtenderError
-from ..options import Call, Names, Option, Options, Strings, checked, declared
-from .reading import Reading
+from ..options import Call, Names, Option, Options, Strings, declared, resolve_options
+from .readers.flags import Reading
 
 READING_FLAGS = [item for item in fields(Reading) if item.name not in ("scratch", "matters", *declared(Options))]
 
@@ -64,7 +64,7 @@ def options_of(flags: Mapping[str, Any]) -> Options:
             if text not in ("all", "none") and not text.isdecimal():
                 raise VocabExtenderError(f"{_spelt(name)} takes a whole number or 'all', not {text!r}.")
             values[name] = int(text) if text.isdecimal() else None
-    return checked(values)
+    return resolve_options(values)
 
 
 def reading_of(flags: Mapping[str, Any], scratch: Path) -> Reading:

@@ -12,7 +12,7 @@ from ..options import Options
 from .output import module_folders
 
 if TYPE_CHECKING:
-    from ..saving.checkpoint import Checkpoint
+    from ..export.checkpoint import Checkpoint
 
 ST_CONFIG = "config_sentence_transformers.json"
 # What `save_pretrained` of a tokenizer and a model leaves behind. None of it depends on the vocabulary.
@@ -37,7 +37,7 @@ def load_model(name: str) -> "Checkpoint":
     """Its model has the class and type that the config names, and is on the GPU if it fits there with room to run."""
     import torch
 
-    from ..saving.checkpoint import Checkpoint
+    from ..export.checkpoint import Checkpoint
 
     try:
         checkpoint = Checkpoint(name)
@@ -68,7 +68,7 @@ def without_made_up_fit(options: Options, checkpoint: "Checkpoint") -> Options:
     """Rows that are fitted through random weights are worse than means."""
     if not checkpoint.missing:
         return options
-    from ..fitting.tasks import is_causal
+    from ..model.fitting.tasks import is_causal
 
     if options["init"] == "fitted" or (options["init"] is None and options["compress"] and is_causal(checkpoint.model)):
         raise VocabExtenderError(
@@ -80,7 +80,7 @@ def without_made_up_fit(options: Options, checkpoint: "Checkpoint") -> Options:
 
 def lora_advice(checkpoint: "Checkpoint") -> str:
     """Names the modules that hold token rows, as PEFT's `modules_to_save` takes them."""
-    from ..embeddings.layers import input_height, is_embedding
+    from ..model.layers import input_height, is_embedding
 
     model = checkpoint.model
     modules, head, height = dict(model.named_modules()), model.get_output_embeddings(), input_height(model)

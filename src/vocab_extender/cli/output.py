@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ..errors import VocabExtenderError, warn
-from ..plan import FORMAT
+from ..planning.plan import FORMAT
 from .scratch import GATES, PREFIX, scratch_folder, swap, tidy
 
 # The files that a loader reads, and our reports on them. Any that the new model lacks would be mixed into it.
@@ -47,11 +47,11 @@ def check_not_input(path: Path, inputs: Sequence[Path]) -> None:
 def check_replaceable(path: Path, inputs: Sequence[Path], kind: str) -> None:
     """A "report" or a "plan" may replace an earlier one of its own kind, and nothing else."""
     check_not_input(path, inputs)
-    if path.is_dir() or (path.is_file() and path.stat().st_size and kind_of(path) != kind):
+    if path.is_dir() or (path.is_file() and path.stat().st_size and saved_file_kind(path) != kind):
         raise VocabExtenderError(f"{path} exists already, and is no {kind}. Choose another path to write.")
 
 
-def kind_of(path: Path) -> str | None:
+def saved_file_kind(path: Path) -> str | None:
     """Whether the file is a "report" or a "plan" of ours, if either."""
     with path.open("rb") as file:
         start = file.read(1000)

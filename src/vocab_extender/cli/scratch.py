@@ -15,8 +15,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from .._utils.undo import Undo
 from ..errors import VocabExtenderError, warn
-from ..undo import Undo
 
 PREFIX = ".vocab-extender-"
 GATES = ["config.json", "adapter_config.json", "tokenizer_config.json"]

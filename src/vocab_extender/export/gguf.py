@@ -9,17 +9,17 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+from .._utils.messages import message
 from ..checking import llama_cpp
 from ..checking.causes import other_marks
 from ..checking.comparing import compare, near, texts_with
 from ..errors import VocabExtenderError
-from ..messages import message
-from ..plan import stop_ids
 from ..planning.end_of_turn import Token, end_of_turn, is_known_as_taught
-from ..record import tokens_of
+from ..planning.plan import stop_ids
 from ..tokenizer.edit import state_before
 from ..tokenizer.plain_steps import has_plain_steps
-from ..tokenizer.saving import added_tokens_json, save_tokenizer
+from ..tokenizer.record import tokens_of
+from ..tokenizer.saved_files import added_tokens_json, save_tokenizer
 from ..tokenizer.sentencepiece_file import from_merges
 from ..tokenizer.view import TokenizerView
 

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 import transformers
 
-from ..embeddings.edit import ModelEdit, stop_at
-from ..embeddings.layers import input_layer
-from ..embeddings.matching import rows_for
+from .._utils.undo import Undo
 from ..errors import VocabExtenderError
+from ..model.edit import ModelEdit, stop_at
+from ..model.layers import input_layer
+from ..model.row_plan import rows_for
 from ..planning.end_of_turn import end_of_turn, is_known_as_taught
-from ..saving.checkpoint import Checkpoint
 from ..tokenizer.view import TokenizerView
-from ..undo import Undo
+from .checkpoint import Checkpoint
 
 CLASSES = {
     "CAUSAL_LM": "AutoModelForCausalLM",
@@ -28,7 +28,7 @@ CLASSES = {
 }
 
 
-def base_of(folder: Path) -> str | None:
+def base_model_name(folder: Path) -> str | None:
     """The name of the base model, if `folder` holds an adapter."""
     path = folder / "adapter_config.json"
     return str(json.loads(path.read_bytes()).get("base_model_name_or_path")) if path.is_file() else None

@@ -32,7 +32,7 @@ class Size(int):
         return other == self.old if is_asked_which_model else int(self) == other
 
 
-def with_end_of_turn(write_header: Any, index: int) -> Any:
+def writing_end_of_turn(write_header: Any, index: int) -> Any:
     """A GGUF file has three fields for ids that end a generation. The id takes a free one, or else the last."""
 
     def write(writer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -67,7 +67,7 @@ if __name__ == "__main__":
         if "get_vocab_base_pre" in names and known.get("pre_tokenizer"):
             kind.get_vocab_base_pre = lambda *_: known["pre_tokenizer"]
         if "write_header_to_file" in names and known["end_of_turn"] is not None:
-            kind.write_header_to_file = with_end_of_turn(kind.write_header_to_file, known["end_of_turn"])
+            kind.write_header_to_file = writing_end_of_turn(kind.write_header_to_file, known["end_of_turn"])
         return kind
 
     if known.get("pre_tokenizer") or known["end_of_turn"] is not None:

@@ -10,13 +10,13 @@ import pyarrow.compute as pc
 import regex
 from tokenizers import models
 
-from ..characters import BRACKETED
+from .._utils.characters import BRACKETED
 from ..tokenizer.bpe import BpeEditor
 from ..tokenizer.byte_level import symbols_to_bytes
 from ..tokenizer.family import Editor
 from ..tokenizer.view import TokenizerView
-from .common import Commonness
-from .learning_sample import Sample, count_words, encode_byte_level, encode_words
+from .commonness import Commonness
+from .learning_sample import LearningSample, count_pre_tokens, encode_byte_level, encode_words
 from .merges import MIN_COUNT, learn_merges
 
 LONGEST = 32  # In old tokens.
@@ -29,13 +29,13 @@ Merge = tuple[tuple[str, ...], tuple[str, ...], int]
 
 
 def add_compressing(
-    old: TokenizerView, editor: Editor, sample: Sample, budget: int, commonness: Commonness
+    old: TokenizerView, editor: Editor, sample: LearningSample, budget: int, commonness: Commonness
 ) -> tuple[tuple[int, float], ...]:
     """Add up to `budget` tokens, and return the share of tokens that each smaller budget saves."""
     texts, share = sample
     some = texts[:: max(sum(map(len, texts)) // max(CHARACTERS_EACH * budget, LEAST_CHARACTERS), 1)]
     share *= max(sum(map(len, some)), 1) / max(sum(map(len, texts)), 1)
-    if not (words := count_words(old.cutting_like(editor.edit()), some)):
+    if not (words := count_pre_tokens(old.cutting_like(editor.edit()), some)):
         return ()
     # BPE takes the merges themselves, and the others take only their results.
     start, add = len(editor.new), _add_merges if isinstance(editor, BpeEditor) else _add_pieces

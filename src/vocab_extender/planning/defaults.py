@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+from .._utils.characters import marks_of
+from .._utils.messages import message
 from ..auditing.counts import ColumnCounts
 from ..auditing.erasure import LEAST_MARKED_SHARE, NEEDS_LAYOUT, NEEDS_MARKS, erases_layout, writes_text
 from ..auditing.findings import has_phrases_to_cut
-from ..characters import marks_of
-from ..messages import message
 from ..options import AnyModel, Options
-from ..record import Round
-from ..report.results import Report
+from ..results import Report
 from ..tokenizer.components import Pipeline
 from ..tokenizer.edit import LoadsOtherwise, tokenizer_edit
 from ..tokenizer.family import VocabularyEdit
+from ..tokenizer.record import Round
 from ..tokenizer.view import TokenizerView
 from ..tokenizer.wordpiece import cut_at
-from .pipeline import changed_parts, pipeline_for
+from .step_changes import changed_parts, pipeline_for
 
 PHRASES_ARE_CUT = "A phrase that is too long for WordPiece is cut into parts, and no longer becomes one UNK."
 MARKS_ERASED = "Accents and vowel signs are still erased, {why}. keep_marks=True asks for them."
@@ -23,7 +23,7 @@ LAYOUT_ERASED = "White space is still erased, {why}. keep_whitespace=True asks f
 KEEP_NOTHING: Options = {"keep_marks": False, "keep_whitespace": False}
 
 
-def settled(
+def resolve_defaults(
     options: Options, report: Report, seen: str, view: TokenizerView, model: AnyModel | None
 ) -> tuple[Options, tuple[str, ...]]:
     """The options with both decided, and a sentence for each that mattered. `seen` has the text's characters."""

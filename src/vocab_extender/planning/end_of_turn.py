@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -12,15 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow.compute as pc
 
-from ..auditing.counts import Counts
+from .._utils.characters import BRACKETED
 from ..auditing.framing import uses_of
-from ..characters import BRACKETED
-from ..corpus.batches import Batch
-from ..corpus.corpus import Corpus
-from ..options import AnyModel
-from ..plan import PlanData, stop_ids
-from ..record import read_end_of_turn
+from ..data.batches import Batch
+from ..tokenizer.record import read_end_of_turn
 from ..tokenizer.view import TokenizerView
+from .context import Context
+from .plan import PlanData, stop_ids
 
 QUESTION, ANSWER, NEXT_QUESTION = "First question", "First answer", "Second question"
 
@@ -52,15 +49,9 @@ def is_known_as_taught(view: TokenizerView, token: Token) -> bool:
     return token.text in (read_end_of_turn(view.wrapper.init_kwargs), view.wrapper.eos_token)
 
 
-def plan_end_of_turn(
-    plan: PlanData,
-    view: TokenizerView,
-    model: AnyModel | None,
-    corpus: Corpus | None,
-    counts: Counts,
-    stored_uses: Callable[[], np.ndarray] | None,
-) -> PlanData:
+def plan_end_of_turn(plan: PlanData, context: Context) -> PlanData:
     """The plan with the end of turn that its data teaches, or that the user named."""
+    view, model, corpus, stored_uses = context.view, context.model, context.corpus, context.stored_uses
     if not view.model_writes or not getattr(view.wrapper, "chat_template", None):
         return plan
     new = plan.preview(view)
@@ -74,7 +65,7 @@ def plan_end_of_turn(
     if not is_known_as_taught(view, token):
         is_taught = (
             token.text in (*plan.options["tokens"], *plan.options["special_tokens"])
-            or (corpus and _is_used(token, uses_of(new, corpus, counts)))
+            or (corpus and _is_used(token, uses_of(new, corpus, context.counts)))
             or (stored_uses and _is_used(token, stored_uses()))
             or (corpus and any(corpus.collect(partial(_holds, token.text))))
         )

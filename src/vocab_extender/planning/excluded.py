@@ -4,13 +4,13 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 
-from ..characters import marks_of
+from .._utils.characters import marks_of
+from .._utils.exclusions import WORDS, Exclusions, to_record
+from .._utils.messages import message
 from ..errors import VocabExtenderError
-from ..exclusions import WORDS, Exclusions, to_record
-from ..messages import message
 from ..options import Options
 from ..tokenizer.view import TokenizerView
-from .learning_sample import Sample
+from .learning_sample import LearningSample
 
 _NOT_STORED = "An earlier extension excluded some text, and the tokenizer does not store which."
 ONLY_CHARACTERS = message(
@@ -51,7 +51,7 @@ def spellings_of(excluded: Iterable[str], view: TokenizerView) -> tuple[str, ...
 
 
 def counted_elsewhere(
-    lost: Mapping[str, int], view: TokenizerView, sample: Callable[[], Sample], excluded: Exclusions
+    lost: Mapping[str, int], view: TokenizerView, sample: Callable[[], LearningSample], excluded: Exclusions
 ) -> dict[str, int]:
     """The lost characters, counted outside excluded words, or once. Equal counts would tie a word's together."""
     if not (in_words := excluded.in_words.intersection(lost)):

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import regex
 
+from .._utils.messages import message
 from ..errors import VocabExtenderError
-from ..messages import message
 from ..options import USE_COMPRESS
 from ..tokenizer.view import TokenizerView
 

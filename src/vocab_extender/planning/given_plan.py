@@ -3,17 +3,15 @@
 from dataclasses import replace
 
 from ..auditing.build_report import report_of, subject_of
-from ..auditing.counts import Counts
 from ..auditing.scan import scan
-from ..corpus.corpus import Corpus
 from ..errors import VocabExtenderError
 from ..options import Options
-from ..plan import PlanData, token_options
-from ..ranks import ONE_PROCESS, Ranks
-from ..report.results import Report
+from ..results import Report
 from ..tokenizer.components import from_json, steps_of
 from ..tokenizer.family import VocabularyEdit
 from ..tokenizer.view import TokenizerView
+from .context import Context
+from .plan import PlanData, token_options
 
 
 def part_not_applied(plan: PlanData, view: TokenizerView, options: Options) -> PlanData:
@@ -63,28 +61,21 @@ def _is_applied(plan: PlanData, view: TokenizerView) -> bool:
     )
 
 
-def measured_on(
-    plan: PlanData,
-    counts: Counts,
-    corpus: Corpus | None,
-    view: TokenizerView,
-    options: Options,
-    ranks: Ranks = ONE_PROCESS,
-) -> PlanData:
-    """The plan with the audits of this corpus in place of its own. `counts` is the corpus's scan."""
-    plan = replace(plan, subject=subject_of(view, corpus and corpus.split.dataset))
+def measured_on(plan: PlanData, context: Context) -> PlanData:
+    """The plan with the audits of this corpus in place of its own."""
+    corpus = context.corpus
+    plan = replace(plan, subject=subject_of(context.view, corpus and corpus.split.dataset))
     if corpus is None:
         return plan
-    before, after = audits_around(plan, counts, corpus, view, options, ranks)
+    before, after = audits_around(plan, context)
     return replace(plan, before=before, after=after)
 
 
-def audits_around(
-    plan: PlanData, counts: Counts, corpus: Corpus, view: TokenizerView, options: Options, ranks: Ranks
-) -> tuple[Report, Report]:
-    """The reports on a corpus before and after the plan."""
-    before, new = report_of(counts, view), plan.preview(view)
+def audits_around(plan: PlanData, context: Context) -> tuple[Report, Report]:
+    """The reports on the corpus before and after the plan."""
+    before, new = report_of(context.counts, context.view), plan.preview(context.view)
     if not plan.changes_tokenizer:
         return before, before
-    after = scan(corpus, new, options, ranks, None if plan.changes_clean_text else counts, title="Checking the result")
+    repaired = None if plan.changes_clean_text else context.counts
+    after = scan(context.corpus, new, context.options, context.ranks, repaired, title="Checking the result")
     return before, report_of(after, new)

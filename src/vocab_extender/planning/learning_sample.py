@@ -12,10 +12,10 @@ import regex
 from tokenizers import Tokenizer, models
 
 from ..auditing.sample import NO_LIMIT, example_keys
-from ..corpus.batches import Batch
-from ..corpus.cells import Cells, cut_short
-from ..corpus.corpus import Corpus
-from ..report.results import Report
+from ..data.batches import Batch
+from ..data.cells import Cells, cut_short
+from ..data.corpus import Corpus
+from ..results import Report
 from ..tokenizer.bpe import BpeEditor
 from ..tokenizer.byte_level import bytes_to_symbols, symbols_to_bytes
 from ..tokenizer.view import TokenizerView
@@ -25,16 +25,16 @@ CELL_CHARACTERS = 50_000
 BYTE_LEVEL_SPLIT = regex.compile(r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+")
 
 
-class Sample(NamedTuple):
+class LearningSample(NamedTuple):
     texts: list[str]
     share: float
     """Of the corpus's characters."""
 
 
-def learning_sample(corpus: Corpus | None, report: Report) -> Sample:
+def learning_sample(corpus: Corpus | None, report: Report) -> LearningSample:
     """About `SAMPLE_CHARACTERS` of the text that `report` is about, picked by the hash of the example number."""
     if corpus is None:
-        return Sample([], 1.0)
+        return LearningSample([], 1.0)
     wanted = SAMPLE_CHARACTERS / max(min(report.num_characters, report.num_rows * CELL_CHARACTERS), 1)
     limit = min(int(NO_LIMIT * wanted), NO_LIMIT)
     picked = [part for parts in corpus.collect(partial(_picked, limit)) for part in parts]
@@ -44,7 +44,7 @@ def learning_sample(corpus: Corpus | None, report: Report) -> Sample:
             order = np.argsort(np.concatenate([cells.examples for cells in parts]), kind="stable")
             column = pa.concat_arrays([cells.texts for cells in parts]).take(order)
             texts += column.to_numpy(zero_copy_only=False).tolist()
-    return Sample(texts, max(sum(map(len, texts)), 1) / max(report.num_characters, 1))
+    return LearningSample(texts, max(sum(map(len, texts)), 1) / max(report.num_characters, 1))
 
 
 def _picked(limit: int, batch: Batch) -> list[tuple[str, Cells]]:
@@ -55,7 +55,7 @@ def _picked(limit: int, batch: Batch) -> list[tuple[str, Cells]]:
     ]
 
 
-def count_words(view: TokenizerView, texts: Sequence[str]) -> dict[str, int]:
+def count_pre_tokens(view: TokenizerView, texts: Sequence[str]) -> dict[str, int]:
     """The pre-tokens, as the vocabulary spells them."""
     if not view.splits_like_gpt2 or view.steps["pre_tokenizer"][0]["add_prefix_space"]:
         return Counter(chain.from_iterable(view.pre_tokens(texts)))

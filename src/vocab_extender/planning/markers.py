@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 
 import regex
 
-from ..characters import BRACKETED
-from ..exclusions import Exclusions
-from ..plan import HOLDS_EXCLUDED
-from ..report.results import Skipped
+from .._utils.characters import BRACKETED
+from .._utils.exclusions import Exclusions
+from ..results import Skipped
 from ..tokenizer.family import Added, Editor
 from ..tokenizer.unigram import UnigramEditor
 from ..tokenizer.view import TokenizerView
+from .plan import HOLDS_EXCLUDED
 
 IS_SINGLE = "It is a single token already."
 NOT_DECODED = "A byte-level vocabulary would read its letters as bytes, so it would not decode. Spell it in ASCII."

@@ -13,16 +13,16 @@ from functools import cache, partial
 
 import regex
 
+from .._utils.characters import marks_of
+from .._utils.exclusions import BLANK, Exclusions
 from ..auditing.counts import ColumnCounts
 from ..auditing.erasure import AFTER_A_MARK
 from ..auditing.words import Words
-from ..characters import marks_of
-from ..exclusions import BLANK, Exclusions
 from ..tokenizer.components import COMPOSING, PREFIX_SPACE, Pipeline, Step, normalizer_of, replacing, splitting
 from ..tokenizer.family import Editor
 from ..tokenizer.view import TokenizerView
-from .common import Commonness
-from .learning_sample import BYTE_LEVEL_SPLIT, Sample, count_words
+from .commonness import Commonness
+from .learning_sample import BYTE_LEVEL_SPLIT, LearningSample, count_pre_tokens
 from .repair import add_characters, can_continue
 
 SHORT = 3  # A spelling of up to this many characters is a syllable, which need not be common.
@@ -69,7 +69,7 @@ def add_marks(
     add_characters(new, editor, dict.fromkeys(marks, 0), every_form=True)
 
 
-def add_spellings(old: TokenizerView, editor: Editor, sample: Sample, commonness: Commonness) -> None:
+def add_spellings(old: TokenizerView, editor: Editor, sample: LearningSample, commonness: Commonness) -> None:
     """Tokens for the parts of the text's words that hold a mark."""
     new, excluded, texts = commonness.view, commonness.excluded, sample.texts
     if new.byte_level:
@@ -79,7 +79,7 @@ def add_spellings(old: TokenizerView, editor: Editor, sample: Sample, commonness
         texts = [text for text in blanked if new.normalize(text) not in excluded]
     uses: Counter[tuple[str, str]] = Counter()
     without_marks = cache(partial(_without_marks, old))
-    for word, count in count_words(new, texts).items():
+    for word, count in count_pre_tokens(new, texts).items():
         if not word.isascii():
             for spelling in _spellings(editor, word, list(map(without_marks, word))):
                 uses[spelling] += count

@@ -9,24 +9,24 @@ from dataclasses import replace
 from functools import cache
 from itertools import chain
 
+from .._utils.exclusions import Exclusions, characters_in
+from .._utils.garbage import without_collecting
+from .._utils.messages import message
 from ..auditing.build_report import report_of, subject_of
 from ..auditing.counts import Counts
 from ..auditing.scan import scan
-from ..corpus.corpus import Corpus
+from ..data.corpus import Corpus
 from ..errors import VocabExtenderError, warn
-from ..exclusions import Exclusions, characters_in
-from ..garbage import without_collecting
-from ..messages import message
-from ..options import AnyModel, Options, changes_clean_text, descriptions_in
-from ..plan import PlanData, token_options
-from ..ranks import ONE_PROCESS, Ranks
-from ..report.results import NewToken, Skipped
+from ..options import Options, changes_clean_text, descriptions_in
+from ..results import NewToken, Skipped
 from ..tokenizer.family import Editor, VocabularyEdit
 from ..tokenizer.view import TokenizerView
 from .byte_fallback import add_bytes, rarest
-from .common import Commonness
+from .commonness import Commonness
 from .compress import add_compressing
-from .defaults import PHRASES_ARE_CUT, cutting_long_words, settled, wants_cut, wants_exact_decoding
+from .context import Context
+from .defaults import PHRASES_ARE_CUT, cutting_long_words, resolve_defaults, wants_cut, wants_exact_decoding
+from .descriptions import starts_of
 from .excluded import (
     ONLY_CHARACTERS,
     counted_elsewhere,
@@ -34,16 +34,16 @@ from .excluded import (
     recorded,
     spellings_of,
 )
-from .in_python import add_characters_of, matched_anywhere
-from .learning_sample import Sample, learning_sample
+from .learning_sample import LearningSample, learning_sample
 from .markers import add_markers, add_special, is_marker
 from .marks import add_marks, add_spellings, marks_in, with_their_marks
-from .meanings import starts_of
-from .pipeline import changed_parts, pipeline_for
+from .named_words import add_requested, add_stranded, still_split
+from .plan import PlanData, token_options
+from .python_tokenizers import add_characters_of, matched_anywhere
 from .repair import add_characters, add_words, beyond_repair, mendable, revive
-from .requested import add_requested, add_stranded, still_split
 from .runtimes import unserved
-from .stand_ins import new_tokens
+from .start_pieces import new_tokens
+from .step_changes import changed_parts, pipeline_for
 from .whitespace import add_whitespace
 
 CHECKED_EXAMPLES = 300
@@ -66,26 +66,20 @@ def empty_plan(counts: Counts, corpus: Corpus | None, view: TokenizerView, optio
 
 
 @without_collecting()
-def choose(
-    counts: Counts,
-    corpus: Corpus | None,
-    view: TokenizerView,
-    options: Options,
-    model: AnyModel | None = None,
-    ranks: Ranks = ONE_PROCESS,
-) -> PlanData:
-    """The plan for a corpus whose scan gave `counts`: repair, then what was asked for, then what shortens the text.
+def choose(context: Context) -> PlanData:
+    """The plan: repair, then what was asked for, then what shortens the text.
 
-    Of `model`, only the kind counts: whether it writes text, and how its tokenizer will be loaded.
+    Of the model, only the kind counts: whether it writes text, and how its tokenizer will be loaded.
     """
-    plan, lost = empty_plan(counts, corpus, view, options), counts.total()
-    options, decisions = settled(options, plan.before, "".join(lost.seen), view, model)
+    view, counts = context.view, context.counts
+    plan, lost = empty_plan(counts, context.corpus, view, context.options), counts.total()
+    options, decisions = resolve_defaults(context.options, plan.before, "".join(lost.seen), view, context.model)
     plan, excluded = replace(plan, options=token_options(options), decisions=decisions), Exclusions(plan.excluded_texts)
     as_a_word = "It is excluded as a word. Its characters can still get tokens."
     skipped = [Skipped(text, as_a_word if len(text) > 1 else "It is excluded.") for text in options["exclude"]]
     after, new = counts, view
     if mendable(lost, excluded) or lost.long_phrases or changes_clean_text(options) or options["byte_fallback"]:
-        plan, after, new = _with_tokens(plan, counts, corpus, view, options, model, ranks)
+        plan, after, new = _with_tokens(plan, context, options)
     skipped += [*plan.skipped, *beyond_repair(new, after.total(), excluded, options)]
     drops_spaces = any(finding.code == "decoding" for finding in plan.before.findings)
     if options["keep_whitespace"] or (not view.rounds and (plan.edit or drops_spaces)):
@@ -93,16 +87,9 @@ def choose(
     return replace(plan, skipped=tuple(skipped), excluded=recorded(options, view, new))
 
 
-def _with_tokens(
-    plan: PlanData,
-    counts: Counts,
-    corpus: Corpus | None,
-    view: TokenizerView,
-    options: Options,
-    model: AnyModel | None,
-    ranks: Ranks,
-) -> tuple[PlanData, Counts, TokenizerView]:
-    """Also the corpus's counts with those tokens, and the preview that has them."""
+def _with_tokens(plan: PlanData, context: Context, options: Options) -> tuple[PlanData, Counts, TokenizerView]:
+    """Also the corpus's counts with those tokens, and the preview that has them. `options` has no default left open."""
+    view, model, corpus, counts, ranks = context.view, context.model, context.corpus, context.counts, context.ranks
     lost, excluded, skipped = counts.total(), Exclusions(plan.excluded_texts), []
     sample = cache(lambda: learning_sample(corpus, plan.before))  # It reads the data again, so only when needed.
     # To name a token overrides an earlier call's exclusion, but not this one's.
@@ -220,7 +207,7 @@ def _without_low_count(token: NewToken, least: int) -> NewToken:
 
 
 def _with_compression(
-    plan: PlanData, view: TokenizerView, editor: Editor, sample: Sample, commonness: Commonness
+    plan: PlanData, view: TokenizerView, editor: Editor, sample: LearningSample, commonness: Commonness
 ) -> PlanData:
     """Spend what is left of the budget, after any earlier extension that learned from this same text."""
     wanted = plan.options["compress"]
@@ -249,7 +236,7 @@ def _with_compression(
     return plan
 
 
-def _count_uses(view: TokenizerView, editor: Editor, tokens: set[str], sample: Sample) -> None:
+def _count_uses(view: TokenizerView, editor: Editor, tokens: set[str], sample: LearningSample) -> None:
     uses = Counter(chain.from_iterable(e.ids for e in view.encode(view.encoder, sample.texts, ids_only=True)))
     ids = editor.vocab()
     for token in tokens:

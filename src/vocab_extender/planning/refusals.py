@@ -6,19 +6,19 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from .._utils.messages import message, without_advice
 from ..auditing.erasure import NEEDS_MARKS
 from ..auditing.findings import BUDGET
 from ..errors import VocabExtenderError
-from ..messages import message, without_advice
-from ..options import AnyModel, Options, TokenOptions, checked
-from ..report.results import Report
+from ..options import AnyModel, Options, TokenOptions, resolve_options
+from ..results import Report
 from ..tokenizer.components import replacing
 from ..tokenizer.family import VocabularyEdit
 from ..tokenizer.reloading import can_be_generic, loaded_wrongly
 from ..tokenizer.view import TokenizerView
 from .defaults import survives_saving
 from .excluded import check_can_compress
-from .pipeline import changed_parts
+from .step_changes import changed_parts
 
 CHANGE_STEPS = "keep_marks", "keep_whitespace", "byte_fallback"
 ADVISED: dict[str, dict[str, Any]] = {"extend": {}, "tokens": {"tokens": "<tag>"}, "compress": {"compress": BUDGET}}
@@ -64,10 +64,10 @@ def refusals_for(
     refusals = {"model": "A bare tokenizer takes no model."} if view.wrapper is None else {}
     for name, options in ADVISED.items():
         try:
-            check_tokenizer(view, checked(options), has_model=False)
-            check_can_compress(view, checked(options))
+            check_tokenizer(view, resolve_options(options), has_model=False)
+            check_can_compress(view, resolve_options(options))
             if check_model and name in ("extend", "compress"):
-                check_model(checked(options))
+                check_model(resolve_options(options))
         except VocabExtenderError as error:
             refusals[name] = error.args[0]
     if "extend" in refusals:

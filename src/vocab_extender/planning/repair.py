@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 import regex
 
+from .._utils.characters import BRACKETED, REPLACEMENT, UNSPACED
+from .._utils.exclusions import Exclusions
+from .._utils.messages import message
 from ..auditing.counts import ColumnCounts, by_count
-from ..characters import BRACKETED, REPLACEMENT, UNSPACED
-from ..exclusions import Exclusions
-from ..messages import message
 from ..options import Options
-from ..report.results import Skipped
+from ..results import Skipped
 from ..tokenizer.family import Added, Editor
 from ..tokenizer.view import TokenizerView
-from .common import Commonness
+from .commonness import Commonness
 
 LONGEST_WORD = 50
 _TRAILING_PUNCTUATION = regex.compile(r"(?<=\w)\p{P}+$")

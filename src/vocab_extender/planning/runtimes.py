@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from .._utils.messages import message
 from ..auditing.erasure import erases_layout
-from ..messages import message
 from ..tokenizer.view import TokenizerView
 from ..tokenizer.wordpiece_bytes import stored_components
 from .phrases import word_steps

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ..corpus.columns import columns_to_learn_from
-from ..corpus.corpus import Corpus
-from ..corpus.split import Split, splits_of, train_split
+from ..data.columns import columns_to_learn_from
+from ..data.corpus import Corpus
+from ..data.split import Split, splits_of, train_split
 from ..errors import warn
 from ..options import Options, TextData
 from .defaults import KEEP_NOTHING

@@ -8,14 +8,14 @@ BERT, all of it becomes added tokens.
 from collections import Counter
 from collections.abc import Container
 
+from .._utils.exclusions import Exclusions
 from ..auditing.erasure import erases_layout
-from ..exclusions import Exclusions
 from ..tokenizer.character_map import LITERALS, SYMBOLS, map_in, precompiled, with_rules
 from ..tokenizer.components import Pipeline, Step, normalizer_of, replacing
 from ..tokenizer.family import Added, Editor
 from ..tokenizer.unigram import UnigramFamily
 from ..tokenizer.view import TokenizerView
-from .learning_sample import Sample, count_words
+from .learning_sample import LearningSample, count_pre_tokens
 from .phrases import cutting_out, decoder_for_markers, word_steps
 
 BREAKS = "\n\t\r\f"
@@ -82,7 +82,7 @@ def _in_the_pre_tokenizer(view: TokenizerView, pipeline: Pipeline, marking: Step
 
 
 def add_whitespace(
-    old: TokenizerView, new: TokenizerView, editor: Editor, sample: Sample, min_count: int, excluded: Exclusions
+    old: TokenizerView, new: TokenizerView, editor: Editor, sample: LearningSample, min_count: int, excluded: Exclusions
 ) -> None:
     """`new` has the steps of `keeping_whitespace`."""
     if not erases_layout(old):
@@ -96,7 +96,7 @@ def add_whitespace(
                 editor.add(text, 0)
                 editor.added.append(Added(text))
         return
-    uses: Counter[str] = Counter(count_words(new, sample.texts))
+    uses: Counter[str] = Counter(count_pre_tokens(new, sample.texts))
     for text in BREAKS:
         if text not in excluded:
             editor.add(text, round(uses[text] / sample.share))

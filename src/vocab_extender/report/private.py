@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from ..exclusions import Exclusions
-from .results import Extension, Finding, Report, write_result
+from .._utils.exclusions import Exclusions
+from ..results import Extension, Finding, Report, write_result
 from .summary import UNTRAINED, untrained_message
 
 _MARKERS = "Markers in the text are cut into pieces. `audit` names them, and tokens= keeps them whole."

@@ -7,14 +7,16 @@ from typing import Any
 
 import regex
 
-from ..characters import describe, script_of
-from ..messages import message
+from .._utils.characters import describe, script_of
+from .._utils.messages import message
 
 Data = Mapping[str, Any]
 RARE = 20
 MOST_HARM = 0.02
 UNTRAINED, TRIMMABLE = "untrained", "trimmable"
 """The codes of the findings that need a model."""
+NEED_NO_ACTION = "decoding", "lost_words_truncated"
+"""The codes of those that an extension's summary leaves to its report."""
 
 # Controls, direction overrides and other invisibles. Joiners and variation selectors shape the text, so they stay.
 _HIDDEN = regex.compile(r"[[\p{Cc}\p{Cf}\p{Zl}\p{Zp}\p{Cs}]--[\u200c\u200d]]", regex.V1)
@@ -114,6 +116,22 @@ def _named(tokens: Mapping[str, int]) -> str:
 
 def is_plan(result: Data) -> bool:
     return "edit" in result
+
+
+def is_trimming(result: Data) -> bool:
+    return "growth_curve" in result
+
+
+def next_step(extension: Data) -> str:
+    if not (extension["new_tokens"] or extension.get("num_new_parameters")):
+        return ""
+    if is_plan(extension):
+        return "review the tokens below. Nothing has changed yet."
+    if not extension["start"] and not extension["num_new_parameters"]:
+        return "extend the model with this tokenizer. It needs an embedding for each new token."
+    if extension["bits_per_byte_after"] and not harm_of(extension):
+        return "save the tokenizer and the model together. The model is ready to use or to fine-tune."
+    return "fine-tune, so that the model learns the new tokens. Then save the tokenizer and the model together."
 
 
 def token_lines(result: Data, limit: int) -> list[tuple[str, str, int, str]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..messages import flags_of, for_command, quoted
+from .._utils.messages import flags_of, for_command, quoted
 from ..options import AuditOptions, TrimOptions, declared
 
 COMMAND = "command"

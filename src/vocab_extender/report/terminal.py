@@ -25,7 +25,7 @@ def plain_text(result: Data) -> str:
 
 
 def renderable(result: Data) -> RenderableType:
-    if "old_ids" in result:
+    if summary.is_trimming(result):
         return Group(*_trimming(result))
     return Group(*(_extension(result) if "new_tokens" in result else _report(result)))
 
@@ -104,6 +104,8 @@ def _telling(lines: list[list[str]]) -> list[list[str]]:
 def _extension(extension: Data) -> Iterator[RenderableType]:
     style = "bold red" if summary.harm_of(extension) else "bold green"
     yield Text(f"vocab-extender: {phrased(extension, summary.extension_headline(extension))}", style)
+    if next_step := summary.next_step(extension):
+        yield Padding(Text.assemble(("Next: ", "bold"), next_step), (0, 2))
     changes = summary.changes(extension)
     columns = [(summary.figures(before), summary.figures(after)) for before, after in changes.values()]
     labels = ["Rows with unknown text", "Row coverage", "Character coverage", "UNK tokens", "Length in tokens"]
@@ -135,7 +137,7 @@ def _extension(extension: Data) -> Iterator[RenderableType]:
     if extension["new_tokens"] or skipped or extension["before"]["causes"] != extension["after"]["causes"]:
         remaining = [item for item in extension["after"]["findings"] if item["code"] != "fragmented"]
         findings = remaining + [item for item in findings if item["code"] == "script_not_covered"]
-    yield from _findings(extension, findings)
+    yield from _findings(extension, [item for item in findings if item["code"] not in summary.NEED_NO_ACTION])
 
 
 def _trimming(trimming: Data) -> Iterator[RenderableType]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ..characters import REPLACEMENT
+from .._utils.characters import REPLACEMENT
 from .summary import Data, percent
 from .syntax import COMMAND, line_for, phrased
 

@@ -11,8 +11,8 @@ import numpy as np
 from datasets import Dataset
 from transformers import PreTrainedTokenizerBase
 
-from ..corpus.cells import LABEL_KEYS, holds_text, strings_in
-from ..corpus.split import Split
+from ..data.cells import LABEL_KEYS, holds_text, strings_in
+from ..data.split import Split
 from ..options import Preprocess
 from ..tokenizer.components import keeping_settings
 from .history import History

@@ -8,8 +8,8 @@ from typing import Any
 from datasets import Dataset, IterableDataset
 from datasets.fingerprint import Hasher
 
-from .._compat import fingerprint_of
-from ..corpus.split import iterate
+from .._utils.compat import fingerprint_of
+from ..data.split import iterate
 from ..errors import VocabExtenderError
 from ..options import TextData
 

@@ -10,8 +10,8 @@ import pyarrow as pa
 from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 from transformers import PreTrainedTokenizerBase
 
-from ..corpus.columns import columns_to_audit, columns_to_learn_from
-from ..corpus.split import Split, splits_of
+from ..data.columns import columns_to_audit, columns_to_learn_from
+from ..data.split import Split, splits_of
 from ..errors import VocabExtenderError
 from ..options import AnyDataset, AnyModel, Options, Preprocess, check_count
 from ..tokenizer.components import keeping_settings

@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 from tokenizers import Tokenizer
 
-from ..plan import PlanData
-from ..record import SPELT, Round, read_kept, tokens_of
-from ..report.results import NewToken
+from ..planning.plan import PlanData
+from ..results import NewToken
 from ..tokenizer.byte_level import symbols_to_bytes
 from ..tokenizer.components import PARTS, has_python
 from ..tokenizer.edit import state_before
 from ..tokenizer.family import BYTE_TOKEN
+from ..tokenizer.record import SPELT, Round, read_kept, tokens_of
 from ..tokenizer.view import TokenizerView
 
 REMOVED = -2
@@ -124,11 +124,11 @@ class History:
         maps: list[np.ndarray] = []
         for is_kept in reversed(read_kept(self.held.wrapper.init_kwargs)):
             new_ids = np.where(is_kept, np.cumsum(is_kept) - 1, REMOVED)
-            maps.append(np.array(renumbered(new_ids.tolist(), maps[-1])) if maps else new_ids)
+            maps.append(np.array(renumbered_ids(new_ids.tolist(), maps[-1])) if maps else new_ids)
         return maps
 
 
-def renumbered(ids: Sequence[int], new_ids: np.ndarray) -> list[int]:
+def renumbered_ids(ids: Sequence[int], new_ids: np.ndarray) -> list[int]:
     return [index if index < 0 else int(new_ids[index]) if index < len(new_ids) else REMOVED for index in ids]
 
 

@@ -12,11 +12,11 @@ import numpy as np
 import pyarrow as pa
 from datasets import Dataset, concatenate_datasets
 
-from .._compat import fingerprint_of, lend_backend
-from ..garbage import without_collecting
+from .._utils.compat import fingerprint_of, lend_backend
+from .._utils.garbage import without_collecting
+from .._utils.undo import Undo
 from ..options import Preprocess
 from ..tokenizer.components import keeping_settings
-from ..undo import Undo
 from .datasets import derived_fingerprint
 from .history import History
 from .stored_ids import JUDGED_EXAMPLES, StoredIds

@@ -12,10 +12,10 @@ import pyarrow.compute as pc
 from datasets import Dataset
 
 from ..auditing.erasure import ERASED_LAYOUT
-from ..corpus.cells import cells_of, offsets_of, strings_in
-from ..report.results import NewToken
+from ..data.cells import cells_of, offsets_of, strings_in
+from ..results import NewToken
 from ..tokenizer.view import TokenizerView
-from .history import REMOVED, Change, History, letters_of, renumbered
+from .history import REMOVED, Change, History, letters_of, renumbered_ids
 from .stored_ids import MOST_MISFITS, IntegerColumn, misfits, per_example, spread
 
 EDGE = -1  # Stands for a special token, or for either end of an example.
@@ -103,7 +103,7 @@ class Evidence:
         rows = self.column.rows(examples)
         if not self.history.renumberings:  # An earlier release did not record which ids it kept.
             return all(misfits(v, rows).sum() > MOST_MISFITS * sum(map(len, rows)) for v in self.history.versions())
-        readings = [rows, *([renumbered(row, new_ids) for row in rows] for new_ids in self.history.renumberings)]
+        readings = [rows, *([renumbered_ids(row, new_ids) for row in rows] for new_ids in self.history.renumberings)]
         # For each reading and example, how far the ids are from its text, or else from the text that they spell.
         faults = np.zeros((len(readings), len(rows)), int)
         if self.text is not None:

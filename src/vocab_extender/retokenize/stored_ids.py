@@ -10,12 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
 
-from .._compat import stored_rows
+from .._utils.compat import stored_rows
 from ..auditing.counts import added_up
-from ..corpus.cells import is_list, strings_in
+from ..data.cells import is_list, strings_in
 from ..tokenizer.view import TokenizerView
 from ..tokenizer.whisper import is_whisper
-from .history import REMOVED, Change, History, renumbered
+from .history import REMOVED, Change, History, renumbered_ids
 
 IGNORED = -100
 """The label that the loss skips."""
@@ -197,5 +197,5 @@ def _spell_text(rows: list[list[int]], highest: int, history: History) -> bool:
         return False
     if highest >= view.size or view.is_mirror or (view.trim and not history.renumberings):  # They cannot be read.
         return True
-    readings = [rows, *([renumbered(row, new_ids) for row in rows] for new_ids in history.renumberings)]
+    readings = [rows, *([renumbered_ids(row, new_ids) for row in rows] for new_ids in history.renumberings)]
     return any(misfits(v, ids).sum() <= MOST_MISFITS * len(steps) for v in history.versions() for ids in readings)

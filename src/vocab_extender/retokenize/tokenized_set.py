@@ -10,23 +10,23 @@ import numpy as np
 import torch
 from datasets import Dataset, IterableDataset
 
-from ..corpus.columns import columns_to_learn_from
-from ..corpus.corpus import Corpus
-from ..corpus.split import Split, iterate
+from ..data.columns import columns_to_learn_from
+from ..data.corpus import Corpus
+from ..data.split import Split, iterate
 from ..errors import VocabExtenderError, warn
 from ..options import Options, Preprocess, TextData
-from ..plan import PlanData
-from ..record import inserted_ids
-from ..report.results import Report
+from ..planning.plan import PlanData
+from ..results import Report
 from ..tokenizer.components import keeping_settings
+from ..tokenizer.record import inserted_ids
 from ..tokenizer.view import TokenizerView
 from .calls import fed_columns, find_calls, users_function
 from .datasets import EXTEND_FIRST, LAZY_EXAMPLES, formatted_like, is_stream, table_of
 from .history import History
-from .moved_ids import moved_ids
 from .retokenizer import FunctionRetokenizer, Retokenizer, Unrepeatable
 from .staleness import Evidence
 from .stored_ids import StoredIds, integer_columns, spread
+from .whisper_labels import moved_ids
 from .without_text import Circumstances, sign_of_age
 
 _POSITIONS, _COUNTS_TOKENS = re.compile(r"_positions?$"), re.compile(r"_(len|length|start|end|tokens)$")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..errors import warn
-from ..record import read_last_text
+from ..tokenizer.record import read_last_text
 from .history import Change
 from .staleness import Evidence
 from .stored_ids import StoredIds

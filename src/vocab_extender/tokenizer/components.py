@@ -8,7 +8,7 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, normalizers, pre_tokenizers
 from tokenizers.implementations import BaseTokenizer
 
-from .._compat import backend_of, set_state, state_of
+from .._utils.compat import backend_of, set_state, state_of
 from ..errors import VocabExtenderError
 from ..options import AnyTokenizer
 

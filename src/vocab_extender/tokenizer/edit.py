@@ -10,15 +10,15 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from .._compat import list_special_tokens, set_state, state_of, wrap_method
+from .._utils.compat import list_special_tokens, set_state, state_of, wrap_method
+from .._utils.undo import Undo
 from ..errors import VocabExtenderError, warn
-from ..record import KEY, Round, Trim, carried_over, inserted_ids, shifted_ids, tokenizer_record, with_trim
-from ..undo import Undo
 from .components import PARTS, as_json, has_python, steps_of
 from .family import RESERVED
+from .record import KEY, Round, Trim, carried_over, inserted_ids, shifted_ids, tokenizer_record, with_trim
 from .reloading import can_be_generic, is_rebuilt_as_it_is, loads_the_same, make_generic
 from .renumbering import renumber_wrapper, renumbered_json
-from .saving import keep_files_in_step
+from .saved_files import keep_files_in_step
 from .view import TokenizerView
 from .whisper import follow_languages, is_whisper
 from .wordpiece import MOST_BYTES

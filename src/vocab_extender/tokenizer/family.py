@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from tokenizers.models import Model
 
-from .._compat import state_of
+from .._utils.compat import state_of
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 RESERVED = "<|reserved_"
@@ -52,6 +52,10 @@ class VocabularyEdit:
     """If the `tokens` replace placeholders and are not appended, the id of each."""
     inserted_ids: tuple[int, ...] = ()
     """The same, if they go among the old tokens, and those after them move up."""
+
+    def __setstate__(self, values: Sequence[Any]) -> None:
+        """A pickle of an earlier release lacks the last fields, which get their defaults."""
+        type(self).__init__(self, *values)
 
     @property
     def own_ids(self) -> tuple[int, ...]:

@@ -19,7 +19,7 @@ from huggingface_hub import cached_assets_path
 from tokenizers import AddedToken
 
 from ..errors import VocabExtenderError
-from .stored_files import has_two_vocabularies, write_tokens
+from .python_files import has_two_vocabularies, write_tokens
 
 TRIED_TOKENS = 200
 TRIAL_TOKEN = "\U00010481"

@@ -12,9 +12,9 @@ from inspect import getattr_static, getmembers, isfunction, signature
 from pathlib import Path
 from typing import Any
 
-from ..record import tokens_of
-from ..undo import Undo
+from .._utils.undo import Undo
 from .components import from_json, steps_of
+from .record import tokens_of
 from .view import PROBE, TokenizerView
 
 TRIED_TOKENS = 200  # Of each extension.

@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from .._compat import state_of
-from ..undo import Undo
+from .._utils.compat import state_of
+from .._utils.undo import Undo
 from .components import ADDED_FLAGS, PARTS
 
 if TYPE_CHECKING:

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from tokenizers import Tokenizer
 
-from .._compat import state_of
-from ..record import tokens_of
+from .._utils.compat import state_of
 from .character_map import SYMBOLS, in_symbols, map_in, symbols_in, with_rules
 from .components import steps_of
+from .record import tokens_of
 
 if TYPE_CHECKING:
     from .view import TokenizerView

@@ -9,7 +9,7 @@ import numpy as np
 from tokenizers import Tokenizer
 from tokenizers.models import Unigram
 
-from .._compat import non_ascii_text, state_of, unigram_settings
+from .._utils.compat import non_ascii_text, state_of, unigram_settings
 from .family import Editor, Family, Loss, VocabularyEdit
 
 UNK_PENALTY = 10.0  # `tokenizers` scores an unknown character this far below the worst piece.

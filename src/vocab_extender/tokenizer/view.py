@@ -8,18 +8,18 @@ from typing import Any
 
 from tokenizers import AddedToken, Encoding, Tokenizer, models
 
-from .._compat import state_of
+from .._utils.compat import state_of
 from ..errors import VocabExtenderError
 from ..options import AnyTokenizer
-from ..record import KEY, Round, Trim, first_ids, read_excluded, read_rounds, read_trim, shifted_ids, tokens_of
-from ..report.results import NewToken
+from ..results import NewToken
 from .bpe import BpeFamily
 from .byte_level import UTF8_BYTES, bytes_to_symbols, symbols_to_bytes
 from .character_map import symbols_in
 from .components import PARTS, from_json, has_python, keeping_settings, steps_of, unwrap
 from .family import BYTE_TOKEN, Family, VocabularyEdit, byte_token, byte_tokens
-from .mirror import ListFamily, added_tokens_of, mirror_of
+from .python_mirror import ListFamily, added_tokens_of, mirror_of
 from .python_tokenizers import Storage, extended_copy, storage_of
+from .record import KEY, Round, Trim, first_ids, read_excluded, read_rounds, read_trim, shifted_ids, tokens_of
 from .renumbering import renumbered_json
 from .unigram import UnigramFamily
 from .wordpiece import MOST_BYTES, WordPieceFamily, cut_at

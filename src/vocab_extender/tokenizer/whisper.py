@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import regex
 from tokenizers import processors
 
-from .._compat import wrap_method
-from ..undo import Undo
+from .._utils.compat import wrap_method
+from .._utils.undo import Undo
 
 if TYPE_CHECKING:
     from .view import TokenizerView

@@ -6,7 +6,7 @@ from pathlib import Path
 from huggingface_hub import try_to_load_from_cache
 from tokenizers import models
 
-from .._compat import state_of
+from .._utils.compat import state_of
 from .plain_steps import bert_flags, has_plain_steps
 from .view import TokenizerView
 

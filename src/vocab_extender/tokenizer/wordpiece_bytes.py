@@ -64,6 +64,6 @@ def _finding_words() -> tuple[Step, Step]:
 def _any_in_bytes(characters: Iterable[str]) -> str:
     endings = defaultdict[str, str](str)
     for character in sorted(characters):
-        *start, last = bytes_to_symbols(character.encode())
+        *start, last = list(bytes_to_symbols(character.encode()))
         endings["".join(start)] += f"\\x{ord(last):02x}" if last.isascii() else last
     return "|".join(f"{start}[{lasts}]" for start, lasts in endings.items())

@@ -10,20 +10,20 @@ from typing import Any, Unpack
 
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from .._compat import calling_trainer, wrap_method
-from ..embeddings.frozen import check_rows_train
-from ..embeddings.layers import text_model
+from .._utils.compat import calling_trainer, wrap_method
+from .._utils.undo import Undo, all_or_nothing
 from ..errors import VocabExtenderError, warn
-from ..options import Options, Preprocess, TextData, check_count, checked, takes, with_options
-from ..plan import PlanData, read_plan
-from ..record import KEY, VERSION, digest_of, with_trim
-from ..report.results import Extension
-from ..undo import Undo, all_or_nothing
-from .checkpoints import watch_checkpoints
-from .fused_head import spare_the_head
-from .link import Link, Request, link_of
+from ..model.frozen_rows import check_rows_train
+from ..model.layers import text_model
+from ..options import Options, Preprocess, TextData, check_count, resolve_options, takes, with_options
+from ..planning.plan import PlanData, read_plan
+from ..results import Extension
+from ..tokenizer.record import KEY, VERSION, digest_of, with_trim
+from .attachment import Attachment, Request, attachment_of
+from .extend_trainer import audit_trainer, extend_trainer
+from .fused_head import avoid_head_copies
+from .resume import watch_checkpoints
 from .row_steps import HeldStep, ScaledStep, check_row_steps
-from .steps import audit_trainer, extend_trainer
 from .trainer_sets import watch_later_sets
 
 TOKENS_EACH = 50
@@ -74,7 +74,7 @@ class VocabExtender(TrainerCallback):
             raise VocabExtenderError("preprocess must be the batched function that you give to dataset.map.")
         plan = plan if plan is None or isinstance(plan, PlanData) else read_plan(plan)
         self.extension: Extension | None = None
-        self._request = Request(checked(options), dataset, eval_dataset, preprocess, plan, audit_only)
+        self._request = Request(resolve_options(options), dataset, eval_dataset, preprocess, plan, audit_only)
         self._rows_only_steps = 0 if audit_only else rows_only_steps
         self._rows_rate = None if audit_only else rows_learning_rate
         self._open_steps: list[HeldStep | ScaledStep] = []
@@ -94,18 +94,18 @@ class VocabExtender(TrainerCallback):
             warn("This trainer removes special tokens before a reward function reads the text. Name tags in tokens=.")
         if self._rows_only_steps or self._rows_rate:
             check_row_steps(trainer, "rows_learning_rate" if self._rows_rate else "rows_only_steps")
-        if link_of(trainer, self) is None:
-            link = Link(self, self._request)
+        if attachment_of(trainer, self) is None:
+            attachment = Attachment(self, self._request)
             with all_or_nothing() as undo:
                 if self._request.audit_only:
-                    audit_trainer(trainer, link)
+                    audit_trainer(trainer, attachment)
                 else:
-                    watch_checkpoints(trainer, link, undo)
+                    watch_checkpoints(trainer, attachment, undo)
                     if self._rows_only_steps or self._rows_rate:
                         wrap_method(trainer, "train", self._train, undo, pickles=True)
-                    watch_later_sets(trainer, link, undo)
-                    extend_trainer(trainer, link)
-            vars(trainer)[KEY], self.extension = link, link.extension
+                    watch_later_sets(trainer, attachment, undo)
+                    extend_trainer(trainer, attachment)
+            vars(trainer)[KEY], self.extension = attachment, attachment.extension
         if self not in trainer.callback_handler.callbacks:
             trainer.add_callback(self)
         return self
@@ -119,36 +119,38 @@ class VocabExtender(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         trainer = calling_trainer(self)
-        if trainer is None or (link := link_of(trainer, self)) is None:
+        if trainer is None or (attachment := attachment_of(trainer, self)) is None:
             raise VocabExtenderError(
                 "VocabExtender was added after the Trainer was built, so it has done nothing. Pass it in "
                 "Trainer(callbacks=[...]), or call VocabExtender().attach(trainer) in place of add_callback."
             )
         self._close_steps()  # `auto_find_batch_size` begins again after a step that ran out of memory.
-        if self._rows_only_steps and not link.row_ids:
+        if self._rows_only_steps and not attachment.row_ids:
             warn("rows_only_steps is ignored, since there are no new rows. The whole model trains from the first step.")
         if not self._request.audit_only:
-            record = with_trim({"version": VERSION, "digest": digest_of(link.tokens)}, link.trim)
-            record |= {"compressed": link.compressed} if link.compressed else {}
+            record = with_trim({"version": VERSION, "digest": digest_of(attachment.tokens)}, attachment.trim)
+            record |= {"compressed": attachment.compressed} if attachment.compressed else {}
             state.stateful_callbacks[KEY] = record  # type: ignore[index,call-overload]
-            if link.extension and link.extension.new_tokens:
-                check_rows_train(text_model(kwargs["model"]), [token.id for token in link.extension.new_tokens])
-            spare_the_head(text_model(trainer.model), Undo())
+            if attachment.extension and attachment.extension.new_tokens:
+                check_rows_train(text_model(kwargs["model"]), [token.id for token in attachment.extension.new_tokens])
+            avoid_head_copies(text_model(trainer.model), Undo())
         if state.global_step == 0:  # A resumed run has them in its history.
-            _log(trainer, link)
-            _warn_if_too_short(link, args, state)
+            _log(trainer, attachment)
+            _warn_if_too_short(attachment, args, state)
 
     def on_pre_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         is_held = state.global_step < self._rows_only_steps
-        link = link_of(calling_trainer(self), self) if is_held or self._rows_rate else None
-        if link is None or not link.row_ids:
+        attachment = attachment_of(calling_trainer(self), self) if is_held or self._rows_rate else None
+        if attachment is None or not attachment.row_ids:
             return
         if is_held:
-            self._open_steps.append(HeldStep(kwargs["model"], kwargs["optimizer"], link.row_ids))
+            self._open_steps.append(HeldStep(kwargs["model"], kwargs["optimizer"], attachment.row_ids))
         if self._rows_rate:
-            self._open_steps.append(ScaledStep(kwargs["model"], kwargs["optimizer"], link.row_ids, self._rows_rate))
+            self._open_steps.append(
+                ScaledStep(kwargs["model"], kwargs["optimizer"], attachment.row_ids, self._rows_rate)
+            )
 
     def on_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -157,8 +159,8 @@ class VocabExtender(TrainerCallback):
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         trainer = calling_trainer(self)
-        if trainer is not None and trainer.train_dataset is None and (link := link_of(trainer, self)):
-            _log(trainer, link)
+        if trainer is not None and trainer.train_dataset is None and (attachment := attachment_of(trainer, self)):
+            _log(trainer, attachment)
 
     def _train(self, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """No event follows a step that Ctrl-C or an error cuts short, and its rows would stay half changed."""
@@ -172,17 +174,17 @@ class VocabExtender(TrainerCallback):
             self._open_steps.pop().release()
 
 
-def _log(trainer: Trainer, link: Link) -> None:
-    if (extension := link.extension) is None:
+def _log(trainer: Trainer, attachment: Attachment) -> None:
+    if (extension := attachment.extension) is None:
         return
     metrics = extension.metrics()
-    if link.request.audit_only:
+    if attachment.request.audit_only:
         metrics = {name: value for name, value in metrics.items() if name.endswith("_before")}
     trainer.log({f"vocab/{name}": value for name, value in metrics.items()})
 
 
-def _warn_if_too_short(link: Link, args: TrainingArguments, state: TrainerState) -> None:
-    if not link.has_mean_rows or (extension := link.extension) is None or not extension.compression_curve:
+def _warn_if_too_short(attachment: Attachment, args: TrainingArguments, state: TrainerState) -> None:
+    if not attachment.has_mean_rows or (extension := attachment.extension) is None or not extension.compression_curve:
         return
     examples = state.max_steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
     each = examples * extension.after.num_tokens / max(extension.after.num_rows, 1) / extension.compression_curve[-1][0]

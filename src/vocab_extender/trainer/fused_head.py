@@ -14,19 +14,19 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from .. import _peft
-from .._compat import is_offloaded, is_sharded, with_other_kernel
-from ..embeddings.layers import plain_layers
-from ..undo import Undo
+from .._utils import peft_internals
+from .._utils.compat import is_offloaded, is_sharded, with_other_kernel
+from .._utils.undo import Undo
+from ..model.layers import plain_layers
 
 NEEDED = {"hidden", "weight", "bias", "targets", "temperature", "chunk_size", "final_logit_softcapping", "logit_scale"}
 """The kernel's arguments that we know. If it is given any other, it gets PEFT's copy of the head."""
 TILE_TOKENS, TILE_ROWS = 512, 2048  # Smaller than the kernel's own tiles.
 
 
-def spare_the_head(model: Any, undo: Undo) -> None:
-    base, head = _peft.base_of(model), model.get_output_embeddings()
-    if head is not None and _peft.is_wrapped(head):
+def avoid_head_copies(model: Any, undo: Undo) -> None:
+    base, head = peft_internals.base_of(model), model.get_output_embeddings()
+    if head is not None and peft_internals.is_wrapped(head):
         layer = plain_layers(head)[0]
         if not is_sharded(layer.weight) and not is_offloaded(layer):
             with_other_kernel(base, partial(_fused_forward, base), undo)
@@ -35,7 +35,7 @@ def spare_the_head(model: Any, undo: Undo) -> None:
 def _fused_forward(base: Any, run: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> Any:
     """`run` takes the kernel to use, and the arguments of the model's `forward`."""
     head = base.get_output_embeddings()
-    rows = list(_peft.active_rows(head))
+    rows = list(peft_internals.active_rows(head))
     if len(rows) != 1 or not kwargs.get("fused_lm_head"):
         return run(kernel, *args, **kwargs)
     with Undo() as undo:

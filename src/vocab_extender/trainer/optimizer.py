@@ -3,11 +3,11 @@
 import torch
 from torch import nn
 
-from .._peft import TRAINED_ROWS
-from ..embeddings.layers import input_layer, plain_layers
+from .._utils.peft_internals import TRAINED_ROWS
+from .._utils.undo import Undo
 from ..errors import VocabExtenderError
+from ..model.layers import input_layer, plain_layers
 from ..options import AnyModel
-from ..undo import Undo
 
 
 def check_optimizer(optimizer: torch.optim.Optimizer, model: AnyModel) -> None:

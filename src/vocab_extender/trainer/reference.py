@@ -7,17 +7,17 @@ from typing import Any
 
 from transformers import Trainer
 
-from .._compat import given_beside, on_assignment, trl_kinds
-from .._peft import copy_trainable_rows, is_wrapped
-from ..embeddings.edit import ModelEdit
-from ..embeddings.layers import input_height, text_model
-from ..embeddings.matching import check_match, ids_without_record
-from ..embeddings.rows import Rows
+from .._utils.compat import given_beside, on_assignment, trl_kinds
+from .._utils.peft_internals import copy_trainable_rows, is_wrapped
+from .._utils.undo import Undo, all_or_nothing
 from ..errors import VocabExtenderError
+from ..model.edit import ModelEdit
+from ..model.layers import input_height, text_model
+from ..model.row_plan import check_match, ids_without_record
+from ..model.rows import Rows
 from ..options import AnyModel
-from ..plan import RowPlan
+from ..planning.plan import RowPlan
 from ..tokenizer.view import TokenizerView
-from ..undo import Undo, all_or_nothing
 
 COPIES = {
     **dict.fromkeys(("dpo", "kto", "grpo", "rloo", "online-dpo"), "ref_model"),

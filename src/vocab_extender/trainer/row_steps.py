@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from transformers import Trainer
 
-from .._compat import is_sharded
-from .._peft import TRAINED_ROWS
-from ..embeddings.layers import text_model
-from ..embeddings.rows import tensors_by_role
+from .._utils.compat import is_sharded
+from .._utils.peft_internals import TRAINED_ROWS
 from ..errors import VocabExtenderError
+from ..model.layers import text_model
+from ..model.rows import tensors_by_role
 
 
 def check_row_steps(trainer: Trainer, option: str) -> None:

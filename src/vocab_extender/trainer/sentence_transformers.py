@@ -5,7 +5,7 @@ from typing import Any
 
 from datasets import concatenate_datasets
 
-from ..corpus.split import Split
+from ..data.split import Split
 from ..options import TextData
 from ..retokenize.tokenized_set import Setting, TokenizedSet
 

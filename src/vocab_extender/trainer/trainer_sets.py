@@ -7,21 +7,21 @@ from typing import Any
 from datasets import Dataset
 from transformers import Trainer
 
-from .._compat import fingerprint_of, trl_kinds, wrap_method
-from ..corpus.split import splits_of, train_split
-from ..embeddings.layers import text_model
-from ..embeddings.static import StaticModel
+from .._utils.compat import fingerprint_of, trl_kinds, wrap_method
+from .._utils.undo import Undo
+from ..data.split import splits_of, train_split
 from ..errors import VocabExtenderError
-from ..options import AnyTokenizer, checked
-from ..plan import PlanData
-from ..record import read_last_text
+from ..model.layers import text_model
+from ..model.static_encoder import StaticModel
+from ..options import AnyTokenizer, resolve_options
+from ..planning.plan import PlanData
 from ..retokenize.datasets import LAZY_EXAMPLES
 from ..retokenize.history import History
 from ..retokenize.tokenized_set import Setting, TokenizedSet
 from ..retokenize.without_text import Circumstances
+from ..tokenizer.record import read_last_text
 from ..tokenizer.view import TokenizerView
-from ..undo import Undo
-from .link import Link
+from .attachment import Attachment
 from .sentence_transformers import SentenceSet
 from .trl import OrpoSet, RewardSet, SftSet, TrlSet
 
@@ -38,7 +38,7 @@ SET_KINDS: dict[str, Callable[..., TokenizedSet]] = {
 """The trainers that tokenize by themselves, by TRL's tag or by name, since their libraries may not be installed."""
 
 
-def kind_of(trainer: Trainer) -> Callable[..., TokenizedSet]:
+def set_type_for(trainer: Trainer) -> Callable[..., TokenizedSet]:
     names = [*trl_kinds(trainer), *(kind.__name__ for kind in type(trainer).__mro__)]
     return next((partial(SET_KINDS[name], trainer) for name in names if name in SET_KINDS), TokenizedSet)
 
@@ -60,7 +60,7 @@ def tokenizer_of(trainer: Trainer) -> AnyTokenizer:
 
 def own_sets(trainer: Trainer, raw: Any, raw_eval: Any, setting: Setting) -> dict[str, TokenizedSet]:
     """The sets under `train`, `eval` or `eval_<name>`. `raw` and `raw_eval` are the text behind them, if any."""
-    kind, held = kind_of(trainer), trainer.eval_dataset
+    kind, held = set_type_for(trainer), trainer.eval_dataset
     if splits_of(trainer.train_dataset) is not None and getattr(kind, "func", None) is not SentenceSet:
         raise VocabExtenderError("train_dataset is a dict of splits. Pass one of them, such as dataset['train'].")
     if raw_eval is not None and (held is None or isinstance(held, Mapping) != isinstance(raw_eval, Mapping)):
@@ -77,14 +77,16 @@ def own_sets(trainer: Trainer, raw: Any, raw_eval: Any, setting: Setting) -> dic
     return {key: kind(*entry, setting) for key, entry in sets.items()}
 
 
-def replace_sets(trainer: Trainer, link: Link, sets: Mapping[str, TokenizedSet], plan: PlanData, undo: Undo) -> None:
+def replace_sets(
+    trainer: Trainer, attachment: Attachment, sets: Mapping[str, TokenizedSet], plan: PlanData, undo: Undo
+) -> None:
     """Give the Trainer fresh ids in place of those of `own_sets` that are stale. The tokenizer is extended by now."""
-    fresh, link.fresh_sets, view = {}, {}, TokenizerView(tokenizer_of(trainer))
+    fresh, attachment.fresh_sets, view = {}, {}, TokenizerView(tokenizer_of(trainer))
     for name, item in sets.items():
         dataset = item.renewed(view, [example.row for example in plan.before.examples if item.is_train])
         if dataset is not item.dataset:
             fresh[name] = dataset
-        link.fresh_sets |= {fingerprint_of(d): dataset for d in (item.dataset, dataset) if isinstance(d, Dataset)}
+        attachment.fresh_sets |= {fingerprint_of(d): dataset for d in (item.dataset, dataset) if isinstance(d, Dataset)}
     if "train" in fresh:
         undo.set(trainer, "train_dataset", fresh["train"])
     if fresh.keys() - {"train"}:
@@ -93,36 +95,40 @@ def replace_sets(trainer: Trainer, link: Link, sets: Mapping[str, TokenizedSet],
         undo.set(trainer, "eval_dataset", evals)
 
 
-def watch_later_sets(trainer: Trainer, link: Link, undo: Undo) -> None:
+def watch_later_sets(trainer: Trainer, attachment: Attachment, undo: Undo) -> None:
     """Renew or refuse stale ids on their way into `evaluate` and `predict`."""
     for method, keyword in ("evaluate", "eval_dataset"), ("predict", "test_dataset"):
-        wrap_method(trainer, method, partial(_with_fresh_set, trainer, link, keyword), undo, pickles=True)
+        wrap_method(trainer, method, partial(_with_fresh_set, trainer, attachment, keyword), undo, pickles=True)
 
 
 def _with_fresh_set(
-    trainer: Trainer, link: Link, keyword: str, method: Callable[..., object], *args: Any, **kwargs: Any
+    trainer: Trainer, attachment: Attachment, keyword: str, method: Callable[..., object], *args: Any, **kwargs: Any
 ) -> object:
     if args:
-        args = (_fresh(trainer, link, keyword, args[0]), *args[1:])
+        args = (_fresh(trainer, attachment, keyword, args[0]), *args[1:])
     elif keyword in kwargs:
-        kwargs[keyword] = _fresh(trainer, link, keyword, kwargs[keyword])
+        kwargs[keyword] = _fresh(trainer, attachment, keyword, kwargs[keyword])
     return method(*args, **kwargs)
 
 
-def _fresh(trainer: Trainer, link: Link, name: str, dataset: Any) -> Any:
-    if not link.has_changed_ids or not _has_examples(dataset):
+def _fresh(trainer: Trainer, attachment: Attachment, name: str, dataset: Any) -> Any:
+    if not attachment.has_changed_ids or not _has_examples(dataset):
         return dataset
     if isinstance(dataset, Mapping):
-        return type(dataset)({key: _fresh(trainer, link, name, item) for key, item in dataset.items()})  # type: ignore[call-arg]
+        return type(dataset)({key: _fresh(trainer, attachment, name, item) for key, item in dataset.items()})  # type: ignore[call-arg]
     key = fingerprint_of(dataset) if isinstance(dataset, Dataset) else None
-    if key in link.fresh_sets:
-        return link.fresh_sets[key]
-    view, options = TokenizerView(tokenizer_of(trainer)), checked({"max_rows": LAZY_EXAMPLES})
-    found = kind_of(trainer)(name, dataset, None, Setting(History(view), options, link.request.preprocess, True))
-    found.prove(None, Circumstances(name, read_last_text(view.wrapper.init_kwargs).others_lose, link.train_was_stale))
+    if key in attachment.fresh_sets:
+        return attachment.fresh_sets[key]
+    view, options = TokenizerView(tokenizer_of(trainer)), resolve_options({"max_rows": LAZY_EXAMPLES})
+    found = set_type_for(trainer)(
+        name, dataset, None, Setting(History(view), options, attachment.request.preprocess, audit_only=True)
+    )
+    found.prove(
+        None, Circumstances(name, read_last_text(view.wrapper.init_kwargs).others_lose, attachment.train_was_stale)
+    )
     fresh = found.renewed(view)
     if key is not None:
-        link.fresh_sets |= dict.fromkeys((key, fingerprint_of(fresh)), fresh)
+        attachment.fresh_sets |= dict.fromkeys((key, fingerprint_of(fresh)), fresh)
     return fresh
 
 

@@ -11,10 +11,10 @@ from uuid import uuid4
 import numpy as np
 from datasets import Dataset, IterableDataset
 
-from .._compat import formatting_func_of, trl_preparation
-from ..corpus.split import Split
+from .._utils.compat import formatting_func_of, trl_preparation
+from ..data.split import Split
 from ..options import TextData
-from ..plan import PlanData
+from ..planning.plan import PlanData
 from ..retokenize.datasets import EXTEND_FIRST
 from ..retokenize.history import History
 from ..retokenize.retokenizer import Retokenizer, Unrepeatable

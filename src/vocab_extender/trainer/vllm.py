@@ -5,10 +5,10 @@ from typing import Any
 
 from transformers import Trainer
 
-from .._peft import NOT_FOR_VLLM, base_of, is_wrapped
-from ..embeddings.edit import ModelEdit
-from ..embeddings.layers import is_tied
+from .._utils.peft_internals import NOT_FOR_VLLM, base_of, is_wrapped
 from ..errors import VocabExtenderError
+from ..model.edit import ModelEdit
+from ..model.layers import is_tied
 
 
 def check_vllm_follows(trainer: Trainer, edit: ModelEdit) -> None:

@@ -1,1 +1,1 @@
-"""Choosing the tokens that a model can do without. docs/trim.md gives the method."""
+"""Choosing the tokens that a model can do without. docs/reference/tokens.md gives the method."""

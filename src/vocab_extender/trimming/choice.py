@@ -6,14 +6,14 @@ from itertools import chain
 
 import numpy as np
 
+from .._utils.messages import message
 from ..auditing.counts import added_up
 from ..errors import VocabExtenderError
-from ..messages import message
 from ..tokenizer.family import Editor
 from ..tokenizer.view import TokenizerView
-from .cover import cover_for, is_rare
-from .needs import always_needed
+from .privacy import cover_for, is_rare
 from .ranking import likeliest_first
+from .required import always_needed
 
 MOST_GROWTH = 0.01
 HELD_OUT_SHARE = 5  # One sampled example in this many.

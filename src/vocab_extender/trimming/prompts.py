@@ -5,11 +5,11 @@ from itertools import chain, groupby
 
 import pyarrow.compute as pc
 
-from ..corpus.batches import Batch
-from ..corpus.cells import cut_short
-from ..corpus.corpus import Corpus
-from ..embeddings.outer_runs import inputs_of
+from ..data.batches import Batch
+from ..data.cells import cut_short
+from ..data.corpus import Corpus
 from ..errors import VocabExtenderError
+from ..model.outer_check import inputs_of
 from ..options import AnyModel
 from ..tokenizer.view import TokenizerView
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from ..embeddings.layers import input_layer, plain_layers
+from .._utils.undo import Undo
 from ..errors import VocabExtenderError
-from ..undo import Undo
+from ..model.layers import input_layer, plain_layers
 
 PROBED_IDS = 12
 PROBED_TEXTS, PROBED_CHARACTERS = 2, 100

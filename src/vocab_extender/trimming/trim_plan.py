@@ -6,26 +6,26 @@ import hashlib
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 
+from .._utils.messages import message
 from ..auditing.counts import Counts, added_up
 from ..auditing.framing import uses_of
-from ..corpus.corpus import Corpus
-from ..embeddings.adapter import has_adapter
-from ..embeddings.configs import check_id_ranges, config_ids, vocabulary_size
-from ..embeddings.matching import check_match, ids_without_record
-from ..embeddings.tensors import layout_for
+from ..data.corpus import Corpus
 from ..errors import VocabExtenderError, warn
-from ..messages import message
+from ..model.adapter import has_adapter
+from ..model.configs import check_id_ranges, config_ids, vocabulary_size
+from ..model.row_plan import check_match, ids_without_record
+from ..model.tensors import layout_for
 from ..options import AnyModel, Options
-from ..plan import PlanData, Replacement
+from ..planning.plan import PlanData, Replacement
 from ..planning.planner import empty_plan
-from ..record import Trim, moved_round
-from ..report.results import Finding, Report
 from ..report.summary import TRIMMABLE
+from ..results import Finding, Report
+from ..tokenizer.record import Trim, moved_round
 from ..tokenizer.renumbering import renumbered_json
 from ..tokenizer.view import TokenizerView
 from .choice import LEAST_HELD_OUT_TOKENS, Choice, choose_kept
-from .needs import check_trimmable
 from .prompts import prompt_texts
+from .required import check_trimmable
 
 SAMPLED_EXAMPLES = 10_000
 CHECKED_TEXTS = 300

@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of vocabularies, and the private names of other libraries."""

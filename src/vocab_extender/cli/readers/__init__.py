@@ -1,0 +1,1 @@
+"""Reading the files that the command is given."""

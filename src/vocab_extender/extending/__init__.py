@@ -1,0 +1,1 @@
+"""The one path that every way in takes: prepare a change, stage it, commit it and report it."""

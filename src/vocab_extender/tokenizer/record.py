@@ -1,0 +1,215 @@
+"""The record of past extensions and trims that tokenizer_config.json carries for us."""
+
+import hashlib
+import json
+import zlib
+from base64 import b64decode, b64encode
+from bisect import bisect
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._utils.exclusions import without_hashes
+from ..errors import VocabExtenderError
+from ..results import NewToken
+
+KEPT, LAST_TEXT, END_OF_TURN = "kept", "last_text", "end_of_turn"
+KEY = "vocab_extender"
+VERSION = 1
+NEWEST = 2
+"""Only for a tokenizer's record that has `excluded`, `replaced` or `inserted`. Earlier releases read any other."""
+SPELT = frozenset({"spelling", "meaning", "alias", "code"})
+"""The bases of the new tokens that are not for lost text, so that the old tokenizer spelt them in pieces."""
+
+
+@dataclass(frozen=True, slots=True)
+class Round:
+    """One extension. Its tokens' pieces may be tokens of earlier rounds, never of this one."""
+
+    tokens: tuple[NewToken, ...]
+    compressed: Mapping[str, int]
+    """The `compress=` that has been served, by the size of the text that it learned from, or once by its digest."""
+    pipeline: Mapping[str, str] = field(default_factory=dict)
+    """The normalizer, pre-tokenizer or decoder that it replaced, by name, as JSON."""
+    replaced: tuple[str, ...] = ()
+    """If its tokens were not appended, the placeholder whose id each one took."""
+    revived: tuple[str, ...] = ()
+    """The old tokens that no text reached before it."""
+    inserted: bool = False
+    """Whether its tokens went among the old ones, and those after them moved up."""
+    taken_back: tuple[str, ...] = ()
+    """The tokens that `compress=` chose and the fit found not to pay."""
+
+
+@dataclass(frozen=True)
+class LastText:
+    """What the last extension saw. Ids whose text is gone are judged by it."""
+
+    unk_tokens: int = 0
+    unk_rate: float = 0.0
+    """With `unk_tokens`, what the train split gives still. It is 1 if that is not known."""
+    others_lose: bool = False
+    mostly_repaired: bool = False
+    """Whether most of its examples lost text before."""
+
+
+class Trim(NamedTuple):
+    """Ids mean the same only in files whose trims are equal."""
+
+    digest: str
+    original_size: int
+
+
+def read_trim(record: Mapping[str, Any] | None) -> Trim | None:
+    """From the tokenizer's record or the model's."""
+    return Trim(**record["trim"]) if record and "trim" in record else None
+
+
+def with_trim(record: dict[str, Any], trim: Trim | None) -> dict[str, Any]:
+    return record | ({"trim": dict(zip(("digest", "original_size"), trim, strict=True))} if trim else {})
+
+
+def tokens_of(rounds: Sequence[Round]) -> list[NewToken]:
+    return [token for entry in rounds for token in entry.tokens]
+
+
+def first_ids(rounds: Sequence[Round], size: int) -> list[int]:
+    """The vocabulary's size before each round. `size` is the one after the last."""
+    firsts = [size]
+    for entry in reversed(rounds):
+        if entry.inserted:
+            firsts.insert(0, firsts[0] - len(entry.tokens))
+        else:
+            firsts.insert(0, entry.tokens[0].id if entry.tokens and not entry.replaced else firsts[0])
+    return firsts[:-1]
+
+
+def inserted_ids(rounds: Sequence[Round]) -> list[int]:
+    return sorted(token.id for entry in rounds if entry.inserted for token in entry.tokens)
+
+
+def shifted_ids(size: int, inserted: Collection[int]) -> list[int]:
+    """For each of so many old ids, the one that it becomes once new tokens have the `inserted` ids."""
+    return np.setdiff1d(np.arange(size + len(inserted)), list(inserted)).tolist()
+
+
+def moved_token(token: NewToken, index: int, new_ids: Sequence[int] | Mapping[int, int]) -> NewToken:
+    return replace(token, id=index, pieces=tuple(new_ids[piece] for piece in token.pieces))
+
+
+def moved_round(entry: Round, new_ids: Sequence[int] | Mapping[int, int]) -> Round:
+    return replace(entry, tokens=tuple(moved_token(token, new_ids[token.id], new_ids) for token in entry.tokens))
+
+
+def first_tokens(rounds: Sequence[Round], count: int) -> list[NewToken]:
+    """The first so many, with the ids that they had before the others were added."""
+    tokens = tokens_of(rounds)
+    later = sorted({token.id for token in tokens[count:]}.intersection(inserted_ids(rounds)))
+    return [replace(t, id=t.id - bisect(later, t.id)) for t in tokens[:count]] if later else tokens[:count]
+
+
+def budgets_of(rounds: Sequence[Round]) -> dict[str, int]:
+    return {text: budget for entry in rounds for text, budget in entry.compressed.items()}
+
+
+def same_compression(theirs: Mapping[str, int], ours: Mapping[str, int]) -> bool:
+    """Whether both spent the same budgets on the same text. If `theirs` has a digest, any text will do."""
+    if any(":" not in text for text in theirs):
+        return sorted(theirs.values()) == sorted(ours.values())
+    return theirs == ours
+
+
+def digest_of(tokens: Sequence[NewToken]) -> str:
+    """Identifies what the new ids mean."""
+    return hashlib.sha256(json.dumps([(token.id, token.text) for token in tokens]).encode()).hexdigest()[:16]
+
+
+def check_version(owner: str, version: int, newest: int = VERSION) -> None:
+    if version > newest:
+        raise VocabExtenderError(
+            f"{owner} has format {version}, and this release reads up to {newest}. Upgrade vocab-extender."
+        )
+
+
+def read_rounds(tokenizer_config: Mapping[str, Any]) -> tuple[Round, ...]:
+    """The rounds in a tokenizer's `init_kwargs`, or in its saved form."""
+    record = tokenizer_config.get(KEY) or tokenizer_record(())
+    check_version("This tokenizer's extension record", record["version"], NEWEST)
+    return tuple(
+        Round(
+            tuple(map(_read_token, entry["tokens"])),
+            entry["compressed"],
+            entry.get("pipeline", {}),
+            tuple(entry.get("replaced", ())),
+            tuple(entry.get("revived", ())),
+            entry.get("inserted", False),
+            tuple(entry.get("taken_back", ())),
+        )
+        for entry in record["rounds"]
+    )
+
+
+def read_excluded(tokenizer_config: Mapping[str, Any]) -> tuple[str, ...]:
+    """The lost characters that its extensions were told to exclude, and whether there was anything else."""
+    return without_hashes((tokenizer_config.get(KEY) or {}).get("excluded", ()))
+
+
+def tokenizer_record(rounds: Sequence[Round], excluded: Sequence[str] = ()) -> dict[str, Any]:
+    entries = [
+        {"compressed": dict(r.compressed), "tokens": list(map(_token_as_json, r.tokens))}
+        | ({"pipeline": dict(r.pipeline)} if r.pipeline else {})
+        | ({"replaced": list(r.replaced)} if r.replaced else {})
+        | ({"revived": list(r.revived)} if r.revived else {})
+        | ({"inserted": True} if r.inserted else {})
+        | ({"taken_back": list(r.taken_back)} if r.taken_back else {})
+        for r in rounds
+    ]
+    version = NEWEST if excluded or any(entry.replaced or entry.inserted for entry in rounds) else VERSION
+    return {"version": version, "rounds": entries} | ({"excluded": list(excluded)} if excluded else {})
+
+
+def read_kept(tokenizer_config: Mapping[str, Any]) -> list[np.ndarray]:
+    """For each trim, a mask of the ids that it kept. Ids from before it can be told by that."""
+    packed = (tokenizer_config.get(KEY) or {}).get(KEPT, ())
+    return [np.unpackbits(np.frombuffer(zlib.decompress(b64decode(text)), np.uint8)).astype(bool) for text in packed]
+
+
+def carried_over(tokenizer_config: Mapping[str, Any], old_ids: Sequence[int]) -> dict[str, Any]:
+    """The entries of a tokenizer's record that stay through a change. A trim has `old_ids`, and adds its mask."""
+    record = tokenizer_config.get(KEY) or {}
+    entries = {key: record[key] for key in (KEPT, LAST_TEXT, END_OF_TURN) if key in record}
+    if old_ids:
+        mask = np.packbits(np.bincount(old_ids) > 0).tobytes()
+        entries[KEPT] = [*entries.get(KEPT, ()), b64encode(zlib.compress(mask)).decode()]
+    return entries
+
+
+def read_last_text(tokenizer_config: Mapping[str, Any]) -> LastText:
+    return LastText(**(tokenizer_config.get(KEY) or {}).get(LAST_TEXT, {}))
+
+
+def with_last_text(tokenizer_config: Mapping[str, Any], text: LastText) -> dict[str, Any]:
+    if text == read_last_text(tokenizer_config):
+        return dict(tokenizer_config)
+    return {**tokenizer_config, KEY: (tokenizer_config.get(KEY) or tokenizer_record(())) | {LAST_TEXT: asdict(text)}}
+
+
+def read_end_of_turn(tokenizer_config: Mapping[str, Any]) -> str:
+    """The chat template's end of turn, if an extension found that its data teaches it."""
+    return (tokenizer_config.get(KEY) or {}).get(END_OF_TURN, "")
+
+
+def with_end_of_turn(tokenizer_config: Mapping[str, Any], text: str) -> dict[str, Any]:
+    return {**tokenizer_config, KEY: (tokenizer_config.get(KEY) or tokenizer_record(())) | {END_OF_TURN: text}}
+
+
+def _read_token(saved: Mapping[str, Any]) -> NewToken:
+    pieces = tuple(map(int, saved["pieces"].split()))
+    return NewToken(saved["text"], saved["id"], saved["count"], pieces, saved["basis"])
+
+
+def _token_as_json(token: NewToken) -> dict[str, Any]:
+    pieces = " ".join(map(str, token.pieces))  # One string, since the file is written with one value a line.
+    return {"text": token.text, "id": token.id, "count": token.count, "pieces": pieces, "basis": token.basis}
