@@ -2,10 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 
-.PHONY: demo test quick test-oldest test-gpu lint
+.PHONY: demo docs test quick test-oldest test-gpu lint
 
 demo: .venv/installed
 	$(BIN)/python examples/masked_lm.py
+
+# The pages link to the examples and the recipes, so those are part of the site.
+docs: .venv/installed
+	rm -rf build/pages && mkdir -p build/pages
+	cp -R README.md CHANGELOG.md docs examples recipes build/pages
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 test: .venv/installed
 	$(PYTEST)
@@ -26,7 +32,7 @@ test-gpu: export PYTHONPATH := $(CURDIR)/src:$(CURDIR)/.venv-gpu
 test-gpu:
 	$(if $(WHEELS),$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target .venv-gpu $(WHEELS)/*.whl)
 	$(PYTHON) -c "import torch; print('On', torch.cuda.get_device_name(), 'with torch', torch.__version__)"
-	$(PYTHON) -m pytest tests/embeddings/test_cuda.py tests/trainer/test_twins.py tests/trainer/test_rows.py -k "not two_ranks"
+	$(PYTHON) -m pytest tests/model/test_cuda.py tests/trainer/test_twins.py tests/trainer/test_rows.py -k "not two_ranks"
 	$(PYTHON) benchmarks/fit_speed.py
 	$(PYTHON) benchmarks/memory.py
 
