@@ -13,18 +13,11 @@ markdown_extensions:
   - pymdownx.superfences
   - toc: {permalink: true}
 
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          options:
-            force_inspection: true  # The options are added to each signature and docstring as the package is imported.
-            docstring_section_style: list
-            show_root_heading: true
-            show_root_full_path: false
-            show_source: false
-            show_bases: false
+hooks:
+  - docs/api_pages.py
+exclude_docs: |
+  api_pages.py
+  __pycache__
 
 validation:
   links:
