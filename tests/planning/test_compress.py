@@ -86,7 +86,9 @@ def test_a_large_corpus_is_sampled(monkeypatch):
     monkeypatch.setattr(learning_sample, "SAMPLE_CHARACTERS", 2000)
     sizes = []
     monkeypatch.setattr(
-        compress, "count_pre_tokens", lambda v, texts: sizes.append(len(texts)) or learning_sample.count_pre_tokens(v, texts)
+        compress,
+        "count_pre_tokens",
+        lambda v, texts: sizes.append(len(texts)) or learning_sample.count_pre_tokens(v, texts),
     )
     assert len(extend(TEXTS, make_tokenizer("bpe"), compress=10).new_tokens) == 10
     assert 20 < sizes[0] < 60  # Of 200 rows of about 50 characters.
