@@ -20,8 +20,10 @@ RAREST_SHARE = 0.01
 def rarest(lost: Mapping[str, int], min_count: int) -> set[str]:
     """The lost characters that get no token. Byte rows learn only if some train text is spelt in them."""
     counts = {character: count for character, count in lost.items() if not character.isascii()}
-    least = min(counts.values(), default=0)
-    limit = max(min_count - 1, least if least <= RAREST_SHARE * sum(counts.values()) else 0, 1)
+    limit = max(min_count - 1, 1)
+    lowest = min(counts.values(), default=0)
+    if lowest <= RAREST_SHARE * sum(counts.values()):
+        limit = max(limit, lowest)
     return {character for character, count in counts.items() if count <= limit}
 
 

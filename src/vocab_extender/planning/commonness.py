@@ -27,7 +27,7 @@ Candidate = TypeVar("Candidate")
 
 
 class _Spellings(dict[int, str]):
-    """A table for `str.translate`, from a character to what the normalizer makes of it. That is much the faster way."""
+    """A table for `str.translate`, from a character to its normalized form. It is much faster than normalizing."""
 
     def __init__(self, view: TokenizerView) -> None:
         self.normalizer, self.padding = view.normalizer, f" {view.space_marker}"
@@ -41,7 +41,7 @@ class _Spellings(dict[int, str]):
 
 
 class Commonness:
-    """Reads the corpus for each question, as far as it must, and counts the tokens that it holds back."""
+    """Filters out rare candidates, and counts them. Each search reads only as much of the corpus as it needs."""
 
     def __init__(self, corpus: Corpus | None, view: TokenizerView, min_examples: int, excluded: Exclusions) -> None:
         self.corpus, self.view, self.min_examples, self.excluded = corpus, view, min_examples, excluded
@@ -77,7 +77,8 @@ class Commonness:
         for common, sightings in self.corpus.collect(search):
             for candidate, examples in sightings.items():
                 for digests in examples.values():
-                    counts[candidate] += not digests <= texts[candidate]
+                    if not digests <= texts[candidate]:
+                        counts[candidate] += 1
                     texts[candidate] |= digests
             # The search holds this same set, so that later batches are searched for less.
             rare -= common | {candidate for candidate in sightings if counts[candidate] >= self.min_examples}

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from string import digits
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow.compute as pc
@@ -28,39 +29,49 @@ Merge = tuple[tuple[str, ...], tuple[str, ...], int]
 """The old tokens of the left and right parts, and how often they meet."""
 
 
+class _PreTokens(NamedTuple):
+    """The pre-tokens to learn from, and the share of the corpus that they were counted in."""
+
+    counts: dict[str, int]
+    share: float
+
+
 def add_compressing(
     old: TokenizerView, editor: Editor, sample: LearningSample, budget: int, commonness: Commonness
 ) -> tuple[tuple[int, float], ...]:
     """Add up to `budget` tokens, and return the share of tokens that each smaller budget saves."""
     texts, share = sample
-    some = texts[:: max(sum(map(len, texts)) // max(CHARACTERS_EACH * budget, LEAST_CHARACTERS), 1)]
-    share *= max(sum(map(len, some)), 1) / max(sum(map(len, texts)), 1)
-    if not (words := count_pre_tokens(old.cutting_like(editor.edit()), some)):
+    stride = max(sum(map(len, texts)) // max(CHARACTERS_EACH * budget, LEAST_CHARACTERS), 1)
+    subset = texts[::stride]
+    share *= max(sum(map(len, subset)), 1) / max(sum(map(len, texts)), 1)
+    if not (words := count_pre_tokens(old.cutting_like(editor.edit()), subset)):
         return ()
-    # BPE takes the merges themselves, and the others take only their results.
-    start, add = len(editor.new), _add_merges if isinstance(editor, BpeEditor) else _add_pieces
-    tokens = add(old, editor, words, budget, share, commonness)  # type: ignore[arg-type]
+    start = len(editor.new)
+    if isinstance(editor, BpeEditor):
+        tokens_before = _add_merges(old, editor, _PreTokens(words, share), budget, commonness)
+    else:
+        tokens_before = _add_pieces(old, editor, _PreTokens(words, share), budget, commonness)
     gains = [draft.count * share * (len(draft.parts) - 1) for draft in list(editor.new.values())[start:]]
-    saved = np.cumsum(sorted(gains, reverse=True)) / tokens
+    saved = np.cumsum(sorted(gains, reverse=True)) / tokens_before
     steps = np.linspace(0, len(gains), CURVE_POINTS + 1).astype(int).tolist()
     return tuple((step, round(float(saved[step - 1]), 4)) for step in dict.fromkeys(steps) if step)
 
 
-def _add_merges(
-    old: TokenizerView, editor: BpeEditor, words: dict[str, int], budget: int, share: float, commonness: Commonness
-) -> int:
-    """Returns how many tokens the words took before."""
+def _add_merges(old: TokenizerView, editor: BpeEditor, sample: _PreTokens, budget: int, commonness: Commonness) -> int:
+    """Add merges to BPE, and return how many tokens the sample took before."""
+    words, share = sample
     view = old.extended(editor.edit())
     family, vocab = view.family, editor.vocab()
-    # Byte tokens cannot be joined. So a character that falls back to them is a token to come, or is left alone.
+    # Byte tokens cannot be joined. So a character that is spelt in bytes needs a token before it can be merged.
     characters: Counter[str] = Counter()
     if family.byte_fallback:
         for word, count in words.items():
             for character in word:
                 if character not in vocab and len(view.fallback_tokens(character)) > 1:
                     characters[character] += count
-        characters = Counter({c: count for c, count in characters.items() if c not in commonness.excluded})
-        characters = Counter({c: count for c, count in characters.items() if c not in editor.barred})
+        for character in list(characters):
+            if character in commonness.excluded or character in editor.barred:
+                del characters[character]
         vocab |= {character: index for index, character in enumerate(characters, max(vocab.values()) + 1)}
         encoded = encode_words(models.BPE(vocab, list(editor.ranks), byte_fallback=True), words)
     elif view.byte_level and not (family.prefix or family.suffix or editor.family.ignores_merges):
@@ -69,7 +80,8 @@ def _add_merges(
         encoded = encode_words(family.vocabulary, words)
 
     # A character saves at least as much as any merge that holds it, so it gets in first.
-    waiting = sorted((n * (len(view.fallback_tokens(c)) - 1), c) for c, n in characters.items() if n >= MIN_COUNT)
+    savings = {c: count * (len(view.fallback_tokens(c)) - 1) for c, count in characters.items()}
+    waiting = sorted((savings[c], c) for c, count in characters.items() if count >= MIN_COUNT)
     limit = len(editor.new) + budget
     merges = _common_merges(view, _merges(view, editor, vocab, words, encoded), budget, commonness)
     while len(editor.new) < limit:
@@ -80,9 +92,7 @@ def _add_merges(
         if not count or len(editor.new) == limit:
             break
         editor.add_merge(editor.join(left), editor.join(right), round(count / share))
-    return int(encoded[1] @ list(words.values())) + sum(
-        n * (len(view.fallback_tokens(c)) - 1) for c, n in characters.items()
-    )
+    return int(encoded[1] @ list(words.values())) + sum(savings.values())
 
 
 def _common_merges(
@@ -96,10 +106,12 @@ def _common_merges(
             yield left, right, count
 
 
-def _add_pieces(
-    view: TokenizerView, editor: Editor, words: dict[str, int], budget: int, share: float, commonness: Commonness
-) -> int:
-    """WordPiece and Unigram need no steps on the way to a piece. So choose from more, and keep what is used."""
+def _add_pieces(view: TokenizerView, editor: Editor, sample: _PreTokens, budget: int, commonness: Commonness) -> int:
+    """Add pieces to WordPiece or Unigram, and return how many tokens the sample took before.
+
+    A piece needs no intermediate merges. So add more than the budget, and prune those that save least.
+    """
+    words, share = sample
     uses: Counter[tuple[str, ...]] = Counter()
     before = _encode_with(editor, words, None)
     used = set(np.unique(before[0]).tolist())

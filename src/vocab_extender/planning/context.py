@@ -26,7 +26,7 @@ class Context:
     options: Options
     ranks: Ranks = ONE_PROCESS
     stored_uses: Callable[[], np.ndarray] | None = None
-    """How often a Trainer's train set holds each id."""
+    """Counts how often a Trainer's train set holds each id."""
     has_weights: bool = True
     """False if the model was built from its config alone, for a dry run."""
     prompts: Sequence[str] = ()

@@ -26,7 +26,7 @@ KEEP_NOTHING: Options = {"keep_marks": False, "keep_whitespace": False}
 def resolve_defaults(
     options: Options, report: Report, seen: str, view: TokenizerView, model: AnyModel | None
 ) -> tuple[Options, tuple[str, ...]]:
-    """The options with both decided, and a sentence for each that mattered. `seen` has the text's characters."""
+    """Decide `keep_marks` and `keep_whitespace` where they are None, and say why. `seen` has the text's characters."""
     findings, sentences = {finding.code: finding.message for finding in report.findings}, []
     marks = sorted(set(marks_of(seen)))
     if options["keep_marks"] is None:
@@ -62,10 +62,10 @@ def _obstacle(view: TokenizerView, model: AnyModel | None, options: Options, mar
         return "since the tokenizer was extended before, and a model may be trained on its ids"
     if view.has_python:
         return "since the tokenizer runs Python code"
-    edit = VocabularyEdit(pipeline=changed_parts(view, pipeline_for(view, options, marks, seen, [])))
-    if "normalizer" not in dict(edit.pipeline):
+    pipeline = pipeline_for(view, options, marks, seen, [])
+    if pipeline["normalizer"] == view.steps["normalizer"]:
         return "since this kind of tokenizer cannot give them back exactly"
-    if not survives_saving(view, edit, model):
+    if not survives_saving(view, pipeline, model):
         return "since transformers would undo the change when it loads this model's tokenizer"
     return ""
 
@@ -79,14 +79,14 @@ def wants_cut(view: TokenizerView, counts: ColumnCounts, model: AnyModel | None)
 
     Elsewhere they are keys and blobs. One UNK serves those better than pieces that push real text past `max_length`.
     """
-    if not has_phrases_to_cut(view, counts):
-        return False
-    edit = VocabularyEdit(pipeline=changed_parts(view, cutting_long_words(view, view.steps)))
-    return survives_saving(view, edit, model)
+    return has_phrases_to_cut(view, counts) and survives_saving(view, cutting_long_words(view, view.steps), model)
 
 
-def survives_saving(view: TokenizerView, edit: VocabularyEdit, model: AnyModel | None) -> bool:
-    rounds, config = (Round((), {}, dict(edit.pipeline)),), None if model is None else model.config
+def survives_saving(view: TokenizerView, pipeline: Pipeline, model: AnyModel | None) -> bool:
+    """Whether the tokenizer with these steps would load again as it was saved."""
+    edit = VocabularyEdit(pipeline=changed_parts(view, pipeline))
+    rounds = (Round((), {}, dict(edit.pipeline)),)
+    config = None if model is None else model.config
     try:
         tokenizer_edit(view, view.cutting_like(edit), rounds, (), config)
     except LoadsOtherwise:

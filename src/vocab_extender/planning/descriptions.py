@@ -18,7 +18,7 @@ _MEAN_ROW = Start([], "code")
 
 
 def starts_of(view: TokenizerView, editor: Editor, descriptions: Mapping[str, str | None]) -> dict[str, Start]:
-    """By new token: from its description, or from nothing if it is a numbered code, or from the words in a marker."""
+    """The start of each named token: its description, the mean row for a numbered code, or the words in a marker."""
     special = {token.text for token in editor.added if token.special}
     names = {token: draft.name for token, draft in editor.new.items() if draft.name}
     markers = {name for name in names.values() if name in special or is_marker(name)}
@@ -32,7 +32,7 @@ def starts_of(view: TokenizerView, editor: Editor, descriptions: Mapping[str, st
 
 
 def described(view: TokenizerView, descriptions: Mapping[str, str | None]) -> dict[str, Start]:
-    """By name. A description that the tokenizer cannot read is an error."""
+    """The start of each name that has a description. One that the tokenizer cannot read is an error."""
     given = {name: text for name, text in descriptions.items() if text}
     starts = {}
     texts = list(given.values())
@@ -51,14 +51,14 @@ def described(view: TokenizerView, descriptions: Mapping[str, str | None]) -> di
 
 
 def _codes_among(names: Collection[str], markers: Collection[str]) -> set[str]:
-    """A model reads a row that starts from digits as a number, and is slow to unlearn that."""
+    """The numbered codes. A model reads a row that starts from digits as a number, and is slow to unlearn that."""
     shapes = {name: shape for name in names if (shape := _NUMBER.sub("\0", name)) != name}
     counts = Counter(shapes.values())
     return {name for name, shape in shapes.items() if name in markers or counts[shape] >= LEAST_CODES}
 
 
 def _pieces(view: TokenizerView, texts: list[str]) -> list[list[int]]:
-    """The ids of each text, without those that mean nothing."""
+    """The ids of each text, without UNK and the bare space marker."""
     if not texts:
         return []
     useless = {view.encoder.token_to_id(token) for token in (view.family.unk_token, view.space_marker) if token}

@@ -74,8 +74,11 @@ def plan_end_of_turn(plan: PlanData, context: Context) -> PlanData:
         plan = replace(plan, end_of_turn=token.text)
     if plan.rows is None or settings is None:
         return plan
-    said = [] if stops else [f"The model now stops at {token.text}, which ends a turn in the chat template."]
-    return replace(plan, rows=replace(plan.rows, stop_id=token.id), decisions=(*plan.decisions, *said))
+    plan = replace(plan, rows=replace(plan.rows, stop_id=token.id))
+    if stops:
+        return plan
+    decision = f"The model now stops at {token.text}, which ends a turn in the chat template."
+    return replace(plan, decisions=(*plan.decisions, decision))
 
 
 def _render(wrapper: Any, *texts: str) -> str:
@@ -89,7 +92,7 @@ def _render(wrapper: Any, *texts: str) -> str:
 
 
 def _tokens(view: TokenizerView, text: str) -> list[Token]:
-    """Without white space."""
+    """The text's tokens, other than white space."""
     ids = next(view.encode(view.encoder, [text], ids_only=True)).ids
     texts = (view.surface(str(view.encoder.id_to_token(index))) or view.encoder.decode([index]) for index in ids)
     tokens = map(Token, ids, texts)
@@ -97,7 +100,7 @@ def _tokens(view: TokenizerView, text: str) -> list[Token]:
 
 
 def _is_marker(view: TokenizerView, token: Token) -> bool:
-    """A word, or a piece of a marker that the vocabulary lacks, also occurs within answers."""
+    """Only a special or bracketed token can end a turn. Any other also occurs within answers."""
     is_special = any(added.special and added.content == token.text for added in view.added)
     return token.text != view.family.unk_token and (is_special or BRACKETED.fullmatch(token.text) is not None)
 

@@ -19,12 +19,12 @@ ONLY_CHARACTERS = message(
 
 
 def lacks_excluded_words(view: TokenizerView, options: Options) -> bool:
-    """Then any longer token that is learned from the text could be one of them."""
+    """Whether an earlier extension excluded words and this call names none. A learned token could be one of them."""
     return WORDS in view.excluded and not options["exclude"]
 
 
 def check_can_compress(view: TokenizerView, options: Options) -> None:
-    """It needs no scan. A plan that was made earlier has its tokens already, and needs no check."""
+    """Refuse `compress=` if it could learn a word that an earlier extension excluded."""
     if options["compress"] and lacks_excluded_words(view, options):
         raise VocabExtenderError(message(f"{_NOT_STORED} So compress= could make tokens of it. Pass exclude= again."))
 
@@ -53,7 +53,7 @@ def spellings_of(excluded: Iterable[str], view: TokenizerView) -> tuple[str, ...
 def counted_elsewhere(
     lost: Mapping[str, int], view: TokenizerView, sample: Callable[[], LearningSample], excluded: Exclusions
 ) -> dict[str, int]:
-    """The lost characters, counted outside excluded words, or once. Equal counts would tie a word's together."""
+    """Each lost character's count outside excluded words, and at least 1. Equal counts would give such a word away."""
     if not (in_words := excluded.in_words.intersection(lost)):
         return dict(lost)
     uses = Counter(excluded.blanked(view.normalize(excluded.blanked("\n".join(sample().texts)))))

@@ -25,9 +25,8 @@ def part_not_applied(plan: PlanData, view: TokenizerView, options: Options) -> P
     plan = replace(plan, excluded=tuple(sorted({*plan.excluded, *view.excluded})), optional=VocabularyEdit())
     is_applied = _is_applied(plan, view)
     # The digest also covers the old tokens' ids and how text is cut, which the plan itself may have changed.
-    same_start = view.digest(plan.old_size) == plan.old_digest or (
-        is_applied and (plan.edit.pipeline or plan.edit.own_ids)
-    )
+    changed_digest = is_applied and (plan.edit.pipeline or plan.edit.own_ids)
+    same_start = view.digest(plan.old_size) == plan.old_digest or changed_digest
     if not same_start or not (is_applied or view.size == plan.old_size):
         cause = f"That one had {plan.old_size:,} tokens, and this one has {view.size:,}"
         if view.size == plan.old_size:

@@ -63,8 +63,10 @@ def count_pre_tokens(view: TokenizerView, texts: Sequence[str]) -> dict[str, int
     added = regex.compile("|".join(regex.escape(token.content) for token in view.added) or "(?!)")
     parts = chain.from_iterable(map(added.split, texts)) if added.search("\n".join(texts)) else texts
     words = Counter(chain.from_iterable(map(BYTE_LEVEL_SPLIT.findall, parts)))
+    if not words:
+        return {}
     spelt = bytes_to_symbols(b"\xff".join(map(str.encode, words))).split("ÿ")  # UTF-8 never holds that byte.
-    return dict(zip(spelt, words.values(), strict=bool(words)))
+    return dict(zip(spelt, words.values(), strict=True))
 
 
 def encode_words(vocabulary: models.Model, words: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:
@@ -82,7 +84,7 @@ def encode_words(vocabulary: models.Model, words: Iterable[str]) -> tuple[np.nda
 def encode_byte_level(
     vocabulary: models.Model, editor: BpeEditor, words: Sequence[str]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The same, but quickly. Cut wherever no merge can join two bytes, the words are a few distinct parts."""
+    """A faster `encode_words`. It cuts the words wherever no merge can join two bytes, and encodes each part once."""
     can_meet = np.zeros(1 << 16, bool)
     meetings = symbols_to_bytes("".join(left[-1] + right[0] for left, right in editor.ranks))
     can_meet[np.frombuffer(meetings, np.uint16)] = True

@@ -22,7 +22,7 @@ def is_marker(name: str) -> bool:
 
 
 def add_markers(view: TokenizerView, editor: Editor, names: Sequence[str], excluded: Exclusions) -> list[Skipped]:
-    """Those that were named in `tokens`, which `decode` keeps."""
+    """Add the markers that were named in `tokens`. They are not special, so `decode` keeps them."""
     texts, skipped = [name.strip(" ") for name in names], []
     for name, text, words in zip(names, texts, _pre_tokens(view, editor, texts), strict=True):
         is_whole = words == [text]
@@ -34,10 +34,9 @@ def add_markers(view: TokenizerView, editor: Editor, names: Sequence[str], exclu
             skipped.append(Skipped(name, NOT_DECODED))
         elif is_whole and isinstance(editor, UnigramEditor) and text not in editor.old:
             editor.add_winning(text)  # T5 drops the spaces beside an added token, and keeps those beside a piece.
-            editor.name(text, name)
+            editor.set_name(text, name)
         else:
-            editor.add_matched(Added(text))
-            editor.name(text, name)
+            editor.add_matched(Added(text), name)
     return skipped
 
 
@@ -55,8 +54,7 @@ def add_special(view: TokenizerView, editor: Editor, names: Sequence[str], exclu
         elif not view.decodes(text):
             reason = NOT_DECODED
         else:
-            editor.add_matched(Added(text, special=True))
-            editor.name(text, text)
+            editor.add_matched(Added(text, special=True), name=text)
             continue
         skipped.append(Skipped(text, reason))
     return skipped

@@ -133,7 +133,7 @@ def _spellings(editor: Editor, word: str, bare: list[str]) -> Iterator[tuple[str
 
 
 def _keeping(step: Step, marks: Sequence[str]) -> list[Step]:
-    """Simply to stop stripping accents would change `naïve`, and turn Korean into UNK. So all other marks still go."""
+    """The step, changed to erase all marks but these. To keep all would change `naïve`, and turn Korean into UNK."""
     if not marks or step["type"] not in ("BertNormalizer", "StripAccents", "Replace"):
         return [step]
     normalize = normalizer_of([step])
@@ -159,13 +159,14 @@ def _composing(marks: Sequence[str]) -> list[Step]:
 
 
 def _joining(step: Step, marks: Sequence[str]) -> list[Step]:
-    """The patterns of GPT-2 and its heirs end a word at each mark."""
+    """The step, changed to keep these marks inside words. Patterns like GPT-2's end a word at each mark."""
     if marks and step["type"] == "ByteLevel" and step["use_regex"]:
         prefix = [PREFIX_SPACE] if step["add_prefix_space"] else []
         words = _joining(splitting(BYTE_LEVEL_SPLIT.pattern), marks)
         return [*prefix, *words, step | {"use_regex": False, "add_prefix_space": False}]
     pattern = step["pattern"].get("Regex", "") if step["type"] == "Split" else ""
-    if r"\p{M}" in pattern or not pattern or not (more := "".join(mark for mark in marks if mark not in pattern)):
+    more = "".join(mark for mark in marks if mark not in pattern)
+    if not pattern or r"\p{M}" in pattern or not more:
         return [step]
     joined = _LETTERS.sub(lambda match: rf"[\p{{L}}{more}]+" if match[0].endswith("+") else match[0] + more, pattern)
     return [step | {"pattern": {"Regex": joined}}]

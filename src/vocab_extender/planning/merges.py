@@ -68,9 +68,8 @@ def _pairs_at(
     """The count, pair and ascending places of each pair that starts at these places, commonest first."""
     if not len(places):
         return
-    pairs = np.multiply(
-        ids.take(places), MOST_IDS, dtype=np.int64
-    )  # In place from here on, since the first call is large.
+    # The later steps work in place, since the first call is large.
+    pairs = np.multiply(ids.take(places), MOST_IDS, dtype=np.int64)
     pairs += ids.take(after.take(places))
     pairs <<= PLACE_BITS
     pairs |= places

@@ -36,16 +36,17 @@ def add_requested(view: TokenizerView, editor: Editor, tokens: Sequence[str], ex
 def still_split(view: TokenizerView, tokens: Sequence[str]) -> list[Skipped]:
     """The requested tokens that the extended tokenizer behind `view` splits in some place."""
     skipped = []
-    for text in (text for given in tokens if len(text := given.strip()) > 1):
+    for text in map(str.strip, tokens):
+        if len(text) <= 1:
+            continue
         encodings = list(view.encode(view.encoder, [before + text + after for before, after in PLACES.values()]))
         normal = view.normalize(text)
         wanted = {form.replace(" ", "") for form in (text, normal, view.readable("".join(view.words(text))))} - {""}
         found = ([(view.surface(token) or "").replace(" ", "") for token in encoding.tokens] for encoding in encodings)
         lacking = [place for place, pieces in zip(PLACES, found, strict=True) if wanted.isdisjoint(pieces)]
         if lacking:
-            skipped.append(
-                Skipped(text, f"It is still split {' and '.join(lacking)}, where an old token takes part of it.")
-            )
+            reason = f"It is still split {' and '.join(lacking)}, where an old token takes part of it."
+            skipped.append(Skipped(text, reason))
     return skipped
 
 
@@ -68,13 +69,13 @@ def _add(view: TokenizerView, editor: Editor, text: str, name: str) -> str:
     if not view.takes_words:
         return add_in_python(view, editor, text, name)
     words = view.words(text)
-    visible = view.readable("".join(words)).strip(" ")
+    received = view.readable("".join(words))
+    visible = received.strip(" ")
     is_control = all(c.isspace() or unicodedata.category(c) in ("Cc", "Cf") for c in text)
-    is_erased = is_control and view.readable("".join(words)).removeprefix(" ") not in (text, text.removeprefix(" "))
+    is_erased = is_control and received.removeprefix(" ") not in (text, text.removeprefix(" "))
     is_flattened = RESHAPED.fullmatch(text) and visible != text
     if is_erased or is_flattened or (text == REPLACEMENT and not visible) or is_behind_lost_text(view, editor, text):
-        editor.add_matched(Added(text))
-        editor.name(text, name)
+        editor.add_matched(Added(text), name)
         return ""
     if not visible and not is_control:
         return "The normalizer erases it. Use a tokenizer that keeps such marks."
@@ -86,16 +87,17 @@ def _add(view: TokenizerView, editor: Editor, text: str, name: str) -> str:
         return IS_SINGLE  # An earlier extension chose its forms, and its rows may be trained.
 
     is_new = False
+    eager = UNSPACED.search(text) is not None or not text[0].isalnum() or len(text) > 4
     for word, initial in _forms(view, editor, text, words[-1]):
         if not all(part in editor for part in editor.split(word, initial=initial)):
             add_characters(view, editor, dict.fromkeys(visible, 0))
         parts = editor.split(word, initial=initial)
         token = editor.join(parts)
         if len(parts) > 1 and all(part in editor for part in parts):  # ChemBERTa has no token for a space.
-            editor.add_word(parts, 0, eager=UNSPACED.search(text) is not None or not text[0].isalnum() or len(text) > 4)
+            editor.add_word(parts, 0, eager=eager)
             if token in editor.old:
                 editor.revived[token] = None
-        editor.name(token, name)
+        editor.set_name(token, name)
         is_new |= token in editor.new or token in editor.revived  # The repair may have added it.
     return "" if is_new else IS_SINGLE
 
@@ -105,10 +107,10 @@ def _forms(view: TokenizerView, editor: Editor, text: str, word: str) -> list[tu
     bare = word if text.isspace() else word.removeprefix(view.spell(" "))
     anywhere = UNSPACED.search(text) is not None or len(view.readable(bare)) == 1
     if view.family.prefix:
-        return [(word, True), *([(bare, False)] if anywhere and can_continue(view, view.readable(bare)[0]) else [])]
-    if len(view.readable(bare)) == 1 or text.isspace():
-        return [(bare, True)]
-    if anywhere and editor.chooses_best_split:
+        if anywhere and can_continue(view, view.readable(bare)[0]):
+            return [(word, True), (bare, False)]
+        return [(word, True)]
+    if len(view.readable(bare)) == 1 or text.isspace() or (anywhere and editor.chooses_best_split):
         return [(bare, True)]
     after_space = view.words(f". {text}")[-1]
     spaced = [after_space] if after_space.endswith(bare) and len(after_space) <= len(bare) + 1 else []
@@ -130,6 +132,5 @@ def _add_phrase(view: TokenizerView, editor: Editor, text: str, name: str) -> st
         return IS_SINGLE
     whole_word = not (unspaced or view.is_mirror) and WORD_EDGE.search(content) is not None
     parts = [part for word in view.words(text) for part in editor.split(word)]
-    editor.add_matched(Added(content, normalized=normalized, single_word=whole_word), parts)
-    editor.name(content, name)
+    editor.add_matched(Added(content, normalized=normalized, single_word=whole_word), name, parts)
     return ""

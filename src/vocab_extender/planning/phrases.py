@@ -5,7 +5,7 @@ from itertools import groupby, takewhile
 
 import regex
 
-from ..tokenizer.components import Pipeline, Step, normalizer_of, replacing, splitting
+from ..tokenizer.components import Pipeline, Step, normalizer_of, regex_of, replacing, replacing_literal, splitting
 from ..tokenizer.view import TokenizerView
 
 _WORDS = r"▁?(?:[^\s▁])+"
@@ -13,7 +13,7 @@ _WORDS = r"▁?(?:[^\s▁])+"
 _END, _END_BEFORE_MARKING = r"[^\s▁])+", r"\S)+"  # An earlier release cut first, which `tokenizers` 1.0 refuses.
 _SPACES = "\t\n\v\f\r\xa0\u1680\u2003\u2028\u2029\u202f\u205f\u3000"
 _FROM_MARKERS: list[Step] = [  # The stock decoder drops every `▁` in a text's first token, not just the one in front.
-    {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+    replacing_literal("▁", " "),
     {"type": "Fuse"},
     {"type": "Strip", "content": " ", "start": 1, "stop": 0},
 ]
@@ -26,18 +26,15 @@ def word_steps(steps: list[Step]) -> tuple[Step, str] | None:
         return None
     if steps in (marking, [{"type": "WhitespaceSplit"}, *marking]):
         return marking[0], _WORDS
-    if _pattern(steps[-1]).endswith(_END):
-        return marking[0], _pattern(steps[-1])
-    if _pattern(steps[0]).endswith(_END_BEFORE_MARKING):
-        return marking[0], "▁?" + _pattern(steps[0]).removesuffix(_END_BEFORE_MARKING).replace(" ", "▁") + _END
+    if regex_of(steps[-1]).endswith(_END):
+        return marking[0], regex_of(steps[-1])
+    if regex_of(steps[0]).endswith(_END_BEFORE_MARKING):
+        return marking[0], "▁?" + regex_of(steps[0]).removesuffix(_END_BEFORE_MARKING).replace(" ", "▁") + _END
     return None
 
 
-def _pattern(step: Step) -> str:
-    return step.get("pattern", {}).get("Regex", "")
-
-
 def cutting_out(pattern: str) -> Step:
+    """The step that makes a pre-token of each match, and drops the text between them."""
     return splitting(pattern) | {"behavior": "Removed", "invert": True}
 
 
@@ -50,13 +47,13 @@ def keeping_phrases(view: TokenizerView, pipeline: Pipeline, tokens: Sequence[st
     found = word_steps(steps)
     if not view.model_writes:  # Its ids are never decoded, and every class can load an added token.
         return pipeline
-    if len(steps) < 2 or not (found or _pattern(steps[-2]).endswith(_END_BEFORE_MARKING)):
+    if len(steps) < 2 or not (found or regex_of(steps[-2]).endswith(_END_BEFORE_MARKING)):
         return pipeline
     spanning = (text for text in tokens if text not in view.added_ids and len(view.words(text)) > 1)
     if not (phrases := {" ".join(view.normalize(text).split()) for text in spanning}):
         return pipeline
     if found is None:  # White space that an earlier release kept.
-        return pipeline | {"pre_tokenizer": [*steps[:-2], _sparing(phrases, _pattern(steps[-2])), steps[-1]]}
+        return pipeline | {"pre_tokenizer": [*steps[:-2], _sparing(phrases, regex_of(steps[-2])), steps[-1]]}
     marking, pattern = found
     if steps[0] != marking and normalizer_of(normalizer)(_SPACES).strip(" ␤␉␌"):
         normalizer = [*normalizer, replacing(r"[^\S ]", " ")]  # Only a plain space becomes a `▁`.

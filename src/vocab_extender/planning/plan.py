@@ -104,14 +104,14 @@ class PlanData(Printable):
     excluded: tuple[str, ...] = ()
     """What a file may say of all that is excluded, now or earlier: lost characters, and whether there is more."""
     excluded_texts: tuple[str, ...] = field(default=(), compare=False, metadata={"saved": False})
-    """Each spelling of those that are known."""
+    """Every spelling of the excluded texts that are known in this call."""
     num_held_back: int = 0
     decisions: tuple[str, ...] = ()
     exact_decoding: bool = False
     """Whether `decode` is to stop removing the spaces before punctuation."""
     restarted: tuple[str, ...] = field(default=(), metadata={"saved": False})
     end_of_turn: str = field(default="", metadata={"saved": False})
-    """One that the data teaches, for the tokenizer's record. An adapter saves no config that could hold it."""
+    """The end-of-turn token that the data teaches. It goes in the tokenizer's record: an adapter saves no config."""
     optional: VocabularyEdit = field(default_factory=VocabularyEdit, compare=False, metadata={"saved": False})
     """The tokens and merges of `edit` that only shorten the text, and that a fit may take back."""
     taken_back: tuple[str, ...] = field(default=(), metadata={"saved": False})
@@ -131,7 +131,7 @@ class PlanData(Printable):
         return view.replaced(self.replacement.tokenizer_json) if self.replacement else view.extended(self.edit)
 
     def edit_without(self, texts: Sequence[str], view: TokenizerView) -> VocabularyEdit:
-        """The edit without these optional tokens. With a token, they must name all that are built from it."""
+        """The edit without these optional tokens. `texts` must include every token that is built from one of them."""
         edit, gone = self.edit, set(texts)
         stays = [text not in gone for text in edit.tokens]
         # An optional merge can also lead to an old token. It goes with the last of the optional tokens.
@@ -158,20 +158,21 @@ class PlanData(Printable):
     def rounds_after(self, view: TokenizerView) -> tuple[Round, ...]:
         if self.replacement:
             return self.replacement.rounds
+        if not self.edit:
+            return view.rounds
+        earlier = view.rounds
         if self.edit.inserted_ids:
             new_ids = shifted_ids(view.size, self.edit.inserted_ids)
-            return (*(moved_round(entry, new_ids) for entry in view.rounds), self.as_round(view))
-        return (*view.rounds, self.as_round(view)) if self.edit else view.rounds
+            earlier = tuple(moved_round(entry, new_ids) for entry in earlier)
+        return (*earlier, self.as_round(view))
 
     def as_round(self, view: TokenizerView) -> Round:
-        old_steps = {name: as_json(name, view.steps[name]) for name, _ in self.edit.pipeline}
-        replaced = tuple(str(view.backend.id_to_token(index)) for index in self.edit.reused_ids)
         edit = self.edit
         return Round(
             self.new_tokens,
             self.compressed,
-            pipeline=old_steps,
-            replaced=replaced,
+            pipeline={name: as_json(name, view.steps[name]) for name, _ in edit.pipeline},
+            replaced=tuple(str(view.backend.id_to_token(index)) for index in edit.reused_ids),
             revived=edit.revived,
             inserted=bool(edit.inserted_ids),
             taken_back=self.taken_back,

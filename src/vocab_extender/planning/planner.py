@@ -14,6 +14,7 @@ from .._utils.garbage import without_collecting
 from .._utils.messages import message
 from ..auditing.build_report import report_of, subject_of
 from ..auditing.counts import Counts
+from ..auditing.erasure import erases_layout
 from ..auditing.scan import scan
 from ..data.corpus import Corpus
 from ..errors import VocabExtenderError, warn
@@ -27,13 +28,7 @@ from .compress import add_compressing
 from .context import Context
 from .defaults import PHRASES_ARE_CUT, cutting_long_words, resolve_defaults, wants_cut, wants_exact_decoding
 from .descriptions import starts_of
-from .excluded import (
-    ONLY_CHARACTERS,
-    counted_elsewhere,
-    lacks_excluded_words,
-    recorded,
-    spellings_of,
-)
+from .excluded import ONLY_CHARACTERS, counted_elsewhere, lacks_excluded_words, recorded, spellings_of
 from .learning_sample import LearningSample, learning_sample
 from .markers import add_markers, add_special, is_marker
 from .marks import add_marks, add_spellings, marks_in, with_their_marks
@@ -52,13 +47,13 @@ CHECKED_EXAMPLES = 300
 def empty_plan(counts: Counts, corpus: Corpus | None, view: TokenizerView, options: Options) -> PlanData:
     report = report_of(counts, view)
     return PlanData(
-        (),
-        (),
-        report,
-        report,
-        token_options(options),
-        view.size,
-        view.digest(view.size),
+        new_tokens=(),
+        skipped=(),
+        before=report,
+        after=report,
+        options=token_options(options),
+        old_size=view.size,
+        old_digest=view.digest(view.size),
         excluded=recorded(options, view, view),
         excluded_texts=spellings_of([*options["exclude"], *characters_in(view.excluded)], view),
         subject=subject_of(view, corpus and corpus.split.dataset),
@@ -72,9 +67,11 @@ def choose(context: Context) -> PlanData:
     Of the model, only the kind counts: whether it writes text, and how its tokenizer will be loaded.
     """
     view, counts = context.view, context.counts
-    plan, lost = empty_plan(counts, context.corpus, view, context.options), counts.total()
+    plan = empty_plan(counts, context.corpus, view, context.options)
+    lost = counts.total()
     options, decisions = resolve_defaults(context.options, plan.before, "".join(lost.seen), view, context.model)
-    plan, excluded = replace(plan, options=token_options(options), decisions=decisions), Exclusions(plan.excluded_texts)
+    plan = replace(plan, options=token_options(options), decisions=decisions)
+    excluded = Exclusions(plan.excluded_texts)
     as_a_word = "It is excluded as a word. Its characters can still get tokens."
     skipped = [Skipped(text, as_a_word if len(text) > 1 else "It is excluded.") for text in options["exclude"]]
     after, new = counts, view
@@ -88,15 +85,19 @@ def choose(context: Context) -> PlanData:
 
 
 def _with_tokens(plan: PlanData, context: Context, options: Options) -> tuple[PlanData, Counts, TokenizerView]:
-    """Also the corpus's counts with those tokens, and the preview that has them. `options` has no default left open."""
+    """The plan with its tokens, the corpus's counts after it, and its preview. `options` has its defaults resolved."""
     view, model, corpus, counts, ranks = context.view, context.model, context.corpus, context.counts, context.ranks
-    lost, excluded, skipped = counts.total(), Exclusions(plan.excluded_texts), []
+    lost, excluded = counts.total(), Exclusions(plan.excluded_texts)
+    skipped, decisions = [], list(plan.decisions)
     sample = cache(lambda: learning_sample(corpus, plan.before))  # It reads the data again, so only when needed.
     # To name a token overrides an earlier call's exclusion, but not this one's.
     excluded_now = Exclusions(spellings_of(options["exclude"], view))
     not_plain = {*options["exclude"], *options["special_tokens"]}
     named = [text for text in options["tokens"] if text not in not_plain]
-    markers, named = [text for text in named if is_marker(text)], [text for text in named if not is_marker(text)]
+    markers = [text for text in named if is_marker(text)]
+    named = [text for text in named if not is_marker(text)]
+
+    # Change the steps first, since they decide what the vocabulary is given.
     seen = "".join([*lost.seen, *named])
     marks = marks_in(seen, excluded) if options["keep_marks"] else []
     pipeline = pipeline_for(view, options, marks, seen, [text for text in named if text not in excluded_now])
@@ -112,13 +113,15 @@ def _with_tokens(plan: PlanData, context: Context, options: Options) -> tuple[Pl
     if editor.revived:
         lost = scan(corpus, cutting, options, ranks, counts, title="Reading what is still lost").total()
 
+    # Repair what is lost: characters, marks, white space, and then words.
     characters = counted_elsewhere(lost.lost, cutting, sample, excluded)
     in_bytes = rarest(characters, options["min_word_count"]) if options["byte_fallback"] and not view.byte_level else ()
     add_characters(cutting, editor, {c: characters[c] for c in mendable(lost, excluded) if c not in in_bytes})
     commonness = Commonness(corpus, cutting, options["min_word_count"], excluded)
-    learns_words, keeps_more_marks = not lacks_excluded_words(view, options), not all(map(view.normalize, marks))
+    learns_words = not lacks_excluded_words(view, options)
+    keeps_more_marks = not all(map(view.normalize, marks))
     if not learns_words and corpus and (mendable(lost, excluded) or keeps_more_marks):
-        plan = replace(plan, decisions=(*plan.decisions, ONLY_CHARACTERS))
+        decisions.append(ONLY_CHARACTERS)
     if keeps_more_marks:
         add_marks(view, cutting, editor, marks, excluded)
     if keeps_more_marks and learns_words:
@@ -127,8 +130,10 @@ def _with_tokens(plan: PlanData, context: Context, options: Options) -> tuple[Pl
             lost, view, lambda: scan(corpus, cutting, options, ranks, title="Reading the marks").total()
         )
     if options["keep_whitespace"]:
-        add_whitespace(view, cutting, editor, sample(), options["min_word_count"], excluded)
-        cutting = view.cutting_like(editor.edit()) if cutting.symbols else cutting
+        if erases_layout(view):
+            add_whitespace(cutting, editor, sample(), options["min_word_count"], excluded)
+        if cutting.symbols:
+            cutting = view.cutting_like(editor.edit())
     if learns_words and view.takes_words:
         skipped += add_words(cutting, editor, lost, options, commonness)
     special = list(options["special_tokens"])
@@ -138,6 +143,7 @@ def _with_tokens(plan: PlanData, context: Context, options: Options) -> tuple[Pl
         named, markers, special = ([t for t in texts if t not in left_out] for texts in (named, markers, special))
     repair = set(editor.new)
 
+    # Add what the user asked for: named tokens, tokens that shorten the text, and bytes.
     skipped += add_requested(cutting, editor, named, excluded_now)
     skipped += add_markers(cutting, editor, markers, excluded_now)
     skipped += add_special(cutting, editor, special, excluded_now)
@@ -153,25 +159,22 @@ def _with_tokens(plan: PlanData, context: Context, options: Options) -> tuple[Pl
     if options["byte_fallback"] and not view.lossless:
         editor.pipeline = changed_parts(view, add_bytes(cutting, editor, pipeline))
 
-    # A new piece can move WordPiece's greedy match onto a character that has no piece there, and kept marks can
-    # take a phrase over its limit.
+    # Scan again until nothing more is needed. A new piece can move WordPiece's greedy match onto a character that has
+    # no piece there, and kept marks can take a phrase over its limit.
     edit, new, after = VocabularyEdit(), view, counts
     while edit != editor.edit():
         edit = editor.edit()
         new = view.extended(edit)
-        after = scan(
-            corpus, new, options, ranks, None if plan.changes_clean_text else counts, title="Checking the result"
-        )
+        repaired = None if plan.changes_clean_text else counts
+        after = scan(corpus, new, options, ranks, repaired, title="Checking the result")
         add_characters(cutting, editor, mendable(after.total(), excluded), every_form=True)
         if wants_cut(view, after.total(), model):
             editor.pipeline = changed_parts(view, cutting_long_words(view, pipeline))
     skipped += plan.skipped
     if new.cuts_long_words and not view.cuts_long_words:
-        plan = replace(plan, decisions=(*plan.decisions, PHRASES_ARE_CUT))
+        decisions.append(PHRASES_ARE_CUT)
     if edit:
-        plan = replace(
-            plan, decisions=(*plan.decisions, *unserved(view, new), *_revival(edit), *matched_anywhere(view, edit))
-        )
+        decisions += [*unserved(view, new), *_revival(edit), *matched_anywhere(view, edit)]
         _check(view, new, [] if plan.changes_clean_text else counts.sample.first(CHECKED_EXAMPLES))
         left_out = {item.text for item in skipped}
         skipped += still_split(new, [text for text in named if text not in left_out])
@@ -185,13 +188,15 @@ def _with_tokens(plan: PlanData, context: Context, options: Options) -> tuple[Pl
         old_merges = set(needed.merges)
         optional = VocabularyEdit(edit.tokens[compressing], merges=tuple(m for m in edit.merges if m not in old_merges))
         plan = replace(plan, new_tokens=tokens, edit=edit, optional=optional, after=report_of(after, new))
-    return replace(plan, skipped=tuple(skipped), num_held_back=commonness.num_held_back), after, new
+    plan = replace(plan, skipped=tuple(skipped), decisions=tuple(decisions), num_held_back=commonness.num_held_back)
+    return plan, after, new
 
 
 def _revival(edit: VocabularyEdit) -> Iterator[str]:
     if edit.revived:
         text = "Text now reaches {count:,} old token{s}, such as {first!r}. Each keeps its id and its embedding."
-        yield message(text, count=len(edit.revived), s="s" * (len(edit.revived) > 1), first=edit.revived[0])
+        count = len(edit.revived)
+        yield message(text, count=count, s="s" if count > 1 else "", first=edit.revived[0])
 
 
 def _with_exact_decoding(plan: PlanData, view: TokenizerView) -> PlanData:

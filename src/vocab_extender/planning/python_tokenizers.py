@@ -15,19 +15,18 @@ from .repair import add_characters
 def add_in_python(view: TokenizerView, editor: Editor, text: str, name: str) -> str:
     """Add one token, or return the reason why there is nothing to do."""
     parts = view.words(text)
+    joined, known_parts = "".join(parts), [part for part in parts if part in editor.old]
     if len(text) == 1 and text not in editor.old:
         add_characters(view, editor, {text: 0})
-        tokens = view.family.forms(text)
+        for form in view.family.forms(text):
+            editor.set_name(form, name)
     elif len(text) == 1 or (len(parts) == 1 and parts[0] in editor.old):
         return IS_SINGLE
-    elif "".join(parts).startswith("▁") and not UNSPACED.search(text) and view.storage.files_grow:
-        editor.add("".join(parts), 0, [part for part in parts if part in editor.old])  # A piece keeps the spaces.
-        tokens = ["".join(parts)]
+    elif joined.startswith("▁") and not UNSPACED.search(text) and view.storage.files_grow:
+        editor.add(joined, 0, known_parts)  # Unlike an added token, a piece keeps the spaces around it.
+        editor.set_name(joined, name)
     else:
-        editor.add_matched(Added(text), [part for part in parts if part in editor.old])
-        tokens = [text]
-    for token in tokens:
-        editor.name(token, name)
+        editor.add_matched(Added(text), name, known_parts)
     return ""
 
 

@@ -13,12 +13,10 @@ from ..errors import VocabExtenderError
 from ..options import AnyModel, Options, TokenOptions, resolve_options
 from ..results import Report
 from ..tokenizer.components import replacing
-from ..tokenizer.family import VocabularyEdit
 from ..tokenizer.reloading import can_be_generic, loaded_wrongly
 from ..tokenizer.view import TokenizerView
 from .defaults import survives_saving
 from .excluded import check_can_compress
-from .step_changes import changed_parts
 
 CHANGE_STEPS = "keep_marks", "keep_whitespace", "byte_fallback"
 ADVISED: dict[str, dict[str, Any]] = {"extend": {}, "tokens": {"tokens": "<tag>"}, "compress": {"compress": BUDGET}}
@@ -83,9 +81,8 @@ def refusals_for(
 def with_refusals(report: Report, refusals: Mapping[str, str]) -> Report:
     """The report without the advice that would be refused."""
     findings = (replace(item, message=without_advice(item.message, refusals)) for item in report.findings)
-    columns, splits = (
-        {n: with_refusals(p, refusals) for n, p in parts.items()} for parts in (report.columns, report.splits)
-    )
+    columns = {name: with_refusals(part, refusals) for name, part in report.columns.items()}
+    splits = {name: with_refusals(part, refusals) for name, part in report.splits.items()}
     return replace(report, findings=tuple(findings), refusals=refusals, columns=columns, splits=splits)
 
 
@@ -99,4 +96,4 @@ def _can_change_steps(report: Report, view: TokenizerView, model: AnyModel | Non
     if signs.isdisjoint({NEEDS_MARKS, "layout_to_keep", "compress_needs_marks", "needs_bytes"}):
         return True
     steps = view.steps | {"normalizer": [*view.steps["normalizer"], replacing("\uffff", "")]}
-    return survives_saving(view, VocabularyEdit(pipeline=changed_parts(view, steps)), model)
+    return survives_saving(view, steps, model)

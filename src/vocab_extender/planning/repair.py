@@ -47,10 +47,12 @@ def is_behind_lost_text(view: TokenizerView, editor: Editor, text: str) -> bool:
 def revive(view: TokenizerView, editor: Editor, lost: Collection[str], excluded: Exclusions) -> None:
     """Let text reach the old tokens that hold a lost character, as ChemBERTa's `[C@H]` does.
 
-    That includes those that the text lacks, since to leave them out would tell which ones it holds.
+    Tokens that the text lacks are included, or the saved vocabulary would reveal which ones the text holds.
     """
-    characters = set() if view.family.matches_whole_pieces else set(lost) - {" "}
-    for token in sorted(editor.old, key=editor.old.__getitem__) if characters else ():
+    characters = set(lost) - {" "}
+    if view.family.matches_whole_pieces or not characters:
+        return
+    for token in sorted(editor.old, key=editor.old.__getitem__):
         if not characters.isdisjoint(token) and is_behind_lost_text(view, editor, token) and token not in excluded:
             editor.add_matched(Added(token))
 
@@ -120,9 +122,8 @@ def beyond_repair(
     named = set(options["exclude"])
     for character in by_count(counts.lost):
         if character == REPLACEMENT:
-            yield Skipped(
-                character, message("U+FFFD marks damaged text. Name it in tokens= to give it a token anyway.")
-            )
+            reason = message("U+FFFD marks damaged text. Name it in tokens= to give it a token anyway.")
+            yield Skipped(character, reason)
         elif character not in excluded:
             yield Skipped(character, "It is lost even with a piece of its own.")
         elif character not in named:

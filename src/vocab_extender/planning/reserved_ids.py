@@ -35,7 +35,8 @@ def free_ids(
     taken = {*held, *(view.framed("a", "a") if view.wrapper else ())}
     # BERT cuts `[unused0]` into pieces. Text that holds it still means that token.
     matching = view.cutting_like(VocabularyEdit(added=tuple(Added(text) for text in ids if text not in view.added_ids)))
-    taken.update(np.flatnonzero(uses(matching)).tolist() if ids else ())
+    if ids:
+        taken.update(np.flatnonzero(uses(matching)).tolist())
     return sorted(index for text, index in ids.items() if text not in named and index not in taken)
 
 
@@ -62,7 +63,7 @@ def in_reserved_ids(plan: PlanData, free: Sequence[int]) -> PlanData:
 
 
 def _in_a_row(free: Sequence[int], count: int) -> Sequence[int]:
-    """The first so many consecutive ids, or else the first ones."""
+    """The first run of `count` consecutive ids or, if there is none, the first `count` ids."""
     runs = ([index for _, index in run] for _, run in groupby(enumerate(free), lambda pair: pair[1] - pair[0]))
     return next((run for run in runs if len(run) >= count), free)[:count]
 

@@ -1,6 +1,6 @@
 """The old ids that a new token's row is made from.
 
-A lost character's old piece is the UNK token, which is no start at all. So it gets stand-ins.
+A lost character's old piece is the UNK token, which is no start at all. So it starts from similar known characters.
 """
 
 import random
@@ -37,11 +37,11 @@ def new_tokens(
 ) -> tuple[NewToken, ...]:
     """The editor's new tokens, some with a `given` start. `texts` reads a sample of the user's text."""
     finder = _Finder(view, editor, texts)
-    starts = ((item, given.get(item[0]) or finder.start(item[0])) for item in editor.new.items())
-    return tuple(
-        NewToken(text, index, draft.count, tuple(start.pieces), start.basis)
-        for index, ((text, draft), start) in enumerate(starts, editor.first_id)
-    )
+    tokens = []
+    for index, (text, draft) in enumerate(editor.new.items(), editor.first_id):
+        start = given.get(text) or finder.start(text)
+        tokens.append(NewToken(text, index, draft.count, tuple(start.pieces), start.basis))
+    return tuple(tokens)
 
 
 class _Finder:
@@ -72,7 +72,7 @@ class _Finder:
         symbol = token.removeprefix(family.prefix if continues else "")
         symbol = symbol.removesuffix(family.suffix) or symbol
         if BYTE_TOKEN.fullmatch(symbol):
-            return Start([self.editor.old[known] for known in self._used_alike(REPLACEMENT, token)], "usage")
+            return self._used_alike(REPLACEMENT, token)
         if len(run := self.view.readable(symbol)) > 1 and run.isspace() and " " in run:
             names = [*(_WHITE_SPACE_NAMES.get(c, "") for c in run.strip(" ")), f"{run.count(' ')} spaces"]
             return Start(self._encoded(" ".join(names)) or [self.editor.old[self._any_known[0]]], "description")
@@ -87,10 +87,10 @@ class _Finder:
                     return Start(pieces, "description")
         if pieces := self._named(character):
             return Start(pieces, "description")
-        return Start([self.editor.old[known] for known in self._used_alike(character, token)], "usage")
+        return self._used_alike(character, token)
 
     def _spelt(self, text: str, initial: bool) -> list[int]:
-        if not text.strip() or text == "\ufffd":
+        if not text.strip() or text == REPLACEMENT:
             return []
         parts = self.editor.split(self.view.spell(text), initial=initial)
         return [self.editor.old[part] for part in parts] if all(part in self.editor.old for part in parts) else []
@@ -98,24 +98,23 @@ class _Finder:
     def _named(self, character: str) -> list[int]:
         name = _WHITE_SPACE_NAMES.get(character) or unicodedata.name(character, "").lower()
         script = script_of(character)
-        if character == "\ufffd" or script in ("Han", "Hangul") or (character.isalpha() and script in self._known):
+        if character == REPLACEMENT or script in ("Han", "Hangul") or (character.isalpha() and script in self._known):
             return []
-        words = [
-            word for word in name.replace("-", " ").split() if word != script.lower() and not _FILLER.fullmatch(word)
-        ]
-        return self._encoded(" ".join(words))
+        words = name.replace("-", " ").split()
+        return self._encoded(" ".join(w for w in words if w != script.lower() and not _FILLER.fullmatch(w)))
 
     def _encoded(self, words: str) -> list[int]:
         (encoding,) = self.view.encode(self.view.encoder, [words])
         useless = (self.view.family.unk_token, self.view.space_marker)
         return [self.editor.old[t] for t in encoding.tokens if t not in useless and t in self.editor.old]
 
-    def _used_alike(self, character: str, token: str) -> list[str]:
+    def _used_alike(self, character: str, token: str) -> Start:
         """Known characters of the same script, or else of any. Where the text shows too few, the rest are drawn."""
         known = self._known.get(script_of(character), self._any_known)
         count = min(STAND_INS, (len(known) + 1) // 2)
         alike = self._usage.closest(character, known, count)
-        return list(dict.fromkeys(alike + random.Random(token).sample(known, count)))[:count]
+        chosen = list(dict.fromkeys(alike + random.Random(token).sample(known, count)))[:count]
+        return Start([self.editor.old[piece] for piece in chosen], "usage")
 
     @cached_property
     def _usage(self) -> Usage:

@@ -28,5 +28,5 @@ def pipeline_for(
 
 
 def changed_parts(view: TokenizerView, pipeline: Pipeline) -> tuple[tuple[str, str], ...]:
-    """As a `VocabularyEdit` holds them."""
+    """The parts of `pipeline` that differ from the tokenizer's, in the form of `VocabularyEdit.pipeline`."""
     return tuple((name, as_json(name, steps)) for name, steps in pipeline.items() if steps != view.steps[name])

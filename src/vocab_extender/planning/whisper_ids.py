@@ -1,4 +1,4 @@
-"""Whisper reads every id after its special tokens as a time. So its new tokens go before those, which move up."""
+"""Whisper reads every id after its special tokens as a timestamp. So new tokens are inserted before those."""
 
 from dataclasses import replace
 
@@ -18,8 +18,10 @@ def before_special_tokens(plan: PlanData, view: TokenizerView) -> PlanData:
     ids, listed = view.added_ids, listed_languages()
     special = {token.text for token in plan.edit.added if token.special}
     codes = {token.text: found[1] for token in plan.new_tokens if (found := LANGUAGE.fullmatch(token.text))}
-    for text in (text for text, code in codes.items() if code in listed and text not in special):
-        raise VocabExtenderError(message("{text} is a language of Whisper's. Name it in special_tokens=.", text=text))
+    for text, code in codes.items():
+        if code in listed and text not in special:
+            problem = "{text} is a language of Whisper's. Name it in special_tokens=."
+            raise VocabExtenderError(message(problem, text=text))
     codes = {text: code for text, code in codes.items() if text in special}
 
     def place(text: str) -> tuple[int, bool]:
@@ -39,5 +41,7 @@ def before_special_tokens(plan: PlanData, view: TokenizerView) -> PlanData:
             token = replace(token, pieces=languages, basis="meaning")  # Its letters say nothing of how it sounds.
         tokens.append(moved_token(token, new_ids[token.text], shifted))
     edit = replace(plan.edit, inserted_ids=tuple(token.id for token in tokens))
-    said = [f"These are now languages, which Whisper can detect: {' '.join(codes)}"] if codes else []
-    return replace(plan, new_tokens=tuple(tokens), edit=edit, decisions=(*plan.decisions, IDS_MOVE, *said))
+    decisions = [*plan.decisions, IDS_MOVE]
+    if codes:
+        decisions.append(f"These are now languages, which Whisper can detect: {' '.join(codes)}")
+    return replace(plan, new_tokens=tuple(tokens), edit=edit, decisions=tuple(decisions))

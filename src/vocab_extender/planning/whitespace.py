@@ -11,7 +11,7 @@ from collections.abc import Container
 from .._utils.exclusions import Exclusions
 from ..auditing.erasure import erases_layout
 from ..tokenizer.character_map import LITERALS, SYMBOLS, map_in, precompiled, with_rules
-from ..tokenizer.components import Pipeline, Step, normalizer_of, replacing
+from ..tokenizer.components import Pipeline, Step, normalizer_of, replacing, replacing_literal
 from ..tokenizer.family import Added, Editor
 from ..tokenizer.unigram import UnigramFamily
 from ..tokenizer.view import TokenizerView
@@ -19,7 +19,7 @@ from .learning_sample import LearningSample, count_pre_tokens
 from .phrases import cutting_out, decoder_for_markers, word_steps
 
 BREAKS = "\n\t\r\f"
-USUAL_RUNS = 2, 4, 8
+USUAL_RUNS = 2, 4, 8  # Runs of this many spaces get a token even if the text lacks them.
 RUNS = [" " * length for length in range(2, 33)]  # A character map holds at most 31 rules that begin alike.
 DEEP_INDENTS = ["\n" + " " * length for length in range(33, 63)]
 """The longest run would leave one space of a run of 33, and T5 drops a single space beside an added token."""
@@ -49,14 +49,14 @@ def _in_the_map(pipeline: Pipeline, charsmap: bytes, breaks: list[str]) -> Pipel
     step = precompiled(with_rules(charsmap, symbols | LITERALS))
     normalizer = [step if old["type"] == "Precompiled" else old for old in pipeline["normalizer"]]
     # transformers.js does not read the map, so plain steps around it do the same.
-    hiding = [_swapping(text, _STAND_INS[text]) for text in (_ESCAPE, *breaks)]
-    hiding += [_swapping(symbol, literal) for symbol, literal in LITERALS.items()]
-    showing = [_swapping(_STAND_INS[text], symbol) for text, symbol in (symbols | {_ESCAPE: _ESCAPE}).items()]
+    hiding = [replacing_literal(text, _STAND_INS[text]) for text in (_ESCAPE, *breaks)]
+    hiding += [replacing_literal(symbol, literal) for symbol, literal in LITERALS.items()]
+    showing = [replacing_literal(_STAND_INS[text], symbol) for text, symbol in (symbols | {_ESCAPE: _ESCAPE}).items()]
     decoder = [
         *(old for old in pipeline["decoder"] if old["type"] == "ByteFallback"),
         {"type": "Fuse"},
         replacing(f"(?:{_AT_THE_START}|(?<=[ \r]))▁", ""),  # The pre-tokenizer put these there.
-        *(_swapping(symbol, text) for text, symbol in ({" ": "▁"} | symbols | LITERALS).items()),
+        *(replacing_literal(symbol, text) for text, symbol in ({" ": "▁"} | symbols | LITERALS).items()),
     ]
     return pipeline | {"normalizer": hiding + normalizer + showing, "decoder": decoder}
 
@@ -82,11 +82,9 @@ def _in_the_pre_tokenizer(view: TokenizerView, pipeline: Pipeline, marking: Step
 
 
 def add_whitespace(
-    old: TokenizerView, new: TokenizerView, editor: Editor, sample: LearningSample, min_count: int, excluded: Exclusions
+    new: TokenizerView, editor: Editor, sample: LearningSample, min_count: int, excluded: Exclusions
 ) -> None:
-    """`new` has the steps of `keeping_whitespace`."""
-    if not erases_layout(old):
-        return
+    """Add tokens for breaks and runs of spaces. `new` has the steps of `keeping_whitespace`."""
     if new.symbols:
         for text in filter(new.symbols.__contains__, BREAKS):
             editor.add(new.spell(text), round(sum(part.count(text) for part in sample.texts) / sample.share))
@@ -114,13 +112,9 @@ def _sparing_breaks(normalizer: list[Step]) -> list[Step]:
     """The same steps, with the breaks hidden from them."""
     if normalizer_of(normalizer)(f"a{BREAKS}a") == f"a{BREAKS}a":
         return normalizer
-    hiding = [_swapping(text, stand_in) for text, stand_in in _STAND_INS.items()]
-    showing = [_swapping(stand_in, text) for text, stand_in in reversed(_STAND_INS.items())]
+    hiding = [replacing_literal(text, stand_in) for text, stand_in in _STAND_INS.items()]
+    showing = [replacing_literal(stand_in, text) for text, stand_in in reversed(_STAND_INS.items())]
     return hiding + normalizer + showing
-
-
-def _swapping(old: str, new: str) -> Step:
-    return {"type": "Replace", "pattern": {"String": old}, "content": new}
 
 
 def _without_word_spaces(decoder: list[Step]) -> list[Step]:

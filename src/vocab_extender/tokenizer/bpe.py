@@ -23,8 +23,9 @@ class BpeFamily(Family):
         lacks_unk = self.unk_token is not None and not self.has(self.unk_token)
         if vocabulary.dropout or lacks_unk:
             vocab = self.spec["vocab"]
-            unk = {self.unk_token: len(vocab)} if lacks_unk else {}
-            self.vocabulary = _build({**self.spec, "vocab": vocab | unk, "dropout": None})
+            if lacks_unk:
+                vocab = vocab | {self.unk_token: len(vocab)}
+            self.vocabulary = _build({**self.spec, "vocab": vocab, "dropout": None})
 
     def symbols(self, word: str, *, initial: bool = True) -> list[str]:
         symbols = [self.prefix + character for character in word]
@@ -42,8 +43,8 @@ class BpeFamily(Family):
         return Loss(self.cause, unk_tokens, [i for i, symbol in enumerate(symbols) if symbol in missing])
 
     def always_loses(self, symbol: str, added: Collection[str]) -> bool:
-        special = self.prefix or self.suffix or self.byte_fallback or self.ignores_merges
-        return not special and not self.has(symbol)
+        depends_on_word = self.prefix or self.suffix or self.ignores_merges
+        return not depends_on_word and not self.byte_fallback and not self.has(symbol)
 
     def editor(self, added: Mapping[str, int]) -> "BpeEditor":
         return BpeEditor(self, added)
@@ -98,8 +99,10 @@ class BpeEditor(Editor):
         family = self.family
         letters = token.removeprefix(family.prefix).removesuffix(family.suffix)
         symbols = family.symbols(letters, initial=False)
-        symbols[0] = symbols[0] if token.startswith(family.prefix) else letters[0]
-        symbols[-1] += family.suffix if token.endswith(family.suffix) else ""
+        if not token.startswith(family.prefix):
+            symbols[0] = letters[0]
+        if token.endswith(family.suffix):
+            symbols[-1] += family.suffix
         if len(symbols) == 1:
             self.add(token, count)
         elif all(symbol in self for symbol in symbols):
@@ -116,7 +119,7 @@ class BpeEditor(Editor):
     def _merges_by_result(self) -> dict[str, list[tuple[str, str]]]:
         merges: dict[str, list[tuple[str, str]]] = {}
         for left, right in self.ranks:
-            merges.setdefault(left + right.removeprefix(self.family.prefix), []).append((left, right))
+            merges.setdefault(self.join([left, right]), []).append((left, right))
         return merges
 
     def add_merge(self, left: str, right: str, count: int) -> None:
@@ -126,9 +129,11 @@ class BpeEditor(Editor):
             self.add(self.join([left, right]), count, [left, right])
 
     def _apply_merges(self, tokens: list[str], until: int = 1) -> list[str]:
-        while len(tokens) > until and (
-            ranked := [(self.ranks[p], i) for i, p in enumerate(pairwise(tokens)) if p in self.ranks]
-        ):
+        """Merge in place, lowest rank first, until no merge applies or only `until` tokens are left."""
+        while len(tokens) > until:
+            ranked = [(self.ranks[pair], i) for i, pair in enumerate(pairwise(tokens)) if pair in self.ranks]
+            if not ranked:
+                break
             _, index = min(ranked)
             tokens[index : index + 2] = [self.join(tokens[index : index + 2])]
         return tokens

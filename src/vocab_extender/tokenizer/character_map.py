@@ -6,12 +6,13 @@ They all cut the text at white space afterwards. So white space that is to stay 
 import base64
 from collections.abc import Mapping
 from functools import lru_cache
+from typing import Any
 
 from .components import Step
 
 SYMBOLS = {"\n": "␤", "\t": "␉", "\f": "␌", "\r": "␍", " ": "␠"}
 LITERALS = {symbol: chr(0xFDE0 + index) for index, symbol in enumerate(SYMBOLS.values())}
-"""What the map makes of a symbol that the text itself holds. Unicode keeps these characters for a program's own use."""
+"""Escapes for a `␤` and so on in the user's own text. They are Unicode noncharacters, meant for internal use."""
 
 
 def map_in(normalizer: list[Step]) -> bytes | None:
@@ -33,6 +34,12 @@ def in_symbols(white_space: str) -> str:
     return white_space.translate(str.maketrans(SYMBOLS))
 
 
+def sentencepiece_proto() -> Any:
+    from transformers.convert_slow_tokenizer import import_protobuf  # An audit need not wait for transformers.
+
+    return import_protobuf()
+
+
 def with_rules(charsmap: bytes, rules: Mapping[str, str]) -> bytes:
     return _compiled(charsmap, tuple(rules.items())) if rules else charsmap
 
@@ -40,10 +47,9 @@ def with_rules(charsmap: bytes, rules: Mapping[str, str]) -> bytes:
 @lru_cache(maxsize=4)  # It takes a second or two, and each checkpoint needs the same map.
 def _compiled(charsmap: bytes, rules: tuple[tuple[str, str], ...]) -> bytes:
     import sentencepiece
-    from transformers.convert_slow_tokenizer import import_protobuf  # An audit need not wait for transformers.
 
     sentencepiece.set_min_log_level(1)  # Or it reports its progress on the terminal.
-    spec = import_protobuf().NormalizerSpec
+    spec = sentencepiece_proto().NormalizerSpec
     old = sentencepiece.SentencePieceNormalizer(normalizer_spec=spec(precompiled_charsmap=charsmap)).Decompile()
     new = sentencepiece.SentencePieceNormalizer(norm_map=list((dict(old) | dict(rules)).items()))
     return spec.FromString(new.serialized_normalizer_spec()).precompiled_charsmap

@@ -31,6 +31,14 @@ def replacing(pattern: str, content: str) -> Step:
     return {"type": "Replace", "pattern": {"Regex": pattern}, "content": content}
 
 
+def replacing_literal(text: str, content: str) -> Step:
+    return {"type": "Replace", "pattern": {"String": text}, "content": content}
+
+
+def regex_of(step: Step) -> str:
+    return step.get("pattern", {}).get("Regex", "")
+
+
 PREFIX_SPACE: Step = {"type": "Metaspace", "replacement": " ", "prepend_scheme": "always", "split": False}
 COMPOSING: list[Step] = [  # `tokenizers` crashes after an empty match at the very start, hence the `(?<=.)`.
     replacing("(?<=.)(?=[\u1161-\u11c2\\p{Mc}])", "\u034f"),
@@ -64,8 +72,14 @@ def keeping_settings(backend: Tokenizer) -> Iterator[None]:
     try:
         yield
     finally:
-        backend.enable_truncation(**truncation) if truncation else backend.no_truncation()
-        backend.enable_padding(**padding) if padding else backend.no_padding()
+        if truncation:
+            backend.enable_truncation(**truncation)
+        else:
+            backend.no_truncation()
+        if padding:
+            backend.enable_padding(**padding)
+        else:
+            backend.no_padding()
 
 
 def as_json(name: str, steps: list[Step]) -> str:

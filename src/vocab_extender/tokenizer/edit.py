@@ -29,7 +29,7 @@ MOST_LISTED = 10_000  # The time that transformers takes to load the list grows 
 
 @dataclass(frozen=True)
 class TokenizerEdit:
-    """Makes the tokenizer behind `old` what `new` previews. `rounds` and `excluded` are then its whole record."""
+    """Changes the tokenizer of `old` to match the preview `new`. `rounds` and `excluded` replace its record."""
 
     old: TokenizerView
     new: TokenizerView
@@ -84,15 +84,15 @@ class TokenizerEdit:
         backend.add_tokens(list(new.extra))
         listed = _to_list(self.old, new)
         if wrapper is not None and (listed or is_another):
-            list_special_tokens(wrapper, listed, undo, by_id=is_whisper(new))  # Its times begin after the last.
+            # Whisper takes the last special token in the list as the place where its timestamps begin.
+            list_special_tokens(wrapper, listed, undo, by_id=is_whisper(new))
 
 
 def _to_list(old: TokenizerView, new: TokenizerView) -> list[str]:
     """The new special tokens for `all_special_tokens`. Those that are not listed still act as special."""
     known = {token.content for token in old.added if token.special}
-    texts = [
-        t.content for t in new.added if t.special and t.content not in known and not t.content.startswith(RESERVED)
-    ]
+    special = (token.content for token in new.added if token.special)
+    texts = [text for text in special if text not in known and not text.startswith(RESERVED)]
     return texts if len(texts) <= MOST_LISTED else []
 
 
@@ -105,7 +105,7 @@ def tokenizer_edit(
     trim: Trim | None = None,
     old_ids: Sequence[int] = (),
 ) -> TokenizerEdit:
-    """The edit, once a copy has shown that the tokenizer will load with the same ids beside a model with `config`."""
+    """Build the edit, and check on a copy that the result reloads with the same ids beside a model with `config`."""
     edit = TokenizerEdit(old, new, rounds, excluded, trim=trim or old.trim, old_ids=old_ids)
     has_own_steps = any(entry.pipeline for entry in rounds)
     can_be_saved = old.wrapper is not None and not old.has_python and not has_python(old.steps["decoder"])
@@ -115,9 +115,13 @@ def tokenizer_edit(
     only_appends = new.tokenizer is old.tokenizer or old.is_mirror
     if only_appends and not needs_same_cuts and is_rebuilt_as_it_is(old):
         return edit
-    # A named class builds its own normalizer and pre-tokenizer as it loads, so it cannot keep ours.
-    choices = [True] if has_own_steps else [False, True]
-    for generic in choices if can_be_generic(old.wrapper) else [False]:
+    if not can_be_generic(old.wrapper):
+        generic_choices = [False]
+    elif has_own_steps:  # A named class builds its own normalizer and pre-tokenizer as it loads, and would drop ours.
+        generic_choices = [True]
+    else:
+        generic_choices = [False, True]
+    for generic in generic_choices:
         # A vocabulary that is replaced whole need not be copied, which for a large one takes seconds.
         shortcut = {id(old.backend): copy.deepcopy(new.backend)} if old_ids else {}
         twin = TokenizerView(copy.deepcopy(old.wrapper, shortcut))
@@ -126,7 +130,7 @@ def tokenizer_edit(
         if loads_the_same(TokenizerView(twin.wrapper), config, same_cuts=needs_same_cuts and not old_ids):
             return replace(edit, needs_generic_class=generic)
     if old_ids and not loads_the_same(old, config, same_cuts=False):
-        return edit  # It is not the trim that AutoTokenizer gets wrong.
+        return edit  # It reloads with other ids even without the trim.
     raise LoadsOtherwise(
         f"Once saved, this {type(old.wrapper).__name__} would load with other ids, since AutoTokenizer rebuilds it "
         "for this kind of model. Leave out keep_marks, keep_whitespace, byte_fallback and any phrases in "
@@ -142,7 +146,8 @@ def state_before(view: TokenizerView, number: int) -> str:
     """The tokenizer.json from before the extension that is `view.rounds[number]`."""
     if inserted := inserted_ids(view.rounds[number:]):
         return renumbered_json(view, shifted_ids(view.size - len(inserted), inserted))
-    spec, first_id = json.loads(_saved(view.backend)), [*view.first_ids, view.size][number]
+    spec = json.loads(_saved(view.backend))
+    first_id = [*view.first_ids, view.size][number]
     vocabulary, later = spec["model"], view.rounds[number:]
     if view.byte_level and view.family.greedy and not view.has_python:
         spec |= {name: json.loads(as_json(name, steps)) for name, steps in view.steps.items()}

@@ -15,7 +15,7 @@ from .._utils.compat import state_of
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 RESERVED = "<|reserved_"
-"""How the tokens begin that only hold an id's place."""
+"""The prefix of placeholder tokens, which only reserve an id."""
 
 
 class Loss(NamedTuple):
@@ -51,7 +51,7 @@ class VocabularyEdit:
     reused_ids: tuple[int, ...] = ()
     """If the `tokens` replace placeholders and are not appended, the id of each."""
     inserted_ids: tuple[int, ...] = ()
-    """The same, if they go among the old tokens, and those after them move up."""
+    """If the `tokens` are inserted among the old ones, the id of each. Later ids move up."""
 
     def __setstate__(self, values: Sequence[Any]) -> None:
         """A pickle of an earlier release lacks the last fields, which get their defaults."""
@@ -107,7 +107,7 @@ class Family(ABC):
         return all(self.has(form) or self.falls_back(form) for form in self.forms(symbol))
 
     def always_loses(self, symbol: str, added: Collection[str]) -> bool:
-        """Whether this symbol is lost in any company but that of an `added` token, and takes no neighbour with it."""
+        """Whether this symbol is lost wherever it stands outside the `added` tokens, while its neighbours are not."""
         return False
 
     @cached_property
@@ -184,21 +184,22 @@ class Editor(ABC):
         return self.old | {token: self.first_id + index for index, token in enumerate(self.new)}
 
     def trial_vocabulary(self, characters: set[str], kept: set[int] | None) -> tuple[Model, list[int] | None]:
-        """One that encodes text of these characters as the edit would. If it has ids of its own, also the real ones."""
+        """A vocabulary that encodes these characters as the edit would and, if it is renumbered, its real ids."""
         return type(self.family)(self.family.extended(self.added_ids, self.edit())).vocabulary, None
 
     def add(self, token: str, count: int, parts: Sequence[str] = ()) -> None:
         if token not in self:
             self.new[token] = Draft(count, tuple(parts))
 
-    def add_matched(self, token: Added, parts: Sequence[str] = ()) -> None:
-        """Add one that is matched ahead of the vocabulary. If the vocabulary holds its text, it has that id."""
+    def add_matched(self, token: Added, name: str = "", parts: Sequence[str] = ()) -> None:
+        """Add an added token. If the vocabulary holds its text already, it keeps that id."""
         if token.text in self.old and token.text not in self.added_ids:
             self.revived[token.text] = None
         self.add(token.text, 0, parts)
         self.added.append(token)
+        self.set_name(token.text, name)
 
-    def name(self, token: str, name: str) -> None:
+    def set_name(self, token: str, name: str) -> None:
         if token in self.new:
             self.new[token].name = name
 
@@ -207,7 +208,7 @@ class Editor(ABC):
         return word in self and self.split(word) == [word]
 
     def add_like(self, token: str, old: str, count: int) -> None:
-        """Add a token that is to win against its neighbours wherever `old` would."""
+        """Add a token that the tokenizer chooses in the same places as the token `old`."""
         self.add(token, count)
 
     def way_to(self, token: str) -> Sequence[str]:
@@ -215,7 +216,7 @@ class Editor(ABC):
         return ()
 
     def anchors(self) -> Sequence[str]:
-        """The tokens without which text that does not use them would be split in another way."""
+        """The tokens that a trim must keep even if no text uses them, since they affect how other text is split."""
         return ()
 
     def commonness(self, tokens: Sequence[str]) -> list[float]:
@@ -235,7 +236,7 @@ class Editor(ABC):
         """Whether joining these tokens is certain to leave the ids of all text without loss alone."""
 
     def add_word(self, parts: Sequence[str], count: int, *, eager: bool) -> None:
-        """Make one token of `parts`. An `eager` one should win against its neighbours, too."""
+        """Make one token of `parts`. An `eager` one should also beat tokens that overlap it."""
         self.add(self.join(parts), count, parts)
 
 

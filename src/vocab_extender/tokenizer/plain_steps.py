@@ -1,4 +1,4 @@
-"""What a runtime can follow that builds its own steps, and takes only a vocabulary and a few flags from us."""
+"""Support for runtimes that build their own steps, and read only the vocabulary and a few flags from the files."""
 
 from .components import COMPOSING, Pipeline, Step, from_json, steps_of
 from .view import TokenizerView
@@ -19,12 +19,12 @@ def bert_flags(view: TokenizerView) -> dict[str, bool]:
 def has_plain_steps(view: TokenizerView) -> bool:
     """Whether the steps from before any extension still cut text as ours do, given `bert_flags` and the character map.
 
-    Left aside are marks that the train text lacked, text that is not composed, and words over WordPiece's limit.
+    This ignores marks that the train text lacked, text that is not composed, and words over WordPiece's limit.
     """
     first, now = _first_steps(view), list(view.steps["normalizer"])
     if bert_flags(view):
         now[_keeping_marks(now)] = [step for step in first["normalizer"] if step["type"] == "BertNormalizer"]
-    if _maps(now) != _maps(first["normalizer"]):  # Swaps around a changed map repeat it, for those who read no map.
+    if _maps(now) != _maps(first["normalizer"]):  # Ignore the Replace steps that only repeat a changed map.
         now = [step for step in now if step in first["normalizer"] or "String" not in step.get("pattern", ())]
     same_cuts = first["pre_tokenizer"] in (view.word_steps, view.steps["pre_tokenizer"])
     return same_cuts and _but_for_the_map(now) == _but_for_the_map(first["normalizer"])

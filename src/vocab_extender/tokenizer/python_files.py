@@ -1,4 +1,4 @@
-"""Writing new tokens into the files that a tokenizer in Python has saved. Each file is told by what it holds."""
+"""Writing new tokens into the files that a tokenizer in Python has saved. A file's content gives its format."""
 
 import json
 from collections.abc import Collection, Mapping
@@ -15,22 +15,26 @@ def write_tokens(files: Collection[Path], old: Ids, new: Ids) -> None:
 
     Where a list of tokens gives the ids, a SentencePiece model beside it only cuts the text.
     """
-    has_list = any([_write_json(file, old, new) or _write_lines(file, old, new) for file in files])  # noqa: C419
+    has_list = False
+    for file in files:
+        if _write_json(file, old, new) or _write_lines(file, old, new):
+            has_list = True
     words = [token for token in new if token not in old]
     for file in files:
         content = file.read_bytes()
-        if changed := with_characters(content, new, words) if has_list else with_pieces(content, old, new):
+        changed = with_characters(content, new, words) if has_list else with_pieces(content, old, new)
+        if changed:
             file.write_bytes(changed)
 
 
 def has_two_vocabularies(files: Collection[Path]) -> bool:
-    """As a translation model can have, one for each language."""
+    """A translation model can have one vocabulary for each language."""
     tables = [table for file in files if _is_table(table := _json_in(file)) and "</s>" in table]
     return any(table != tables[0] for table in tables)
 
 
 def _write_json(file: Path, old: Ids, new: Ids) -> bool:
-    """An object of tokens and their ids. MMS has one for each language."""
+    """Append to the file and return True, if it maps tokens to ids. MMS nests one such table for each language."""
     content = _json_in(file)
     candidates = [content, *content.values()] if isinstance(content, dict) else []
     tables = [table for table in candidates if _is_table(table) and table.items() <= old.items()]
@@ -44,7 +48,7 @@ def _write_json(file: Path, old: Ids, new: Ids) -> bool:
 
 
 def _write_lines(file: Path, old: Ids, new: Ids) -> bool:
-    """A token on each line, in the order of their ids. fairseq's lists have a count after each."""
+    """Append to the file and return True, if it has a token a line in id order. fairseq puts a count after each."""
     lines = file.read_bytes().decode(errors="replace").removesuffix("\n").split("\n")
     count = "" if lines[-1] in old else " 1"
     first, last = (old.get(line.rpartition(" ")[0] if count else line) for line in (lines[0], lines[-1]))

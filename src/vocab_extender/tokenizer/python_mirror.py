@@ -52,7 +52,7 @@ def _wordpiece_in(wrapper: Any) -> str | None:
 
 
 def _drops_text(wrapper: Any, ids: Mapping[str, int]) -> bool:
-    """As VITS does. Whatever else a vocabulary of characters is given becomes UNK."""
+    """Whether it is a vocabulary of characters that drops unknown ones, as VITS does, and writes no UNK."""
     added = {token.content for token in added_tokens_of(wrapper).values()}
     is_alphabet = all(len(token) == 1 or token in added for token in ids)
     return is_alphabet and not pieces_of(wrapper, UNKNOWN_LETTER)[1]
@@ -93,10 +93,11 @@ class _WriteTokens:
         text.replace(EVERYTHING, BETWEEN.join(written))
 
     def _lost_runs(self, text: str, count: int) -> list[str]:
-        """Some tokenizers write UNK in place of what they lose. That is then the characters that are lost alone."""
+        """The text behind each of `count` UNK tokens, guessed from the characters that become UNK on their own."""
         lost = {c for c in set(text) if self.wrapper.unk_token_id in pieces_of(self.wrapper, c)[1]}
         runs = ["".join(run) for is_lost, run in groupby(text, lost.__contains__) if is_lost]
-        runs = list("".join(runs)) if len(runs) < count else runs
+        if len(runs) < count:  # It writes one UNK for each character, not for each run.
+            runs = list("".join(runs))
         return [*runs[: count - 1], "".join(runs[count - 1 :]), *[""] * count]
 
 

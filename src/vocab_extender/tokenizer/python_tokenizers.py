@@ -26,7 +26,7 @@ TRIAL_TOKEN = "\U00010481"
 
 
 def pieces_of(wrapper: Any, text: str) -> tuple[list[str], list[int]]:
-    """A text's tokens and ids. Marian's are those of the side whose language it is, which knows it better."""
+    """A text's tokens and ids. For Marian, they come from the source or target model, whichever loses less."""
     if not hasattr(wrapper, "spm_source"):
         tokens = wrapper.tokenize(text)
         if "table" in signature(wrapper.encode).parameters:  # TAPAS
@@ -52,7 +52,7 @@ def shallow_copy(wrapper: Any, **changes: Any) -> Any:
 
 
 def _copy_to_change(wrapper: Any) -> Any:
-    """Not every class can be copied whole."""
+    """A copy with its own tables, which is safe to add tokens to. Not every class supports `deepcopy`."""
     tables = {name: copy.copy(value) for name, value in vars(wrapper).items() if isinstance(value, dict | list)}
     return shallow_copy(wrapper, **tables, tokens_trie=copy.deepcopy(vars(wrapper).get("tokens_trie")))
 
@@ -122,8 +122,8 @@ def _with_edited_files(home: Path, wrapper: Any, ids: Mapping[str, int], added: 
     loaded = type(wrapper).from_pretrained(folder)
     loaded.add_tokens(list(added))
     # The user may have changed a setting that saving does not keep, such as `padding_side`.
-    is_ours = {name for name, value in vars(loaded).items() if isinstance(value, str) and value.startswith(str(folder))}
-    settings = {n: value for n, value in vars(wrapper).items() if isinstance(value, str | bool) and n not in is_ours}
+    new_paths = {n for n, value in vars(loaded).items() if isinstance(value, str) and value.startswith(str(folder))}
+    settings = {n: value for n, value in vars(wrapper).items() if isinstance(value, str | bool) and n not in new_paths}
     paths = {name: value for name, value in loaded.init_kwargs.items() if name in wrapper.vocab_files_names}
     vars(loaded).update(settings, init_kwargs=wrapper.init_kwargs | paths, name_or_path=wrapper.name_or_path)
     return loaded
@@ -145,6 +145,6 @@ def _loads_the_same(wrapper: Any, ids: Mapping[str, int]) -> bool:
 
 
 def _saved_files(wrapper: Any, folder: Path) -> list[Path]:
-    _copy_to_change(wrapper).save_pretrained(folder)  # Saving changes some.
+    _copy_to_change(wrapper).save_pretrained(folder)  # Saving changes some tokenizers.
     names = set(wrapper.vocab_files_names.values()) - {"tokenizer_config.json", "tokenizer.json"}
     return [folder / name for name in sorted(names) if (folder / name).is_file()]

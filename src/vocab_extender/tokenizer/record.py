@@ -19,7 +19,7 @@ KEPT, LAST_TEXT, END_OF_TURN = "kept", "last_text", "end_of_turn"
 KEY = "vocab_extender"
 VERSION = 1
 NEWEST = 2
-"""Only for a tokenizer's record that has `excluded`, `replaced` or `inserted`. Earlier releases read any other."""
+"""Written only if the record has `excluded`, `replaced` or `inserted`, so that earlier releases can read the rest."""
 SPELT = frozenset({"spelling", "meaning", "alias", "code"})
 """The bases of the new tokens that are not for lost text, so that the old tokenizer spelt them in pieces."""
 
@@ -30,7 +30,7 @@ class Round:
 
     tokens: tuple[NewToken, ...]
     compressed: Mapping[str, int]
-    """The `compress=` that has been served, by the size of the text that it learned from, or once by its digest."""
+    """The `compress=` budget that was spent, keyed by the size of its text. Earlier releases used a digest as key."""
     pipeline: Mapping[str, str] = field(default_factory=dict)
     """The normalizer, pre-tokenizer or decoder that it replaced, by name, as JSON."""
     replaced: tuple[str, ...] = ()
@@ -40,12 +40,12 @@ class Round:
     inserted: bool = False
     """Whether its tokens went among the old ones, and those after them moved up."""
     taken_back: tuple[str, ...] = ()
-    """The tokens that `compress=` chose and the fit found not to pay."""
+    """The tokens that `compress=` chose and the fit removed again."""
 
 
 @dataclass(frozen=True)
 class LastText:
-    """What the last extension saw. Ids whose text is gone are judged by it."""
+    """Statistics of the last extension's text. They tell whether ids are stale when their text is not at hand."""
 
     unk_tokens: int = 0
     unk_rate: float = 0.0
@@ -56,7 +56,7 @@ class LastText:
 
 
 class Trim(NamedTuple):
-    """Ids mean the same only in files whose trims are equal."""
+    """Identifies a trim. Two files agree on their ids only if their trims are equal."""
 
     digest: str
     original_size: int
@@ -68,7 +68,10 @@ def read_trim(record: Mapping[str, Any] | None) -> Trim | None:
 
 
 def with_trim(record: dict[str, Any], trim: Trim | None) -> dict[str, Any]:
-    return record | ({"trim": dict(zip(("digest", "original_size"), trim, strict=True))} if trim else {})
+    if not trim:
+        return record
+    digest, original_size = trim
+    return record | {"trim": {"digest": digest, "original_size": original_size}}
 
 
 def tokens_of(rounds: Sequence[Round]) -> list[NewToken]:
@@ -77,13 +80,14 @@ def tokens_of(rounds: Sequence[Round]) -> list[NewToken]:
 
 def first_ids(rounds: Sequence[Round], size: int) -> list[int]:
     """The vocabulary's size before each round. `size` is the one after the last."""
-    firsts = [size]
+    sizes: list[int] = []
     for entry in reversed(rounds):
         if entry.inserted:
-            firsts.insert(0, firsts[0] - len(entry.tokens))
-        else:
-            firsts.insert(0, entry.tokens[0].id if entry.tokens and not entry.replaced else firsts[0])
-    return firsts[:-1]
+            size -= len(entry.tokens)
+        elif entry.tokens and not entry.replaced:
+            size = entry.tokens[0].id
+        sizes.insert(0, size)
+    return sizes
 
 
 def inserted_ids(rounds: Sequence[Round]) -> list[int]:
@@ -91,7 +95,7 @@ def inserted_ids(rounds: Sequence[Round]) -> list[int]:
 
 
 def shifted_ids(size: int, inserted: Collection[int]) -> list[int]:
-    """For each of so many old ids, the one that it becomes once new tokens have the `inserted` ids."""
+    """The new id of each of `size` old ids, once new tokens have the `inserted` ids."""
     return np.setdiff1d(np.arange(size + len(inserted)), list(inserted)).tolist()
 
 
@@ -104,7 +108,7 @@ def moved_round(entry: Round, new_ids: Sequence[int] | Mapping[int, int]) -> Rou
 
 
 def first_tokens(rounds: Sequence[Round], count: int) -> list[NewToken]:
-    """The first so many, with the ids that they had before the others were added."""
+    """The first `count` new tokens, with the ids that they had before the others were added."""
     tokens = tokens_of(rounds)
     later = sorted({token.id for token in tokens[count:]}.intersection(inserted_ids(rounds)))
     return [replace(t, id=t.id - bisect(later, t.id)) for t in tokens[:count]] if later else tokens[:count]
@@ -135,7 +139,7 @@ def check_version(owner: str, version: int, newest: int = VERSION) -> None:
 
 def read_rounds(tokenizer_config: Mapping[str, Any]) -> tuple[Round, ...]:
     """The rounds in a tokenizer's `init_kwargs`, or in its saved form."""
-    record = tokenizer_config.get(KEY) or tokenizer_record(())
+    record = _record_in(tokenizer_config)
     check_version("This tokenizer's extension record", record["version"], NEWEST)
     return tuple(
         Round(
@@ -153,32 +157,24 @@ def read_rounds(tokenizer_config: Mapping[str, Any]) -> tuple[Round, ...]:
 
 def read_excluded(tokenizer_config: Mapping[str, Any]) -> tuple[str, ...]:
     """The lost characters that its extensions were told to exclude, and whether there was anything else."""
-    return without_hashes((tokenizer_config.get(KEY) or {}).get("excluded", ()))
+    return without_hashes(_record_in(tokenizer_config).get("excluded", ()))
 
 
 def tokenizer_record(rounds: Sequence[Round], excluded: Sequence[str] = ()) -> dict[str, Any]:
-    entries = [
-        {"compressed": dict(r.compressed), "tokens": list(map(_token_as_json, r.tokens))}
-        | ({"pipeline": dict(r.pipeline)} if r.pipeline else {})
-        | ({"replaced": list(r.replaced)} if r.replaced else {})
-        | ({"revived": list(r.revived)} if r.revived else {})
-        | ({"inserted": True} if r.inserted else {})
-        | ({"taken_back": list(r.taken_back)} if r.taken_back else {})
-        for r in rounds
-    ]
+    entries = list(map(_round_as_json, rounds))
     version = NEWEST if excluded or any(entry.replaced or entry.inserted for entry in rounds) else VERSION
     return {"version": version, "rounds": entries} | ({"excluded": list(excluded)} if excluded else {})
 
 
 def read_kept(tokenizer_config: Mapping[str, Any]) -> list[np.ndarray]:
-    """For each trim, a mask of the ids that it kept. Ids from before it can be told by that."""
-    packed = (tokenizer_config.get(KEY) or {}).get(KEPT, ())
+    """For each trim, a mask of the ids that it kept. It serves to recognize ids from before the trim."""
+    packed = _record_in(tokenizer_config).get(KEPT, ())
     return [np.unpackbits(np.frombuffer(zlib.decompress(b64decode(text)), np.uint8)).astype(bool) for text in packed]
 
 
 def carried_over(tokenizer_config: Mapping[str, Any], old_ids: Sequence[int]) -> dict[str, Any]:
     """The entries of a tokenizer's record that stay through a change. A trim has `old_ids`, and adds its mask."""
-    record = tokenizer_config.get(KEY) or {}
+    record = _record_in(tokenizer_config)
     entries = {key: record[key] for key in (KEPT, LAST_TEXT, END_OF_TURN) if key in record}
     if old_ids:
         mask = np.packbits(np.bincount(old_ids) > 0).tobytes()
@@ -187,22 +183,38 @@ def carried_over(tokenizer_config: Mapping[str, Any], old_ids: Sequence[int]) ->
 
 
 def read_last_text(tokenizer_config: Mapping[str, Any]) -> LastText:
-    return LastText(**(tokenizer_config.get(KEY) or {}).get(LAST_TEXT, {}))
+    return LastText(**_record_in(tokenizer_config).get(LAST_TEXT, {}))
 
 
 def with_last_text(tokenizer_config: Mapping[str, Any], text: LastText) -> dict[str, Any]:
     if text == read_last_text(tokenizer_config):
         return dict(tokenizer_config)
-    return {**tokenizer_config, KEY: (tokenizer_config.get(KEY) or tokenizer_record(())) | {LAST_TEXT: asdict(text)}}
+    return {**tokenizer_config, KEY: _record_in(tokenizer_config) | {LAST_TEXT: asdict(text)}}
 
 
 def read_end_of_turn(tokenizer_config: Mapping[str, Any]) -> str:
     """The chat template's end of turn, if an extension found that its data teaches it."""
-    return (tokenizer_config.get(KEY) or {}).get(END_OF_TURN, "")
+    return _record_in(tokenizer_config).get(END_OF_TURN, "")
 
 
 def with_end_of_turn(tokenizer_config: Mapping[str, Any], text: str) -> dict[str, Any]:
-    return {**tokenizer_config, KEY: (tokenizer_config.get(KEY) or tokenizer_record(())) | {END_OF_TURN: text}}
+    return {**tokenizer_config, KEY: _record_in(tokenizer_config) | {END_OF_TURN: text}}
+
+
+def _record_in(tokenizer_config: Mapping[str, Any]) -> dict[str, Any]:
+    return tokenizer_config.get(KEY) or tokenizer_record(())
+
+
+def _round_as_json(entry: Round) -> dict[str, Any]:
+    required = {"compressed": dict(entry.compressed), "tokens": list(map(_token_as_json, entry.tokens))}
+    optional = {
+        "pipeline": dict(entry.pipeline),
+        "replaced": list(entry.replaced),
+        "revived": list(entry.revived),
+        "inserted": entry.inserted,
+        "taken_back": list(entry.taken_back),
+    }
+    return required | {name: value for name, value in optional.items() if value}
 
 
 def _read_token(saved: Mapping[str, Any]) -> NewToken:

@@ -21,7 +21,7 @@ TRIED_TOKENS = 200  # Of each extension.
 
 
 def loaded_wrongly(view: TokenizerView) -> str:
-    """What to do, if these steps do not fit the vocabulary, as when they never mark a word's start in its way."""
+    """An error message if the tokenizer was loaded through a class whose steps do not fit its vocabulary."""
     if view.wrapper is None or view.has_python:
         return ""
     replaced = [item for entry in view.rounds for item in entry.pipeline.items()]
@@ -47,7 +47,7 @@ def can_be_generic(wrapper: Any) -> bool:
 
 
 def make_generic(wrapper: Any, undo: Undo) -> None:
-    """Stock `save_pretrained` then names the right class, in any process. The old class's own methods stay."""
+    """Turn it into a `PreTrainedTokenizerFast` that keeps the old class's methods, so that it is saved as one."""
     from transformers import PreTrainedTokenizerFast  # An audit need not wait for transformers.
 
     settings = {name: getattr(wrapper, name) for name in ("model_input_names", "padding_side", "truncation_side")}
@@ -83,12 +83,11 @@ def loads_the_same(view: TokenizerView, config: Any, *, same_cuts: bool) -> bool
     """Save the tokenizer beside a model's `config`, load it, and compare the ids of texts that hold its new tokens."""
     surfaces = [view.surface(token.text) or "" for entry in view.rounds for token in entry.tokens[:TRIED_TOKENS]]
     texts = [PROBE, *(f"a {text} ({text}) a{text}" for text in surfaces)]
-    is_renumbered = view.trim or any(entry.replaced or entry.inserted for entry in view.rounds)
 
     def behaviour(tokenizer: TokenizerView) -> list[object]:
         return [
             [encoding.ids for encoding in tokenizer.encode(tokenizer.encoder, texts, ids_only=True)],
-            is_renumbered and (tokenizer.size, tokenizer.added_ids),
+            view.is_renumbered and (tokenizer.size, tokenizer.added_ids),
             tokenizer.trim and tokenizer.framed("a", "b"),
             [tokenizer.backend.token_to_id(token.text) for token in tokens_of(view.rounds)],
             tokenizer.steps["pre_tokenizer"] if same_cuts else None,

@@ -23,13 +23,13 @@ SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.mod
 
 
 def keep_files_in_step(wrapper: Any, undo: Undo) -> None:
-    """From now on this one tokenizer finishes each of its saves, before any upload."""
+    """Make each save of this tokenizer also update the other files in the folder, before any upload."""
     if SAVES_TOKENIZER not in vars(wrapper):
         wrap_method(wrapper, SAVES_TOKENIZER, partial(_save, wrapper), undo)
 
 
 def save_tokenizer(wrapper: Any, folder: Path) -> None:
-    """For one that this process may not have extended."""
+    """Save the tokenizer and update the other files in the folder, even if it was extended in another process."""
     with Undo() as undo:
         if not TokenizerView(wrapper).is_mirror:
             keep_files_in_step(wrapper, undo)
@@ -67,7 +67,7 @@ def _is_as_loaded(view: TokenizerView, folder: Path) -> bool:
 
 
 def _content(path: Path) -> object:
-    """Without what depends on who wrote the file."""
+    """The file's content, without the formatting that differs between the libraries that write it."""
     if not path.exists():
         return None
     content = path.read_bytes()
@@ -79,7 +79,8 @@ def _content(path: Path) -> object:
 
 
 def _save(wrapper: Any, save: Callable[..., tuple[str, ...]], save_directory: Any, **kwargs: Any) -> tuple[str, ...]:
-    files, view = save(save_directory=save_directory, **kwargs), TokenizerView(wrapper)
+    files = save(save_directory=save_directory, **kwargs)
+    view = TokenizerView(wrapper)
 
     def path_of(name: str) -> Path:
         return Path(save_directory, f"{kwargs['filename_prefix']}-{name}" if kwargs.get("filename_prefix") else name)
@@ -87,8 +88,7 @@ def _save(wrapper: Any, save: Callable[..., tuple[str, ...]], save_directory: An
     lists = _write_word_lists(view, path_of)
     _rewrite_config(view, path_of("tokenizer_config.json"), lists_added_tokens=bool(lists))
     written = _write_sentencepiece(view, path_of) + lists
-    is_renumbered = view.trim or any(entry.replaced or entry.inserted for entry in view.rounds)
-    if is_renumbered and (path := path_of("added_tokens.json")).exists():
+    if view.is_renumbered and (path := path_of("added_tokens.json")).exists():
         added = {text: view.added_ids[text] for text in json.loads(path.read_bytes()) if text in view.added_ids}
         path.write_text(json.dumps(added, indent=2) + "\n")
     if (view.rounds or view.trim) and path_of("tekken.json").exists():
@@ -143,32 +143,34 @@ def _write_word_lists(view: TokenizerView, path_of: Callable[[str], Path]) -> li
 
 def _write_sentencepiece(view: TokenizerView, path_of: Callable[[str], Path]) -> list[str]:
     """Write the tokenizer's SentencePiece file with the new pieces, and put aside any that would give other ids."""
-    wrapper, new_ids = view.wrapper, {token.id for token in tokens_of(view.rounds)}
+    wrapper = view.wrapper
     named = Path(str(vars(wrapper).get("vocab_file") or wrapper.init_kwargs.get("vocab_file")))
     beside = [Path(wrapper.name_or_path, name) for name in SENTENCEPIECE_FILES if wrapper.name_or_path]
-    candidates = [named, *beside, *map(path_of, SENTENCEPIECE_FILES)]
-    source = next((path for path in candidates if path.suffix == ".model" and path.is_file()), None)
+    in_folder = list(map(path_of, SENTENCEPIECE_FILES))
+    source = next((path for path in (named, *beside, *in_folder) if path.suffix == ".model" and path.is_file()), None)
     if source is None:
         return []
-    # SentencePiece has its own normalizer, and cuts around an added token in its own way.
-    ours = {*(token.text for token in tokens_of(view.rounds)), *(t for entry in view.rounds for t in entry.revived)}
-    added = [token.content for token in view.added if not token.special and token.content in ours]
-    changed = {name for entry in view.rounds for name in entry.pipeline}
-    if view.symbols:  # Its character map can keep the same white space.
-        has_nfc = {"type": "NFC"} in view.steps["normalizer"]
-        can_agree = all(text.isspace() for text in added) and "pre_tokenizer" not in changed and not has_nfc
-        can_agree &= not view.family.byte_fallback
-    else:
-        can_agree = not added and not changed
-    content = brought_up_to_date(source.read_bytes(), view) if can_agree else None
-    target = source if source in candidates[-len(SENTENCEPIECE_FILES) :] else path_of(source.name)
+    content = brought_up_to_date(source.read_bytes(), view) if _sentencepiece_can_match(view) else None
+    target = source if source in in_folder else path_of(source.name)
     if content is None:
-        if (new_ids or view.trim) and target.exists():
+        if (tokens_of(view.rounds) or view.trim) and target.exists():
             _put_aside(target)
         return []
     target.unlink(missing_ok=True)  # It may be a link into the Hub's cache.
     target.write_bytes(content)
     return [str(target)]
+
+
+def _sentencepiece_can_match(view: TokenizerView) -> bool:
+    """SentencePiece has its own normalizer, and cuts around an added token in its own way."""
+    ours = {*(token.text for token in tokens_of(view.rounds)), *(t for entry in view.rounds for t in entry.revived)}
+    added = [token.content for token in view.added if not token.special and token.content in ours]
+    changed = {name for entry in view.rounds for name in entry.pipeline}
+    if not view.symbols:
+        return not added and not changed
+    if "pre_tokenizer" in changed or {"type": "NFC"} in view.steps["normalizer"] or view.family.byte_fallback:
+        return False
+    return all(text.isspace() for text in added)  # Its character map can keep the same white space.
 
 
 def _put_aside(path: Path) -> None:

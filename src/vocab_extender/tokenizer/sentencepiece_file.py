@@ -8,7 +8,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from .._utils.compat import state_of
-from .character_map import SYMBOLS, in_symbols, map_in, symbols_in, with_rules
+from .character_map import SYMBOLS, in_symbols, map_in, sentencepiece_proto, symbols_in, with_rules
 from .components import steps_of
 from .record import tokens_of
 
@@ -29,9 +29,10 @@ def brought_up_to_date(content: bytes, view: "TokenizerView") -> bytes | None:
     for index, piece in changed.items():
         piece.piece = backend.id_to_token(index)
     white_space = _added_white_space(backend)
-    texts = {f"▁{in_symbols(text)}": text for text in white_space}
-    for piece in model.pieces if texts else ():
-        piece.piece = texts.get(piece.piece, piece.piece)
+    if white_space:  # Undo the spelling that `_keep_white_space` gave these pieces in an earlier save.
+        texts = {f"▁{in_symbols(text)}": text for text in white_space}
+        for piece in model.pieces:
+            piece.piece = texts.get(piece.piece, piece.piece)
     if view.trim:
         # A piece that was trimmed and then added again now has its place at the end.
         gone = {None, *new_ids} - set(reused.values())
@@ -40,10 +41,11 @@ def brought_up_to_date(content: bytes, view: "TokenizerView") -> bytes | None:
         model.pieces.extend(copied.pieces)
     if not model.pieces or (last := backend.token_to_id(model.pieces[-1].piece)) is None:
         return None
+    offset = last + 1 - len(model.pieces)  # XLM-R's ids are one higher than the file's.
     middle = len(model.pieces) // 2
-    if backend.token_to_id(model.pieces[middle].piece) != middle + last + 1 - len(model.pieces):
-        return None  # XLM-R's ids are one higher than the file's, but all by the same.
-    score, offset = np.float32(min(piece.score for piece in model.pieces)), last + 1 - len(model.pieces)
+    if backend.token_to_id(model.pieces[middle].piece) != middle + offset:
+        return None
+    score = np.float32(min(piece.score for piece in model.pieces))
     for index in *(index for index in reused.values() if index in changed), *range(last + 1, view.size):
         piece = model.pieces[index - offset] if index in changed else model.pieces.add()
         piece.piece, piece.type = backend.id_to_token(index), NORMAL
@@ -78,19 +80,23 @@ def _keep_white_space(model: Any, backend: Tokenizer, added: list[str]) -> None:
 
 def from_merges(backend: Tokenizer) -> bytes:
     """A file for a BPE vocabulary with byte fallback that came without one."""
-    model, spec = _protobuf().ModelProto(), json.loads(state_of(backend.model))
+    model, spec = sentencepiece_proto().ModelProto(), json.loads(state_of(backend.model))
     ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(spec["merges"])))}
     added = backend.get_added_tokens_decoder()
     for token, index in sorted(backend.get_vocab().items(), key=lambda item: item[1]):
-        is_byte = len(token) == 6 and token.startswith("<0x")
-        kind = UNKNOWN if token == spec["unk_token"] else CONTROL if index in added else BYTE if is_byte else NORMAL
+        if token == spec["unk_token"]:
+            kind = UNKNOWN
+        elif index in added:
+            kind = CONTROL
+        else:
+            kind = BYTE if len(token) == 6 and token.startswith("<0x") else NORMAL
         model.pieces.add(piece=token, score=-ranks.get(token, len(spec["merges"])), type=kind)
     model.trainer_spec.model_type, model.trainer_spec.byte_fallback = model.trainer_spec.BPE, True
     return model.SerializeToString()
 
 
 def with_characters(content: bytes, vocab: Iterable[str], new: Iterable[str]) -> bytes | None:
-    """The file with the characters of `vocab` and the `new` words, and without the use of pieces that `vocab` lacks."""
+    """The file with the characters of `vocab` and the `new` words. Pieces that `vocab` lacks are marked unused."""
     if (model := _parsed(content)) is None:
         return None
     known = set(vocab)
@@ -115,7 +121,12 @@ def with_pieces(content: bytes, old: Mapping[str, int], new: Mapping[str, int]) 
         return None
     floor = min(piece.score for piece in model.pieces)
     for token in sorted((token for token in new if new[token] > last), key=new.__getitem__):
-        kind = NORMAL if len(token) == 1 else USER_DEFINED if _is_word(token) else CONTROL  # An added token's place.
+        if len(token) == 1:
+            kind = NORMAL
+        elif _is_word(token):
+            kind = USER_DEFINED
+        else:
+            kind = CONTROL  # It reserves an added token's id.
         model.pieces.add(piece=token, score=floor - 10, type=kind)
     return model.SerializeToString()
 
@@ -128,13 +139,7 @@ def _parsed(content: bytes) -> Any:
     from google.protobuf.message import DecodeError
 
     try:
-        model = _protobuf().ModelProto.FromString(content)
+        model = sentencepiece_proto().ModelProto.FromString(content)
     except DecodeError:  # Llama 3's tokenizer.model is of another kind.
         return None
     return model if model.pieces else None
-
-
-def _protobuf() -> Any:
-    from transformers.convert_slow_tokenizer import import_protobuf  # An audit need not wait for transformers.
-
-    return import_protobuf()

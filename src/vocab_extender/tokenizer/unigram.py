@@ -48,7 +48,8 @@ class UnigramFamily(Family):
             for run in token.value.split(self.unk_token):
                 positions.extend(range(start, start + len(run)))
                 start += len(run) + len(self.unk_token)
-            unk_tokens += len(positions) > found
+            if len(positions) > found:
+                unk_tokens += 1
         return Loss("unknown", unk_tokens, positions) if positions else None
 
     def always_loses(self, symbol: str, added: Collection[str]) -> bool:
@@ -126,7 +127,7 @@ class UnigramEditor(Editor):
 
     def add(self, token: str, count: int, parts: Sequence[str] = ()) -> None:
         if token not in self:
-            # A character inside an old piece must not tempt a path that UNK did not tempt.
+            # A character that an old piece holds must score no better than UNK did, or old splits could change.
             harmless = len(token) == 1 and token not in self.alphabet
             self.scores[token] = self.floor if harmless else self.family.losing_score(token)
         super().add(token, count, parts)
@@ -157,6 +158,7 @@ class UnigramEditor(Editor):
             self.scores[token] = score + NUDGE * (len(parts) - 1) * tie_breaker
 
     def split(self, word: str, *, initial: bool = True) -> list[str]:
+        # Viterbi: the best score and split of each prefix. Starts are negated, so that the longest piece wins a tie.
         best: list[tuple[float, list[str]]] = [(0.0, [])]
         for end in range(1, len(word) + 1):
             score, start = max(

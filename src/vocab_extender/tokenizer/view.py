@@ -81,7 +81,8 @@ class TokenizerView:
         """Whether GPT-2's fixed pattern is all that happens to the text before the model sees it."""
         spaces = [step["replacement"] for step in steps if step["type"] == "Metaspace" and step["replacement"] != " "]
         spaces += [step["content"] for step in steps if step.get("pattern") == {"String": " "} and "content" in step]
-        spaces += ["▁"] if self.is_mirror and self.family.has("▁") else []
+        if self.is_mirror and self.family.has("▁"):
+            spaces.append("▁")
         self.space_marker: str = spaces[0] if spaces and len(spaces[0]) == 1 else ""
         """The character that stands for a space, such as `▁`."""
         self.symbols = symbols_in(self.steps["decoder"])
@@ -89,7 +90,7 @@ class TokenizerView:
         self._to_symbols = str.maketrans(self.symbols)
         self._from_symbols = str.maketrans({symbol: text for text, symbol in self.symbols.items()})
         self.word_steps = [step for step in self.steps["pre_tokenizer"] if step != cut_at(self.family.max_word_length)]
-        """The pre-tokenizer's steps, but for one that touches only words over WordPiece's limit."""
+        """The pre-tokenizer's steps, without the one that cuts words over WordPiece's limit."""
         self.cuts_long_words = self.word_steps != self.steps["pre_tokenizer"]
 
     @cached_property
@@ -122,7 +123,7 @@ class TokenizerView:
 
     @cached_property
     def storage(self) -> Storage:
-        """Only for a tokenizer in Python. Finding it out takes saving and loading it."""
+        """How a tokenizer in Python can store new tokens. Finding that out takes saving and loading it."""
         return storage_of(self.wrapper)
 
     @cached_property
@@ -145,7 +146,7 @@ class TokenizerView:
         return first_ids(self.rounds, self.size)
 
     def id_of(self, token: NewToken) -> int | None:
-        """`byte_fallback` may have spelt the vocabulary anew since the token was added."""
+        """The token's id, even if `byte_fallback` has rewritten the vocabulary in bytes since it was added."""
         if self.byte_level and self.backend.id_to_token(token.id) == self.spell(token.text):
             return token.id
         return self.backend.token_to_id(token.text)
@@ -157,6 +158,11 @@ class TokenizerView:
     @property
     def trim(self) -> Trim | None:
         return None if self.wrapper is None else read_trim(self.wrapper.init_kwargs.get(KEY))
+
+    @property
+    def is_renumbered(self) -> bool:
+        """Whether a trim or an extension has changed what an old id means."""
+        return bool(self.trim) or any(entry.replaced or entry.inserted for entry in self.rounds)
 
     @cached_property
     def named_before(self) -> set[str]:
@@ -218,7 +224,7 @@ class TokenizerView:
         return self._last_preview[1]
 
     def over(self, old: "TokenizerView", twin: "TokenizerView") -> "TokenizerView":
-        """This preview of a change to `old`, as one of the same change to its copy."""
+        """This previews a change to `old`. Return a preview of the same change to `twin`, which is a copy of `old`."""
         if self.tokenizer is not old.tokenizer:
             return self
         return TokenizerView(twin.tokenizer, self.family.original, self.extra, self.pipeline)
@@ -226,8 +232,10 @@ class TokenizerView:
     def pre_tokens(self, texts: Iterable[str]) -> Iterator[list[str]]:
         """For each text, what the vocabulary is given: its pre-tokens, without the added tokens."""
         for encoding in self.encode(self.splitter, texts):
-            ids = encoding.ids
-            yield ([t for t, i in zip(encoding.tokens, ids, strict=True) if not i] if any(ids) else encoding.tokens)
+            if any(ids := encoding.ids):
+                yield [token for token, is_added in zip(encoding.tokens, ids, strict=True) if not is_added]
+            else:
+                yield encoding.tokens
 
     def images(self, texts: Iterable[str]) -> list[str]:
         """Each text as the vocabulary and the added tokens get it, with real spaces."""
@@ -300,7 +308,7 @@ class TokenizerView:
         return bytes_to_symbols(text.encode()) if self.byte_level else text
 
     def decodes(self, added_token: str) -> bool:
-        """A byte-level decoder takes some letters beyond ASCII for bytes."""
+        """Whether the token decodes to its own text. A byte-level decoder reads some non-ASCII letters as bytes."""
         return not self.byte_level or added_token.isascii() or self.decoder.decode([added_token]) == added_token
 
     def fallback_tokens(self, symbol: str) -> list[str]:

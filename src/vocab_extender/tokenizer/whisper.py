@@ -1,4 +1,4 @@
-"""Whisper, which tells a token's kind by its place: text, the end, the start, languages, tasks, and then times."""
+"""Whisper, which tells a token's kind by its place: text, the end, the start, languages, tasks, then timestamps."""
 
 from collections.abc import Callable
 from functools import partial
@@ -33,7 +33,7 @@ def listed_languages() -> list[str]:
 
 
 def follow_languages(wrapper: Any, undo: Undo) -> None:
-    """Let `set_prefix_tokens` take the new languages that transformers does not list, and renew today's prefix."""
+    """Let `set_prefix_tokens` take the new languages that transformers does not list, and rebuild the prefix."""
     if not hasattr(wrapper, "set_prefix_tokens"):
         return
     if "set_prefix_tokens" not in vars(wrapper) and _unlisted_languages(wrapper):

@@ -32,7 +32,7 @@ def word_lists(view: TokenizerView) -> dict[str, str]:
 
 
 def source_had(view: TokenizerView, name: str) -> bool:
-    """Kept marks count as a yes, since the generic class that they bring does not fetch the file from the Hub."""
+    """Whether the tokenizer came with this file. With kept marks assume so, as the generic class never downloads it."""
     source, named = view.wrapper.name_or_path, view.wrapper.init_kwargs
     if bert_flags(view) or any(Path(str(named.get(key))).name == name for key in ("vocab_file", "merges_file")):
         return True

@@ -62,9 +62,8 @@ class WordPieceEditor(Editor):
         if not self.byte_fallback:
             return super().edit()
         added = {token.text for token in self.added}
-        return replace(
-            super().edit(), tokens=tuple(token if token in added else _in_bytes(token) for token in self.new)
-        )
+        tokens = tuple(token if token in added else _in_bytes(token) for token in self.new)
+        return replace(super().edit(), tokens=tokens)
 
     def split(self, word: str, *, initial: bool = True) -> list[str]:
         return [token for _, token in _match(word, self.family.prefix, self.__contains__, initial)]

@@ -14,12 +14,12 @@ from tokenizers import AddedToken
 from tokenizers.pre_tokenizers import BertPreTokenizer
 
 from .byte_level import bytes_to_symbols
-from .components import Pipeline, Step, as_json, from_json, splitting
+from .components import Pipeline, Step, as_json, from_json, regex_of, replacing_literal, splitting
 from .wordpiece import cut_at
 
 BYTE_LEVEL: Step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 _BERT: Step = {"type": "BertPreTokenizer"}
-_SPELLING: list[Step] = [{"type": "ByteLevel"}, {"type": "Replace", "pattern": {"String": "Ġ"}, "content": " "}]
+_SPELLING: list[Step] = [{"type": "ByteLevel"}, replacing_literal("Ġ", " ")]
 _CONTINUING = bytes_to_symbols(bytes(range(0x80, 0xC0)))  # The bytes that begin no character.
 
 
@@ -32,7 +32,7 @@ def planned_components(steps: Pipeline) -> dict[str, Any]:
 
 
 def stored_components(steps: Pipeline, added: Sequence[AddedToken]) -> dict[str, Any]:
-    """The reverse. It gives nothing for other words than BERT's, or where an added token could match otherwise."""
+    """The reverse of `planned_components`. Empty if the pre-tokenizer is not BERT's or an added token would change."""
     limit = _word_limit(steps["pre_tokenizer"])
     needs_characters = any(token.normalized and (token.single_word or not token.content.isascii()) for token in added)
     if needs_characters or steps["pre_tokenizer"] != [_BERT, cut_at(limit), BYTE_LEVEL]:
@@ -42,7 +42,7 @@ def stored_components(steps: Pipeline, added: Sequence[AddedToken]) -> dict[str,
 
 
 def _word_limit(steps: list[Step]) -> int:
-    limits = (re.search(r"\{1,(\d+)\}$", step.get("pattern", {}).get("Regex", "")) for step in steps)
+    limits = (re.search(r"\{1,(\d+)\}$", regex_of(step)) for step in steps)
     return next((int(limit[1]) for limit in limits if limit), 0)
 
 
