@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .._utils.messages import message
-from ..data.cells import bytes_of, cut_short
+from ..data.cells import bytes_of, cut_short, lengths_of
 from ..report.summary import percent
 from ..results import Finding, Report
 from ..tokenizer.view import TokenizerView
-from .alterations import other_alterations
+from .alterations import decoding_findings, marker_findings
 from .counts import ColumnCounts, Counts, by_count, total_of
 from .erasure import (
     ERASED_LAYOUT,
@@ -26,17 +26,16 @@ from .erasure import (
     layout_share,
     writes_text,
 )
-from .fast_path import lengths_of
 from .findings import Explainer
 from .fragmentation import WordCosts, measure
-from .lossy_examples import LossyText, examples_of, inspect, repair_curve
+from .lossy_examples import LossyText, examples_of, lossy_texts, repair_curve
 from .plain_path import PlainPath
 from .sample import MEASURED_EXAMPLES
 from .token_counts import count_tokens
 from .words import joined
 
-WORD_CHARACTERS = 2000  # Of each of the few examples that the figures on fragmentation are measured on.
-WORTH_BYTES = 0.01  # Words that are too long, for each row. Fewer are not worth spelling the vocabulary in bytes.
+MEASURED_CHARACTERS = 2000  # Fragmentation is measured on the start of each sampled example.
+WORTH_BYTES = 0.01  # Byte fallback is advised from this many words over WordPiece's limit per row.
 
 
 @dataclass(frozen=True)
@@ -63,11 +62,14 @@ def subject_of(view: TokenizerView, dataset: object) -> str:
 
 
 def report_of(totals: Counts, view: TokenizerView) -> Report:
-    return _Reporter(view, {"": totals}).split("")
+    return _Reporter(view, {"": totals}).with_columns([""])
 
 
 def report_of_splits(splits_counts: Mapping[str, Counts], view: TokenizerView) -> Report:
-    return _Reporter(view, splits_counts).everything()
+    reporter = _Reporter(view, splits_counts)
+    splits = {name: reporter.with_columns([name]) for name in splits_counts}
+    total = reporter.with_columns(list(splits)) if len(splits) > 1 else next(iter(splits.values()))
+    return replace(total, splits=splits)
 
 
 class _Reporter:
@@ -76,7 +78,7 @@ class _Reporter:
         self.plain = PlainPath(view)
         self.explainer = Explainer(view)
         self.lossy = {
-            split: inspect(totals.sample.lossy_excerpts, self.plain) for split, totals in splits_counts.items()
+            split: lossy_texts(totals.sample.lossy_excerpts, self.plain) for split, totals in splits_counts.items()
         }
         self.parts = {
             (split, column): _part(totals, column, view)
@@ -85,15 +87,8 @@ class _Reporter:
         }
         self.layout = {key: layout_share(part.excerpts) for key, part in self.parts.items() if erases_layout(view)}
 
-    def split(self, name: str) -> Report:
-        return self._with_columns([name])
-
-    def everything(self) -> Report:
-        splits = {name: self.split(name) for name in self.splits_counts}
-        total = self._with_columns(list(splits)) if len(splits) > 1 else next(iter(splits.values()))
-        return replace(total, splits=splits)
-
-    def _with_columns(self, splits: list[str]) -> Report:
+    def with_columns(self, splits: list[str]) -> Report:
+        """The report over these splits, which holds one for each column."""
         names = dict.fromkeys(name for split in splits for name in self.splits_counts[split].columns)
         columns = {
             name: self._report([s for s in splits if name in self.splits_counts[s].columns], name) for name in names
@@ -129,17 +124,18 @@ class _Reporter:
         num_examples = sum(totals.num_examples for totals in splits_counts)
         estimates = self.explainer.estimates(counts, fragmentation, samples, num_examples)
         found = self.explainer.explain(counts, fragmentation, estimates, num_examples)
-        found += tuple(_unread(unread, {name for totals in splits_counts for name in totals.left_out}))
+        found += _unread_findings(unread, {name for totals in splits_counts for name in totals.left_out})
         if erasure.marked_share:
             estimates["marked_share"] = erasure.marked_share
-        if "long_phrases" not in estimates and counts.causes["too_long"] >= WORTH_BYTES * num_examples > 0:
+        if "long_phrases" not in estimates and num_examples and counts.causes["too_long"] >= WORTH_BYTES * num_examples:
             estimates["needs_bytes"] = 1
         if column in labels:
             estimates["is_label"] = 1
-        found += tuple(Finding(*item) for item in other_alterations(view, text, sum(part.num_texts for part in parts)))
+        found += decoding_findings(view, text)
+        found += marker_findings(view, text, sum(part.num_texts for part in parts))
         laid_out = max(keys, key=lambda key: self.layout.get(key, 0))
         layout = self.layout.get(laid_out, 0)
-        found += tuple(_needs(erasure, layout, laid_out[1]))
+        found += _erasure_findings(erasure, layout, laid_out[1])
         if layout >= LEAST_LAYOUT_SHARE and writes_text(view):
             estimates["layout_to_keep"] = layout
         sampled = sum(min(totals.sample.size or totals.num_examples, totals.num_examples) for totals in splits_counts)
@@ -155,16 +151,16 @@ class _Reporter:
             lost_words_truncated=counts.words_truncated,
             causes=by_count(counts.causes),
             examples=examples_of([item for texts, _ in groups for item in texts], self.plain),
-            findings=found,
+            findings=tuple(found),
             estimates=estimates,
-            num_rows_with_erasure=sum(self._with_erasure(split, column, erasure) for split in splits),
+            num_rows_with_erasure=sum(self._num_with_erasure(split, column, erasure) for split in splits),
             erasure_rate=erasure.rate,
             erased_words=erasure.groups,
             fragmentation=fragmentation,
             repair_curve=repair_curve(groups, list(lost)),
         )
 
-    def _with_erasure(self, split: str, column: str | None, erasure: Erasure) -> int:
+    def _num_with_erasure(self, split: str, column: str | None, erasure: Erasure) -> int:
         """The examples without loss that have marks or white space erased, which `extend` would keep by default."""
         totals, erased = self.splits_counts[split], []
         for name in totals.columns if column is None else [column]:
@@ -183,7 +179,7 @@ class _Reporter:
         return round(float(share) * (totals.num_examples - counts.num_lossy))
 
 
-def _unread(unread: set[str], left_out: set[str]) -> Iterator[Finding]:
+def _unread_findings(unread: set[str], left_out: set[str]) -> Iterator[Finding]:
     if unread - left_out:
         text = (
             "These columns were not read, or not whole: {names}. If the model is fed one, name it in columns=. Bytes, "
@@ -195,7 +191,7 @@ def _unread(unread: set[str], left_out: set[str]) -> Iterator[Finding]:
         yield Finding("unread", message(text, names=sorted(unread)))
 
 
-def _needs(erasure: Erasure, layout: float, column: str) -> Iterator[Finding]:
+def _erasure_findings(erasure: Erasure, layout: float, column: str) -> Iterator[Finding]:
     if erasure.needed:
         alike = f", and {percent(erasure.rate)} of the words become the same as another" if erasure.rate else ""
         yield Finding(NEEDS_MARKS, f"{erasure.marked_share:.0%} of the words hold a mark that is erased{alike}.")
@@ -208,7 +204,7 @@ def _needs(erasure: Erasure, layout: float, column: str) -> Iterator[Finding]:
 def _part(totals: Counts, column: str, view: TokenizerView) -> _Part:
     sample, counts = totals.sample, totals.columns[column]
     texts = sample.column(column)
-    excerpts = cut_short(sample.column(column, MEASURED_EXAMPLES), WORD_CHARACTERS).to_pylist()
+    excerpts = cut_short(sample.column(column, MEASURED_EXAMPLES), MEASURED_CHARACTERS).to_pylist()
     text, num_texts = str(bytes_of(joined(texts, "\n")), "utf-8"), len(texts)
     if sample.size is None:
         costs = sample.word_costs.get(column, WordCosts())

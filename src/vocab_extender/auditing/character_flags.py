@@ -1,12 +1,13 @@
 """Which characters can fail, and which shortcuts a tokenizer's settings allow.
 
 Text is lost only where a symbol lacks a piece. If the normalizer treats each character on its own, a
-character whose image has a piece in every position is safe in any company.
+character whose normalized form has a piece in every position is safe beside any other.
 """
 
 import re
 import unicodedata
 from collections.abc import Iterable
+from itertools import compress
 
 import numpy as np
 import regex
@@ -40,7 +41,9 @@ def flags_for(view: TokenizerView) -> "CharacterFlags | None":
     if view.has_python or (view.byte_level and view.space_marker):
         return None
     edits = [
-        step for step in view.steps["normalizer"] if step["type"] not in _LOCAL | _COMPOSING and not _keeps_marks(step)
+        step
+        for step in view.steps["normalizer"]
+        if step["type"] not in _LOCAL | _COMPOSING and not _is_keep_marks_step(step)
     ]
     if edits and view.family.max_word_length:
         return None  # They could change the length of a word.
@@ -56,7 +59,7 @@ def flags_for(view: TokenizerView) -> "CharacterFlags | None":
     return None if characters.flags[ord(" ")] & MAY_FAIL else characters
 
 
-def _keeps_marks(step: Step) -> bool:
+def _is_keep_marks_step(step: Step) -> bool:
     """The steps that `keep_marks` leaves, which look at one character each."""
     erases = step.get("content") == "" and regex.fullmatch(r"\[\p{M}+\]", step["pattern"].get("Regex", ""))
     return bool(erases) or step in COMPOSING
@@ -105,15 +108,15 @@ class CharacterFlags:
         )
         # Padding that a normalizer puts around a Han character cannot match a space in the text.
         phrases = [token.content for token in view.added] if self._isolates else spellings
-        self._cuts = (
+        self._space_is_boundary = (
             (self._drops_space or kinds[:1] == ["Metaspace"])
             and all(map(_splits_locally, view.word_steps))
             and not any(step["type"] == "Prepend" or step.get("content") == "▁" for step in edits)
             and " " not in self._edited.union(*phrases)
         )
-        self._isolates &= self._cuts
+        self._isolates &= self._space_is_boundary
         self._keeps_words = set(kinds) <= {"WhitespaceSplit", "Metaspace"}
-        self.parts_at_spaces = self._cuts and self._drops_space
+        self.splits_at_spaces = self._space_is_boundary and self._drops_space
         """Whether a text's tokens are just those of its stretches between spaces."""
         self.isolates_han = (
             self._isolates and self.normalize("一") == " 一 " and not UNSPACED.search("".join(self._in_added))
@@ -123,43 +126,48 @@ class CharacterFlags:
         self.probe(np.flatnonzero((self.flags[: len(histogram)] == UNPROBED) & (histogram > 0)).tolist())
 
     def probe(self, code_points: Iterable[int]) -> None:
-        fresh = list(code_points)
-        han = "".join(chr(point) for point in fresh if 0x4E00 <= point <= 0x9FFF)
+        unprobed = list(code_points)
+        han = "".join(chr(point) for point in unprobed if 0x4E00 <= point <= 0x9FFF)
         # A Chinese corpus has thousands of these, and no stock normalizer changes one. So they go in bulk.
         if self.isolates_han or (self.normalize(han) == han and not self.view.byte_level):
             known, unknown = (BOUNDARY, BOUNDARY | LOST_ALONE) if self.isolates_han else (ALTERS_WORD, UNPROBED)
             family = self.view.family
             is_bare = self.isolates_han or not (family.prefix or family.suffix)
-            found = map(family.original.token_to_id, han) if is_bare else (family.never_loses(c) or None for c in han)
-            self.flags[list(map(ord, han))] = [unknown if index is None else known for index in found]
-            fresh = [p for p, flags in zip(fresh, self.flags[fresh].tolist(), strict=True) if flags == UNPROBED]
-        self.flags[fresh] = [self._classify(chr(point)) for point in fresh]
+            if is_bare:
+                found = [unknown if index is None else known for index in map(family.original.token_to_id, han)]
+            else:
+                found = [known if family.never_loses(character) else unknown for character in han]
+            self.flags[list(map(ord, han))] = found
+            unprobed = list(compress(unprobed, (self.flags[unprobed] == UNPROBED).tolist()))
+        self.flags[unprobed] = [self._classify(chr(point)) for point in unprobed]
 
     def _classify(self, character: str) -> int:
         family = self.view.family
-        image = self.normalize(character)
-        if character == " " and self._cuts:
+        normalized = self.normalize(character)
+        if character == " " and self._space_is_boundary:
             return BOUNDARY
-        if self._isolates and (flags := self._classify_isolated(character, image)):
+        if self._isolates and (flags := self._classify_isolated(character, normalized)):
             return flags
-        if not image:
+        if not normalized:
             return MAY_FAIL  # Its neighbours may meet.
-        if self._composes and _JOINS.search(character + image[0] + unicodedata.normalize("NFKD", character)[0]):
+        if self._composes and _JOINS.search(character + normalized[0] + unicodedata.normalize("NFKD", character)[0]):
             return MAY_FAIL
-        kept = _WHITE_SPACE.sub("", image) if self._drops_space and not image.isalpha() else image
+        kept = _WHITE_SPACE.sub("", normalized) if self._drops_space and not normalized.isalpha() else normalized
         symbols = self.view.spell(kept)
         self.expansion = max(self.expansion, len(symbols))
         unspaced = UNSPACED.match(character) is not None
         plain = (
-            image == character != self.view.space_marker and not character.isspace() and character not in self._edited
+            normalized == character != self.view.space_marker
+            and not character.isspace()
+            and character not in self._edited
         )
         if all(map(family.never_loses, symbols)):
-            spaced = any(part.isspace() or part == self.view.space_marker for part in character + image)
-            if spaced or character in self._sentinels or not self._edited.isdisjoint(character + image):
+            spaced = any(part.isspace() or part == self.view.space_marker for part in character + normalized)
+            if spaced or character in self._sentinels or not self._edited.isdisjoint(character + normalized):
                 return ALTERS_WORD | SPLITS_WORD
             return 0 if plain and not unspaced else ALTERS_WORD
         rare = character.isascii() and not character.isprintable()  # Not worth reading the whole vocabulary for.
-        if plain and self._cuts and not rare and family.always_loses(character, self.view.added_ids):
+        if plain and self._space_is_boundary and not rare and family.always_loses(character, self.view.added_ids):
             self.hides_added |= character in self._in_added
             if unspaced and unicodedata.category(character) == "Lo":
                 return LOST_UNSPACED | ALTERS_WORD
@@ -167,15 +175,15 @@ class CharacterFlags:
                 return LOST_IN_WORD
         return MAY_FAIL
 
-    def _classify_isolated(self, character: str, image: str) -> int:
-        """Flags for a character that BERT's pre-tokenizer parts from both its neighbours, else 0."""
-        if character in self._in_added or not self._in_added.isdisjoint(image.strip(" ")):
+    def _classify_isolated(self, character: str, normalized: str) -> int:
+        """Flags for a character that BERT's pre-tokenizer separates from both its neighbours, else 0."""
+        if character in self._in_added or not self._in_added.isdisjoint(normalized.strip(" ")):
             return 0
-        if image == f" {character} ":
+        if normalized == f" {character} ":
             words = [character]
         else:
             split = self.view.pre_tokenizer.pre_tokenize_str
-            first, *words = (word for word, _ in split(f"a{image}a"))
+            first, *words = (word for word, _ in split(f"a{normalized}a"))
             if first != "a" or words[-1:] != ["a"]:
                 return 0
             words.pop()

@@ -11,7 +11,7 @@ from .sample import Sample
 from .words import Words
 
 MAX_LOST_WORDS = 1_000_000
-SLACK = 1.25  # Each cut of the words sorts their counts, so some room is left between cuts.
+SLACK = 1.25  # Dropping the rarest words is slow, so a scan waits until they exceed the limit by this factor.
 
 
 @dataclass
@@ -35,7 +35,7 @@ class ColumnCounts:
         self.words_truncated |= self.words.keep_commonest(MAX_LOST_WORDS, slack)
 
     def merge(self, other: "ColumnCounts") -> None:
-        for name in (name for name, value in vars(self).items() if type(value) is int):
+        for name in "num_lossy", "characters", "unk_tokens", "spelt_unks", "misdecoded", "long_phrases":
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.seen.update(other.seen)
         self.lost.update(other.lost)
@@ -83,7 +83,7 @@ class Counts:
 
 
 def added_up(*uses: np.ndarray) -> np.ndarray:
-    """Counts by id, which may end at different ids."""
+    """The sum of arrays of counts by id, which may differ in length."""
     total = np.zeros(max(map(len, uses)), np.int64)
     for counts in uses:
         total[: len(counts)] += counts

@@ -62,17 +62,17 @@ def erasure_of(view: TokenizerView, text: str, seen: Iterable[str]) -> Erasure:
     if view.normalizer is None or view.is_mirror:
         return Erasure()
 
-    def image(word: str) -> str:
+    def normalized(word: str) -> str:
         return _folded(view.normalizer.normalize_str(word).replace(view.space_marker or " ", " ").replace(" ", ""))
 
     def loses_a_mark(word: str) -> bool:
-        return len(marks_of(image(word))) < len(marks_of(word))
+        return len(marks_of(normalized(word))) < len(marks_of(word))
 
     candidates = _MAY_CHANGE.findall("".join(seen))
     stripped = {c for c in candidates if loses_a_mark(f"a{c}")}
     if not loses_a_mark(AFTER_A_MARK):
         stripped |= {c for c in candidates if not c.isalpha() and loses_a_mark(AFTER_A_MARK + c)}
-    changed = stripped | {c for c in candidates if image(f"a{c}") != _folded(f"a{c}")}
+    changed = stripped | {c for c in candidates if normalized(f"a{c}") != _folded(f"a{c}")}
     if not any(character in text for character in changed):
         return Erasure()
     words: Counter[str] = Counter()
@@ -84,7 +84,7 @@ def erasure_of(view: TokenizerView, text: str, seen: Iterable[str]) -> Erasure:
     han = sum(map(len, _HAN.findall(text))) // 2  # Two characters count as a word.
     total, groups = max(stretches.total() + words.total() + han, 1), defaultdict[str, Counter[str]](Counter)
     for word, count in words.items():
-        groups[_folded(word) if changed.isdisjoint(word) else image(word)][_folded(word)] += count
+        groups[_folded(word) if changed.isdisjoint(word) else normalized(word)][_folded(word)] += count
     for key, group in groups.items():
         group += Counter({key: stretches[key.encode()]})
     totals = by_count({key: group.total() for key, group in groups.items() if key and len(group) > 1})
@@ -98,15 +98,15 @@ def erasure_of(view: TokenizerView, text: str, seen: Iterable[str]) -> Erasure:
 
 
 def layout_share(texts: Iterable[str]) -> float:
-    """The share of lines that look like code, config or a table, and whose place in the text white space gives."""
+    """The share of lines that look like code, config or a table, where white space carries meaning."""
     num_lines = num_laid_out = 0
     for text in texts:
         lines = [line[:200] for line in text.splitlines() if line.strip()]
-        is_sure = any(map(_is_code, lines)) or _is_config(lines) or _is_nested(lines)
+        is_structured = any(map(_is_code, lines)) or _is_config(lines) or _is_nested(lines)
         for line in lines:
             # Prose has indents and labels too, so they count only beside a surer sign.
-            is_placed = is_sure and (line.startswith(("\t", "  ")) or _KEY.match(line))
-            is_laid_out = _COLUMNS.search(line) or (len(lines) > 1 and (is_placed or _is_code(line)))
+            is_indented_or_key = is_structured and (line.startswith(("\t", "  ")) or _KEY.match(line))
+            is_laid_out = _COLUMNS.search(line) or (len(lines) > 1 and (is_indented_or_key or _is_code(line)))
             num_laid_out += bool(is_laid_out) and not _SENTENCE.search(line)
         num_lines += len(lines)
     return num_laid_out / max(num_lines, 1)
@@ -125,13 +125,14 @@ def _is_nested(lines: list[str]) -> bool:
 def _is_config(lines: list[str]) -> bool:
     """Whether its keys are nested, or are mostly names and switches, unlike the labels of a prompt or a dialogue."""
     keys = [match for line in lines if (match := _KEY.match(line))]
-    if any(not outer[3] and len(outer[1]) < len(inner[1]) and not _is_said(inner) for outer, inner in pairwise(keys)):
+    nested = [inner for outer, inner in pairwise(keys) if not outer[3] and len(outer[1]) < len(inner[1])]
+    if not all(map(_is_dialogue, nested)):
         return True
     names = sum(bool(_NAME.search(key[2]) or _NAME.search(key[3] or "")) for key in keys)
-    return len(keys) > 1 and 2 * names >= len(keys) and not any(map(_is_said, keys))
+    return len(keys) > 1 and 2 * names >= len(keys) and not any(map(_is_dialogue, keys))
 
 
-def _is_said(key: re.Match[str]) -> bool:
+def _is_dialogue(key: re.Match[str]) -> bool:
     """Whether the line is a speaker's turn or a lettered option."""
     value = key[3] or ""
     return len(key[2]) == 1 or value.endswith(tuple(".?!")) or len(value.split()) > 3
@@ -140,12 +141,13 @@ def _is_said(key: re.Match[str]) -> bool:
 def erases_layout(view: TokenizerView) -> bool:
     if view.is_mirror:
         return False
-    (image,) = view.images(["a\n  a\ta"])
-    return "\n  " not in image or "\t" not in image
+    (normalized,) = view.images(["a\n  a\ta"])
+    return "\n  " not in normalized or "\t" not in normalized
 
 
 def writes_text(view: TokenizerView) -> bool:
-    """An encoder's tokenizer has a token for classifying. Those of translation models have one too, unused."""
+    """Whether the tokenizer is for a model that generates text."""
+    # A CLS token marks an encoder's tokenizer. Translation models have one too, and do not use it.
     has_cls = getattr(view.wrapper, "cls_token", None) is not None and not hasattr(view.wrapper, "src_lang")
     return view.model_writes and not has_cls and not view.family.greedy
 

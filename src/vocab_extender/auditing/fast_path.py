@@ -2,10 +2,10 @@
 
 from collections import Counter
 from functools import cached_property, reduce
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from ..data.cells import bytes_of, offsets_of, slices_of
 from .character_flags import (
@@ -22,11 +22,11 @@ from .counts import ColumnCounts
 from .plain_path import PlainPath
 from .words import joined
 
-_ASCII_SAFE, _NEEDS_A_LOOK = 0, 2  # And 1 for a safe byte that parts words.
+_ASCII_SAFE, _UNSURE = 0, 2  # The classes of a byte. The third, 1, is a safe byte that is a boundary.
 
 
 class CodePoints:
-    """Strings end to end, as an array."""
+    """Strings end to end, as one array of code points."""
 
     def __init__(self, texts: pa.LargeStringArray, lengths: np.ndarray) -> None:
         self.texts, self.lengths, self.data = texts, lengths, bytes_of(texts)
@@ -42,12 +42,10 @@ class CodePoints:
     def histogram(self) -> np.ndarray:
         if not self.is_ascii:
             return np.bincount(self.points)
-        pairs = np.bincount(self.points[: len(self.points) & ~1].view(np.uint16), minlength=1 << 15).reshape(128, 256)
-        return (
-            pairs.sum(axis=1)
-            + pairs.sum(axis=0)[:128]
-            + np.bincount(self.points[len(self.points) & ~1 :], minlength=128)
-        )
+        # Counting pairs of bytes halves the work.
+        even = len(self.points) // 2 * 2
+        pairs = np.bincount(self.points[:even].view(np.uint16), minlength=128 * 256).reshape(128, 256)
+        return pairs.sum(axis=1) + pairs.sum(axis=0)[:128] + np.bincount(self.points[even:], minlength=128)
 
     def flags(self, table: np.ndarray) -> np.ndarray:
         if self.is_ascii:
@@ -56,17 +54,21 @@ class CodePoints:
 
     def slices(self, starts: np.ndarray, ends: np.ndarray) -> pa.LargeStringArray:
         if not self.is_ascii and len(starts):
-            starts, ends = self._byte_places[starts], self._byte_places[ends]
+            starts, ends = self._byte_offsets[starts], self._byte_offsets[ends]
         return slices_of(self.data, starts, ends)
 
     @cached_property
-    def _byte_places(self) -> np.ndarray:
+    def _byte_offsets(self) -> np.ndarray:
+        """Where each character starts. As signed numbers, UTF-8's continuation bytes are those under -64."""
         return np.append(np.flatnonzero(np.frombuffer(self.data, np.int8) >= -64), len(self.data))
 
 
-def counts_by_character(histogram: np.ndarray) -> dict[str, int]:
-    points = np.flatnonzero(histogram)
-    return dict(zip(map(chr, points.tolist()), histogram[points].tolist(), strict=True))
+class Stretches(NamedTuple):
+    """The text from each boundary to the next, and the union of its characters' flags."""
+
+    starts: np.ndarray
+    ends: np.ndarray
+    flags: np.ndarray
 
 
 class CharacterCounts:
@@ -97,20 +99,17 @@ class FastPath:
         printable = np.array(
             [chr(point).isprintable() and len(characters.normalize(chr(point))) == 1 for point in range(128)]
         )
-        classes = np.where(
-            printable & (flags & ~np.uint8(BOUNDARY | ALTERS_WORD | SPLITS_WORD) == 0),
-            flags & BOUNDARY > 0,
-            _NEEDS_A_LOOK,
-        )
-        self._byte_classes = bytes(classes.tolist() + [_NEEDS_A_LOOK] * 128)
+        is_safe = printable & (flags & ~np.uint8(BOUNDARY | ALTERS_WORD | SPLITS_WORD) == 0)
+        classes = np.where(is_safe, flags & BOUNDARY > 0, _UNSURE)
+        self._byte_classes = bytes(classes.tolist() + [_UNSURE] * 128)
 
-    def worth_a_look(self, texts: pa.LargeStringArray) -> np.ndarray:
+    def may_lose(self, texts: pa.LargeStringArray) -> np.ndarray:
         """A mask of the strings that hold anything but short words of safe, printable ASCII."""
         starts = offsets_of(texts)[:-1] - offsets_of(texts)[0]
-        if not self.view.family.max_word_length and _NEEDS_A_LOOK not in self._byte_classes[32:127]:
+        if not self.view.family.max_word_length and _UNSURE not in self._byte_classes[32:127]:
             return np.maximum.reduceat(np.frombuffer(bytes_of(texts), np.uint8) - np.uint8(32), starts) >= 127 - 32
         classes = bytes_of(texts).to_pybytes().translate(self._byte_classes)
-        mask = np.maximum.reduceat(np.frombuffer(classes, np.uint8), starts) == _NEEDS_A_LOOK
+        mask = np.maximum.reduceat(np.frombuffer(classes, np.uint8), starts) == _UNSURE
         if self.view.family.max_word_length:
             run = bytes([_ASCII_SAFE]) * self._longest_safe_word()
             found = []
@@ -125,7 +124,7 @@ class FastPath:
         return mask
 
     def count(self, points: CodePoints, counts: ColumnCounts) -> np.ndarray:
-        """Add the losses but those of `count_lost_alone`, and return a mask of the strings that have any."""
+        """Return a mask of the strings with loss, and add all losses except those that `count_lost_alone` adds."""
         self.characters.probe_new(points.histogram)
         flags, starts = points.flags(self.characters.flags), points.starts
         summary = np.bitwise_or.reduceat(flags, starts)
@@ -168,7 +167,7 @@ class FastPath:
         opens[cell_starts] = True
         starts = np.flatnonzero(opens)
         ends = np.append(starts[1:], len(flags))
-        summary = _summed_up(flags, starts)
+        summary = _stretch_flags(flags, starts)
 
         # Beside a script without spaces, any lost word is just the run.
         only_runs = summary & (LOST_UNSPACED | SPLITS_WORD) == LOST_UNSPACED
@@ -178,7 +177,7 @@ class FastPath:
             may_fail |= ends - starts >= self._longest_safe_word()
         lossy = ~may_fail & (summary & (LOST_IN_WORD | LOST_UNSPACED) > 0)
         if lossy.any():
-            self._count_certain(points, flags, starts, ends, lossy, summary, counts)
+            self._count_certain(points, flags, Stretches(starts, ends, summary), lossy, counts)
 
         # A space stays with its stretch, since a mark after it is normalized with it. Other boundaries are counted.
         first = starts[may_fail]
@@ -189,22 +188,18 @@ class FastPath:
         return np.logical_or.reduceat(lossy, np.searchsorted(starts, cell_starts))
 
     def _count_certain(
-        self,
-        points: CodePoints,
-        flags: np.ndarray,
-        starts: np.ndarray,
-        ends: np.ndarray,
-        certain: np.ndarray,
-        summary: np.ndarray,
-        counts: ColumnCounts,
+        self, points: CodePoints, flags: np.ndarray, stretches: Stretches, certain: np.ndarray, counts: ColumnCounts
     ) -> None:
-        """Count the stretches whose only trouble is characters that are always lost. Nothing is tokenized."""
+        """Count the `certain` stretches, which lose only characters that are always lost. Nothing is tokenized."""
         family = self.view.family
+        starts, ends, summary = stretches
         positions = np.flatnonzero(flags & (LOST_IN_WORD | LOST_UNSPACED) > 0)
         owners = np.searchsorted(starts, positions, "right") - 1
         positions, owners = positions[certain[owners]], owners[certain[owners]]
         new_run = np.r_[True, (np.diff(positions) != 1) | (np.diff(owners) != 0)]
-        counts.lost.update(counts_by_character(np.bincount(points.points[positions])))
+        histogram = np.bincount(points.points[positions])
+        lost = np.flatnonzero(histogram)
+        counts.lost.update(dict(zip(map(chr, lost.tolist()), histogram[lost].tolist(), strict=True)))
         counts.causes[family.cause] += len(positions)
         if family.unk_token is not None:
             counts.unk_tokens += int(new_run.sum()) if family.fuses_unk else len(positions)
@@ -217,8 +212,8 @@ class FastPath:
         counts.words.add(joined(" ", words) if self.view.space_marker else words)
 
 
-def _summed_up(flags: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """The flags of each stretch, but for `BOUNDARY`. Where the stretches are words, most have none."""
+def _stretch_flags(flags: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """The union of each stretch's flags, perhaps without `BOUNDARY`. Most words have no other, and are skipped."""
     if 20 * len(starts) < len(flags):
         return np.bitwise_or.reduceat(flags, starts)
     places, summary = np.flatnonzero(flags & ~np.uint8(BOUNDARY) > 0), np.zeros(len(starts), np.uint8)
@@ -226,7 +221,3 @@ def _summed_up(flags: np.ndarray, starts: np.ndarray) -> np.ndarray:
     firsts = np.flatnonzero(np.diff(owners, prepend=-1))
     summary[owners[firsts]] = np.bitwise_or.reduceat(flags[places], firsts) if len(places) else 0
     return summary
-
-
-def lengths_of(texts: pa.LargeStringArray) -> np.ndarray:
-    return pc.utf8_length(texts).to_numpy()

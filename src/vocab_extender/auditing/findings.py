@@ -42,7 +42,7 @@ def is_fragmented(counts: ColumnCounts, fragmentation: Fragmentation) -> bool:
 
 
 def has_phrases_to_cut(view: TokenizerView, counts: ColumnCounts) -> bool:
-    """A default leaves the steps alone in a tokenizer that was extended before, or that runs Python code."""
+    """Whether `extend` cuts long phrases by default. It does not after an earlier extension, or with Python code."""
     return bool(counts.long_phrases) and not view.rounds and not view.has_python
 
 
@@ -51,19 +51,13 @@ class Explainer:
         self.view = view
 
     def explain(
-        self,
-        counts: ColumnCounts,
-        fragmentation: Fragmentation,
-        estimates: Mapping[str, float],
-        num_examples: int,
-    ) -> tuple[Finding, ...]:
+        self, counts: ColumnCounts, fragmentation: Fragmentation, estimates: Mapping[str, float], num_examples: int
+    ) -> list[Finding]:
         found = [("wrong_class", problem)] if (problem := loaded_wrongly(self.view)) else []
-        found += [
-            *self._losses(counts, num_examples),
-            *self._scripts(counts),
-            *self._erased(counts),
-            *self._damage(counts),
-        ]
+        found += self._losses(counts, num_examples)
+        found += self._scripts(counts)
+        found += self._erased(counts)
+        found += self._corrupted_text(counts)
         if is_fragmented(counts, fragmentation):
             text = (
                 f"The text is cut finely: {fragmentation.tokens_per_word:.1f} tokens a word, and "
@@ -78,7 +72,7 @@ class Explainer:
             if estimates["compress_needs_marks"]:
                 text += " Add keep_marks=True to save more, since this tokenizer ends a word at each vowel sign."
             found.append(("fragmented", message(text)))
-        return tuple(Finding(code, text) for code, text in found)
+        return [Finding(code, text) for code, text in found]
 
     def estimates(
         self,
@@ -118,12 +112,12 @@ class Explainer:
             )
             yield "dropped", message(f"{text} {unseen}".rstrip())
         if count := counts.causes["too_long"]:
-            cure = "No new token helps. If they matter, put spaces in them. Or extend with byte_fallback=True."
+            fix = "No new token helps. If they matter, put spaces in them. Or extend with byte_fallback=True."
             if has_phrases_to_cut(self.view, counts):
-                cure = "In a script without spaces that is a whole phrase. Extending cuts them into parts."
+                fix = "In a script without spaces that is a whole phrase. Extending cuts them into parts."
             text = (
                 f"Words over WordPiece's limit of {family.max_word_length} characters: {count:,}. Each becomes "
-                f"{{unk}}. {cure}"
+                f"{{unk}}. {fix}"
             )
             yield "too_long", message(text, unk=family.unk_token)
         if counts.lost and self._alphabet_was_cut(counts):
@@ -147,7 +141,7 @@ class Explainer:
         published = view.wrapper is not None and type(view.wrapper).__name__ != "TokenizersBackend"
         if view.byte_level or published or not view.family.trainer_limits_alphabet:
             return False
-        # At any other limit, the sign is that what was kept is all commoner than what was lost.
+        # A limit other than the default shows in this: the kept characters are nearly all commoner than the lost.
         kept = [counts.seen[c] for c in self._alphabet if not c.isascii() and c != view.space_marker]
         most_lost = max(counts.lost.values())
         commoner = sum(count >= most_lost for count in kept)
@@ -185,7 +179,7 @@ class Explainer:
             decomposed = unicodedata.normalize("NFD", character)
             kept = unicodedata.normalize("NFD", image)
             erased = image.replace(" ", "") == bare.replace(" ", "")
-            if not _marks_in(kept) and _marks_in(decomposed):
+            if not _has_marks(kept) and _has_marks(decomposed):
                 marks[character] += counts.seen[character]
             elif erased and unicodedata.category(character) != "Zs":
                 others[character] += counts.seen[character]
@@ -211,7 +205,7 @@ class Explainer:
             flat = self.view.normalize(first).strip()
             yield "normalized", message(text, first=first, flat=flat, symbols=_listed(flattened))
 
-    def _damage(self, counts: ColumnCounts) -> Iterator[tuple[str, str]]:
+    def _corrupted_text(self, counts: ColumnCounts) -> Iterator[tuple[str, str]]:
         if counts.spelt_unks:
             text = (
                 f"The text already holds the marker {self.view.family.unk_token} (times: {counts.spelt_unks:,}). "
@@ -232,7 +226,7 @@ class Explainer:
             yield "misdecoded", text
 
 
-def _marks_in(text: str) -> bool:
+def _has_marks(text: str) -> bool:
     return any(unicodedata.category(character)[0] == "M" for character in text)
 
 

@@ -1,4 +1,4 @@
-"""The ids that stand around the text and not in it: those of the post-processor, and of the chat template."""
+"""The ids that the post-processor and the chat template put around the text."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -22,21 +22,18 @@ def uses_of(view: TokenizerView, corpus: Corpus, counts: Counts) -> np.ndarray:
 
 
 def _framing_uses(view: TokenizerView, corpus: Corpus, num_examples: int) -> np.ndarray:
-    """How often each occurs. For a chat template, that is scaled up from the first examples."""
+    """How often each id is put around the text. For a chat template, that is scaled up from the first examples."""
     data = corpus.split.dataset
     if isinstance(data, Dataset):
         data = data.select_columns(corpus.columns or data.column_names).with_format(None)
-    examples = list(
-        islice(
-            data if isinstance(data, Dataset | list | tuple) else corpus.split.head,
-            min(RENDERED_EXAMPLES, num_examples),
-        )
-    )
+    source = data if isinstance(data, Dataset | list | tuple) else corpus.split.head
+    examples = list(islice(source, min(RENDERED_EXAMPLES, num_examples)))
     rendered, contents = [], []
-    for chat in chain.from_iterable(map(_chats_in, examples)) if getattr(view.wrapper, "chat_template", None) else ():
-        with suppress(Exception):  # A template raises what it likes on roles that it does not expect.
-            rendered.append(view.wrapper.apply_chat_template(chat, tokenize=False))
-            contents += [message["content"] for message in chat if isinstance(message.get("content"), str)]
+    if getattr(view.wrapper, "chat_template", None):
+        for chat in chain.from_iterable(map(_chats_in, examples)):
+            with suppress(Exception):  # A template raises what it likes on roles that it does not expect.
+                rendered.append(view.wrapper.apply_chat_template(chat, tokenize=False))
+                contents += [message["content"] for message in chat if isinstance(message.get("content"), str)]
     if rendered:
         more = added_up(_uses(view, rendered), -_uses(view, contents)).clip(min=0)
         return np.ceil(more * num_examples / len(examples)).astype(np.int64)

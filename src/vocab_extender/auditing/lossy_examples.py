@@ -1,5 +1,6 @@
-"""What the sampled examples with loss show: where the loss is, and how soon added characters mend them."""
+"""What the sampled examples with loss show: where the loss is, and how many added characters repair them."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -19,10 +20,10 @@ CURVE_POINTS = 60
 class LossyText(NamedTuple):
     excerpt: Excerpt
     characters: frozenset[str]
-    mendable: bool
+    repairable: bool
 
 
-def inspect(excerpts: Sequence[Excerpt], plain: PlainPath) -> list[LossyText]:
+def lossy_texts(excerpts: Sequence[Excerpt], plain: PlainPath) -> list[LossyText]:
     found = []
     ordered = sorted(excerpts, key=lambda excerpt: excerpt.example)
     for excerpt, words in zip(ordered, plain.view.pre_tokens(item.text for item in ordered), strict=True):
@@ -47,12 +48,13 @@ def repair_curve(
     for texts, num_examples in groups:
         needs: dict[int, int] = defaultdict(int)
         for item in texts:
-            need = max(ranks.get(c, never) for c in item.characters) if item.mendable else never
+            need = max(ranks.get(c, never) for c in item.characters) if item.repairable else never
             needs[item.excerpt.example] = max(needs[item.excerpt.example], need)
         for need in needs.values():
             gains[need] += num_examples / len(needs)
     steps = sorted({len(ranks), *gains} - {0, never})
-    steps = steps[:: -(-len(steps) // CURVE_POINTS) or 1][:-1] + steps[-1:]
+    stride = max(math.ceil(len(steps) / CURVE_POINTS), 1)
+    steps = steps[::stride][:-1] + steps[-1:]
     return tuple((step, round(sum(examples for need, examples in gains.items() if need <= step))) for step in steps)
 
 

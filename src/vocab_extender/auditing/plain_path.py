@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import accumulate, groupby
+from itertools import groupby
 from typing import NamedTuple
 
 import regex
@@ -27,7 +27,7 @@ class PlainPath:
     def __init__(self, view: TokenizerView) -> None:
         self.view = view
         self._whole_words = has_python(view.steps["pre_tokenizer"])
-        self._known: dict[str, WordLoss | None] = {}
+        self._cache: dict[str, WordLoss | None] = {}
 
     def count(self, texts: Mapping[str, int], counts: ColumnCounts) -> set[str]:
         """Add the losses of `texts`, each as many times as it occurs, and return the texts that have any."""
@@ -53,21 +53,21 @@ class PlainPath:
 
     def loss_of(self, word: str) -> WordLoss | None:
         """What is lost in one pre-token, as readable text."""
-        if word in self._known:
-            return self._known[word]
+        if word in self._cache:
+            return self._cache[word]
         loss = self._find(word)
-        if len(self._known) >= CACHED_WORDS:
-            self._known.clear()
+        if len(self._cache) >= CACHED_WORDS:
+            self._cache.clear()
         if len(word) < 50:
-            self._known[word] = loss
+            self._cache[word] = loss
         return loss
 
     def key_of(self, pre_tokens: list[str], initial: bool) -> str:
-        """The tally's key for a segmenter's word. Unspaced words get one token wherever they stand."""
+        """The key in `ColumnCounts.words` for a segmenter's word. Unspaced words get one token wherever they stand."""
         text = self.view.readable("".join(pre_tokens)).strip(" ")
         family = self.view.family
-        spelt_apart = family.prefix or family.suffix or (self.view.space_marker and not UNSPACED.search(text))
-        return " " + text if spelt_apart and (initial or len(pre_tokens) > 1) else text
+        marks_word_start = family.prefix or family.suffix or (self.view.space_marker and not UNSPACED.search(text))
+        return " " + text if marks_word_start and (initial or len(pre_tokens) > 1) else text
 
     def _find(self, word: str) -> WordLoss | None:
         view = self.view
@@ -98,7 +98,7 @@ class PlainPath:
                 if not lost.isdisjoint(range(start, end)):
                     yield start, end
                 continue
-            runs = [(is_lost, sum(1 for _ in run)) for is_lost, run in groupby(range(start, end), lost.__contains__)]
-            for (is_lost, length), stop in zip(runs, accumulate(length for _, length in runs), strict=True):
+            for is_lost, run in groupby(range(start, end), lost.__contains__):
                 if is_lost:
-                    yield start + stop - length, start + stop
+                    indices = list(run)
+                    yield indices[0], indices[-1] + 1

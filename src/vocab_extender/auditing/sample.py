@@ -22,7 +22,7 @@ def example_keys(numbers: np.ndarray) -> np.ndarray:
 
 
 @dataclass
-class Lowest:
+class LowestKeys:
     """The `size` lowest keys seen so far. A key above `limit` is known not to be among them."""
 
     size: int
@@ -55,18 +55,18 @@ class Sample:
     """The examples that are measured after the scan. With a `size` of None, tokens are counted during it, on all."""
 
     size: int | None
-    picked: Lowest = field(init=False)
+    picked: LowestKeys = field(init=False)
     texts: dict[str, list[Keyed]] = field(default_factory=dict)
     word_costs: dict[str, WordCosts] = field(default_factory=dict)
-    lossy: Lowest = field(default_factory=lambda: Lowest(LOSSY_EXAMPLES))
+    lossy: LowestKeys = field(default_factory=lambda: LowestKeys(LOSSY_EXAMPLES))
     lossy_excerpts: list[Excerpt] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.picked = Lowest(self.size or KEPT_EXAMPLES)
+        self.picked = LowestKeys(self.size or KEPT_EXAMPLES)
 
-    def expect(self, num_examples: int) -> None:
-        """Settle the examples ahead, so that none is copied only to be pushed out by a later one."""
-        lowest = Lowest(self.picked.size)
+    def fix_limit(self, num_examples: int) -> None:
+        """Work out the highest key of the final sample ahead, so that no example is copied and later dropped."""
+        lowest = LowestKeys(self.picked.size)
         for start in range(0, num_examples, 1 << 16):
             lowest.offer(example_keys(np.arange(start, min(start + (1 << 16), num_examples))))
         self.picked.limit = lowest.limit
@@ -75,7 +75,7 @@ class Sample:
         self.texts = {name: [self.up_to(name, self.picked.limit)] for name in self.texts}
         self.lossy_excerpts = [item for item in self.lossy_excerpts if item.key <= self.lossy.limit]
 
-    def held(self) -> int:
+    def num_strings(self) -> int:
         return len(self.lossy_excerpts) + sum(len(part.keys) for parts in self.texts.values() for part in parts)
 
     def column(self, name: str, num_examples: int | None = None) -> pa.LargeStringArray:

@@ -1,5 +1,6 @@
 """Driving scanners over a corpus: through `datasets.map`, a stream, a Python iterable or Dask."""
 
+import math
 import multiprocessing
 import pickle
 import uuid
@@ -15,10 +16,8 @@ from datasets.utils import tqdm
 
 from .._utils.ranks import ONE_PROCESS, Ranks
 from ..data.batches import Batch
-from ..data.columns import columns_to_audit
-from ..data.corpus import TABLE_EXAMPLES, Corpus
+from ..data.corpus import TABLE_EXAMPLES, Corpus, corpora_to_audit
 from ..data.partitions import is_dask
-from ..data.split import Split, splits_of
 from ..errors import VocabExtenderError, warn
 from ..options import AnyTokenizer, Options, TextData
 from ..tokenizer.view import TokenizerView
@@ -41,13 +40,13 @@ def scan(
     if corpus is None:
         return Counts.of_nothing()
     split, columns = corpus.split, corpus.columns
-    sized = isinstance(split.dataset, Dataset)
-    num_proc = _usable_processes(options["num_proc"], sized)
+    is_dataset = isinstance(split.dataset, Dataset)
+    num_proc = _usable_processes(options["num_proc"], is_dataset)
     if is_dask(split.dataset):
-        mine = [] if ranks.rank else [_scan_partitions(corpus, view, options, count_ids)]
-    elif sized:
+        rank_counts = [] if ranks.rank else [_scan_partitions(corpus, view, options, count_ids)]
+    elif is_dataset:
         scanner = Scanner(view, options, len(split.dataset), repaired.lossy if repaired else None, count_ids)
-        mine = _scan_share(corpus, scanner, num_proc, ranks, title)
+        rank_counts = _scan_dataset(corpus, scanner, num_proc, ranks, title)
     else:
         scanner = Scanner(view, options, None, None, count_ids)
         total = split.max_rows or (len(split.dataset) if isinstance(split.dataset, Sequence) else None)
@@ -56,8 +55,8 @@ def scan(
                 if index % ranks.size == ranks.rank:
                     scanner.add(batch)
                 bar.update(len(batch.numbers))
-        mine = [scanner.finish()]
-    result, *others = [part for parts in ranks.gather(mine) for part in parts]
+        rank_counts = [scanner.finish()]
+    result, *others = [part for parts in ranks.gather(rank_counts) for part in parts]
     for other in others:
         result.merge(other)
 
@@ -71,7 +70,7 @@ def scan(
     result.columns = {name: result.columns.get(name, ColumnCounts()) for name in columns or result.columns}
     for name, counts in result.columns.items():
         counts.cap_words()
-        if repaired and sized:  # These describe the text, and only part of it was read.
+        if repaired and is_dataset:  # These describe the text, and only part of it was read.
             old = repaired.columns[name]
             counts.seen, counts.spelt_unks, counts.misdecoded = old.seen, old.spelt_unks, old.misdecoded
     return result
@@ -81,34 +80,28 @@ def scan_splits(
     dataset: TextData, view: TokenizerView, options: Options, *, count_ids: bool
 ) -> dict[str, tuple[Corpus, Counts]]:
     """All the text of each split that has any. A single dataset has the name ""."""
-    parts = splits_of(dataset) or {"": dataset}
-    parts = {name: part for name, part in parts.items() if not isinstance(part, Dataset) or len(part)} or parts
-    scans = {}
-    for name, part in parts.items():
-        split = Split(part, options["max_rows"])
-        corpus = Corpus(split, columns_to_audit(split, options["columns"]))
-        scans[name] = corpus, scan(corpus, view, options, count_ids=count_ids)
-    return scans
+    corpora = corpora_to_audit(dataset, options["columns"], options["max_rows"])
+    return {name: (corpus, scan(corpus, view, options, count_ids=count_ids)) for name, corpus in corpora}
 
 
-def _usable_processes(num_proc: int | None, sized: bool) -> int:
-    if num_proc in (None, 1):
+def _usable_processes(num_proc: int | None, is_dataset: bool) -> int:
+    if num_proc is None or num_proc == 1:
         return 1
-    if not sized:
+    if not is_dataset:
         reason = "a stream or iterable is read in order by one process. Pass a Dataset to use several"
     elif (multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]) != "fork":
         reason = "workers inherit the tokenizer by forking, which is not this Python's start method"
     else:
-        return num_proc or 1
+        return num_proc
     warn(f"num_proc is ignored: {reason}.")
     return 1
 
 
-def _scan_share(corpus: Corpus, scanner: Scanner, num_proc: int, ranks: Ranks, title: str) -> list[Counts]:
+def _scan_dataset(corpus: Corpus, scanner: Scanner, num_proc: int, ranks: Ranks, title: str) -> list[Counts]:
     """This rank's examples of a `Dataset`."""
     start, stop = (len(corpus.split.dataset) * rank // ranks.size for rank in (ranks.rank, ranks.rank + 1))
     spans = list(pairwise(np.linspace(start, stop, min(num_proc, stop - start) + 1).astype(int).tolist()))
-    work = partial(_map, corpus, scanner, title)
+    work = partial(_scan_span, corpus, scanner, title)
     if len(spans) < 2:
         return [work(*span) for span in spans]
     # A forked worker inherits its work. Pickling a scanner would be slow, or impossible with Python components.
@@ -124,20 +117,21 @@ def _work_on(span: tuple[int, int]) -> Counts:
     return vars(multiprocessing.current_process())["work"](*span)
 
 
-def _map(corpus: Corpus, scanner: Scanner, title: str, start: int, stop: int) -> Counts:
-    """`map` is given blanks that only count the examples. Its own reading of a shuffled dataset goes one by one."""
+def _scan_span(corpus: Corpus, scanner: Scanner, title: str, start: int, stop: int) -> Counts:
+    """Scan through `Dataset.map`. It gets a column of nulls, since it would read a shuffled dataset row by row."""
     position = start
 
-    def scan_part(blanks: pa.Table) -> None:
+    def scan_part(nulls: pa.Table) -> None:
         nonlocal position
-        for batch in corpus.part(position, position + len(blanks)):
+        for batch in corpus.part(position, position + len(nulls)):
             scanner.add(batch)
-        position += len(blanks)
+        position += len(nulls)
 
-    size = -(-(stop - start) // max((stop - start) // TABLE_EXAMPLES, 1))
+    num_batches = max((stop - start) // TABLE_EXAMPLES, 1)
+    size = math.ceil((stop - start) / num_batches)
     key = uuid.uuid4().hex  # With keys of its own, `map` hashes nothing.
-    blanks = Dataset(pa.table({"example": pa.nulls(stop - start)}), fingerprint=key).with_format("arrow")
-    blanks.map(scan_part, batched=True, batch_size=size, new_fingerprint=key[::-1], desc=title)
+    nulls = Dataset(pa.table({"example": pa.nulls(stop - start)}), fingerprint=key).with_format("arrow")
+    nulls.map(scan_part, batched=True, batch_size=size, new_fingerprint=key[::-1], desc=title)
     return scanner.finish()
 
 

@@ -9,12 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..data.batches import Batch
-from ..data.cells import Cells, bytes_of, cut_short, offsets_of
+from ..data.cells import Cells, bytes_of, cut_short, lengths_of, offsets_of
 from ..options import Options
 from ..tokenizer.view import TokenizerView
 from .character_flags import flags_for
 from .counts import SLACK, ColumnCounts, Counts
-from .fast_path import CharacterCounts, CodePoints, FastPath, lengths_of
+from .fast_path import CharacterCounts, CodePoints, FastPath
 from .findings import count_misdecoded
 from .fragmentation import WordCosts, measure
 from .plain_path import PlainPath
@@ -28,7 +28,7 @@ EXCERPT_CHARACTERS = 2_000
 
 
 class Scanner:
-    """Adds batches to a `Counts`. Given the examples that had loss before a repair, it looks for loss only there."""
+    """Adds batches to a `Counts`. `only` is a mask of the examples in which to look for loss, or None for all."""
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class Scanner:
         options: Options,
         num_examples: int | None,
         only: np.ndarray | None,
-        count_ids: bool = False,
+        count_ids: bool,
     ) -> None:
         self.view = view
         self.only = only
@@ -47,13 +47,13 @@ class Scanner:
         self.plain = PlainPath(view)
         flags = flags_for(view)
         self.fast = flags and FastPath(flags, self.plain)
-        self._start()
+        self._reset()
 
-    def _start(self) -> None:
+    def _reset(self) -> None:
         self.totals = Counts(Sample(self.sample_size))
         if self.num_examples is not None:
             self.totals.lossy = np.zeros(self.num_examples, bool)
-            self.totals.sample.expect(self.num_examples)
+            self.totals.sample.fix_limit(self.num_examples)
         self._uses = TokenUses(self.view) if self.count_ids else None
         self._trim_at = 0.0
         self._seen: dict[str, CharacterCounts] = defaultdict(CharacterCounts)
@@ -89,12 +89,12 @@ class Scanner:
         for name, (cells, indices) in lossy_cells.items():
             picked = indices[keys[cells.examples[indices]] <= sample.lossy.limit]
             self._keep_lossy(name, Cells(cells.texts.take(picked), cells.examples[picked]), keys, numbers)
-        if sample.held() > self._trim_at:
+        if sample.num_strings() > self._trim_at:
             sample.trim()
-            self._trim_at = 1.5 * max(sample.held(), sample.picked.size)
+            self._trim_at = 1.5 * max(sample.num_strings(), sample.picked.size)
 
     def finish(self) -> Counts:
-        """The counts since the last call."""
+        """The counts since the last call. A worker process can use one scanner for several spans of a dataset."""
         totals = self.totals
         totals.sample.trim()
         if self._uses:
@@ -103,9 +103,9 @@ class Scanner:
             counts = totals.columns[name]
             counts.seen = Counter(seen.to_dict())
             if self.fast:
-                with self._finding_words(counts):
+                with self._without_words_if_segmenting(counts):
                     self.fast.count_lost_alone(seen, counts)
-        self._start()
+        self._reset()
         return totals
 
     def _count(
@@ -115,15 +115,16 @@ class Scanner:
         texts = cells.texts
         if unk := self.view.family.unk_token:
             counts.spelt_unks += _occurrences(texts, unk)
-        lossy, parts = np.zeros(len(texts), bool), [np.ones(len(texts), bool)]
+        lossy = np.zeros(len(texts), bool)
+        parts = [np.ones(len(texts), bool)]
         if self.fast and np.ptp(offsets_of(texts)) < 1.05 * lengths.sum():  # Nearly all ASCII.
-            is_ascii, looked_at = np.diff(offsets_of(texts)) == lengths, self.fast.worth_a_look(texts)
-            parts = [looked_at & is_ascii, ~is_ascii]  # Only the second need be decoded.
+            is_ascii = np.diff(offsets_of(texts)) == lengths
+            parts = [self.fast.may_lose(texts) & is_ascii, ~is_ascii]  # Only the second need be decoded.
         for part in filter(np.any, parts):
             points = CodePoints(cells.where(part).texts, lengths[part])
             seen.add(points.histogram)
             counts.misdecoded += count_misdecoded(points.texts, points.histogram)
-            with self._finding_words(counts):
+            with self._without_words_if_segmenting(counts):
                 lossy[part] = self._find(points, counts)
         if self.segmenter:
             found = cells.where(lossy)
@@ -132,7 +133,7 @@ class Scanner:
         return lossy
 
     @contextmanager
-    def _finding_words(self, counts: ColumnCounts) -> Iterator[None]:
+    def _without_words_if_segmenting(self, counts: ColumnCounts) -> Iterator[None]:
         """With a segmenter, the words found in the block are thrown away, since its own replace them."""
         words = counts.words
         counts.words = Words() if self.segmenter else words

@@ -14,23 +14,24 @@ from ..tokenizer.view import TokenizerView
 from ..tokenizer.whisper import is_whisper
 
 TOO_LONG = "too_long_for_decoder"
-WHISPERS_LIMIT, WHISPERS_FRAME = 448, 5  # The start, the language, the task, the lack of times, and the end.
+WHISPER_LIMIT = 448
+WHISPER_SPECIAL_TOKENS = 5  # Start, language, task, no timestamps, and end.
 _LIMITS = "max_target_positions", "max_text_positions", "max_position_embeddings"
 
 
 def decoder_limit(view: TokenizerView, model: Any) -> int | None:
     """The most tokens that a label may have, if this is for speech."""
     if model is None:
-        return WHISPERS_LIMIT if is_whisper(view) else None
+        return WHISPER_LIMIT if is_whisper(view) else None
     config = model.config
-    hears = getattr(model, "main_input_name", "") in ("input_features", "input_values")
+    takes_audio = getattr(model, "main_input_name", "") in ("input_features", "input_values")
     limits = (getattr(config, name, None) for name in _LIMITS)
-    return next(filter(None, limits), None) if hears and config.is_encoder_decoder else None
+    return next(filter(None, limits), None) if takes_audio and config.is_encoder_decoder else None
 
 
 def count_too_long(corpus: Corpus, view: TokenizerView, limit: int) -> int:
-    frame = WHISPERS_FRAME if is_whisper(view) else 1
-    return sum(corpus.collect(partial(_too_long_in, view, limit - frame)))
+    num_special = WHISPER_SPECIAL_TOKENS if is_whisper(view) else 1
+    return sum(corpus.collect(partial(_too_long_in, view, limit - num_special)))
 
 
 def with_too_long(report: Report, count: int, limit: int) -> Report:
@@ -44,10 +45,10 @@ def with_too_long(report: Report, count: int, limit: int) -> Report:
     return replace(report, findings=findings, estimates={**report.estimates, TOO_LONG: count})
 
 
-def _too_long_in(view: TokenizerView, most: int, batch: Batch) -> int:
+def _too_long_in(view: TokenizerView, limit: int, batch: Batch) -> int:
     examples = set()
     for cells in batch.columns.values():
-        may_be = pc.greater_equal(pc.binary_length(cells.texts), most).to_numpy(zero_copy_only=False)  # In bytes.
-        encodings = view.encode(view.encoder, cells.texts.filter(may_be).to_pylist(), ids_only=True)
-        examples |= {example for example, ids in zip(cells.examples[may_be], encodings, strict=True) if len(ids) > most}
+        is_long = pc.greater_equal(pc.binary_length(cells.texts), limit).to_numpy(zero_copy_only=False)  # In bytes.
+        encodings = view.encode(view.encoder, cells.texts.filter(is_long).to_pylist(), ids_only=True)
+        examples |= {row for row, ids in zip(cells.examples[is_long], encodings, strict=True) if len(ids) > limit}
     return len(examples)

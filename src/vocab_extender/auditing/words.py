@@ -14,11 +14,11 @@ _POOL = pa.system_memory_pool()  # Arrow's own keeps large blocks after they are
 
 
 class Words:
-    """Additions are only noted. They are summed when the tally is read or grows large."""
+    """Added words are kept as they come. They are summed when the tally is read or grows large."""
 
     def __init__(self) -> None:
         self.parts: list[tuple[pa.LargeStringArray, np.ndarray]] = []
-        self.loose: Counter[str] = Counter()
+        self.counter: Counter[str] = Counter()
         self._is_summed = True
 
     def add(self, words: pa.LargeStringArray, counts: np.ndarray | None = None) -> None:
@@ -32,15 +32,17 @@ class Words:
 
     def update(self, counts: Iterable[tuple[str, int]]) -> None:
         for word, count in counts:
-            self.loose[word] += count
+            self.counter[word] += count
 
     def merge(self, other: "Words") -> None:
-        self.parts, self._is_summed = self.parts + other.parts, self._is_summed and not other.parts
-        self.loose.update(other.loose)
+        if other.parts:
+            self.parts = self.parts + other.parts
+            self._is_summed = False
+        self.counter.update(other.counter)
 
     def keep_commonest(self, limit: int, slack: float) -> bool:
         """Drop the rarest, if there are over `slack` times `limit`. Which ones does not depend on their order."""
-        at_most = len(self.loose) + sum(len(words) for words, _ in self.parts)
+        at_most = len(self.counter) + sum(len(words) for words, _ in self.parts)
         if at_most <= limit * slack or len(self._summed()[0]) <= limit * slack:
             return False
         words, counts = self._summed()
@@ -55,8 +57,10 @@ class Words:
         words, counts = self._summed()
         if readable and len(words):
             marked = pc.sum(pc.starts_with(words, " ")).as_py()
-            words = pc.if_else(pc.equal(words, " "), words, pc.utf8_ltrim(words, " ")) if marked else words
-            words, counts = _sum(words, counts) if 0 < marked < len(words) else (words, counts)
+            if marked:
+                words = pc.if_else(pc.equal(words, " "), words, pc.utf8_ltrim(words, " "))
+            if 0 < marked < len(words):  # A word can now be there twice.
+                words, counts = _sum(words, counts)
         order = pc.array_sort_indices(words).to_numpy()
         order = order[np.argsort(-counts[order], kind="stable")]
         if len(order) > CHUNK:
@@ -67,8 +71,8 @@ class Words:
         return result
 
     def _summed(self) -> tuple[pa.LargeStringArray, np.ndarray]:
-        self.add(pa.array(list(self.loose), pa.large_string()), np.fromiter(self.loose.values(), np.int64))
-        self.loose.clear()
+        self.add(pa.array(list(self.counter), pa.large_string()), np.fromiter(self.counter.values(), np.int64))
+        self.counter.clear()
         if not self._is_summed:
             words = pa.concat_arrays([part[0] for part in self.parts], _POOL)
             counts = np.concatenate([part[1] for part in self.parts])

@@ -13,9 +13,7 @@ from ..checking.folder import open_folder
 from ..checking.ids import id_findings
 from ..checking.result import CheckResult
 from ..checking.rows import row_findings
-from ..data.columns import columns_to_audit
-from ..data.corpus import Corpus
-from ..data.split import Split, splits_of
+from ..data.corpus import corpora_to_audit
 from ..report.summary import visible
 from .readers.dataset import load_data
 from .readers.flags import Reading
@@ -25,7 +23,10 @@ def check_folder(path: Path, data: Sequence[str], reading: Reading) -> list[Chec
     with _quietly():
         folder = open_folder(path)
     of_model = [*row_findings(folder), *config_findings(folder)]
-    corpora = _corpora(data, reading) if data else []
+    corpora = []
+    if data:
+        dataset = load_data(data, replace(reading, matters=lambda _: False))  # A header is as good a text as any.
+        corpora = [corpus for _, corpus in corpora_to_audit(dataset, reading.columns or None, reading.max_rows)]
 
     def texts() -> Iterator[str]:
         for batch in (batch for corpus in corpora for batch in corpus.batches()):
@@ -45,14 +46,6 @@ def as_text(findings: Sequence[CheckResult]) -> str:
         details = {"Cause": finding.cause, "Fix": finding.fix}
         lines += [f"{'':<8} {label}: {text}" for label, text in details.items() if text]
     return "\n".join(map(visible, lines))
-
-
-def _corpora(data: Sequence[str], reading: Reading) -> list[Corpus]:
-    dataset = load_data(data, replace(reading, matters=lambda _: False))  # A header is as good a text as any.
-    parts = list((splits_of(dataset) or {"": dataset}).values())
-    filled = [part for part in parts if getattr(part, "num_rows", 1)] or parts
-    splits = [Split(part, reading.max_rows) for part in filled]
-    return [Corpus(split, columns_to_audit(split, reading.columns or None)) for split in splits]
 
 
 @contextmanager

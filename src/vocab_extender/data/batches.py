@@ -75,7 +75,8 @@ def lines_of(file: BinaryIO) -> Iterator[pa.Array]:
     while block := file.read(BATCH_BYTES) + file.readline():
         if b"\r" in block:
             block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-        ends = np.append(np.flatnonzero(np.frombuffer(block, np.uint8)[:-1] == 10), len(block) - (block[-1] == 10))
+        last_end = len(block) - 1 if block.endswith(b"\n") else len(block)
+        ends = np.append(np.flatnonzero(np.frombuffer(block, np.uint8)[:-1] == ord("\n")), last_end)
         lines = slices_of(pa.py_buffer(block), np.append(0, ends[:-1] + 1), ends)
         yield lines.view(pa.large_binary()).cast(pa.string())  # The cast checks the bytes.
 
@@ -85,7 +86,7 @@ def python_batches(examples: Iterable[object], columns: Sequence[str] | None) ->
     found: dict[str, tuple[list[bytes], list[int]]] = defaultdict(lambda: ([], []))
     unread: set[str] = set()
     start = size = count = 0
-    for example in _checked(examples):
+    for example in _with_surrogate_error(examples):
         before = size
         for name, value in as_example(example, start + count).items():
             if columns is not None and name not in columns:
@@ -116,11 +117,11 @@ def python_batches(examples: Iterable[object], columns: Sequence[str] | None) ->
         yield _batch(start, count, found, unread)
 
 
-def _checked(examples: Iterable[object]) -> Iterator[object]:
+def _with_surrogate_error(examples: Iterable[object]) -> Iterator[object]:
     try:
         yield from examples
     except UnicodeEncodeError as error:  # Some releases of `datasets` pass a stream through Arrow.
-        raise _surrogate("A row", error) from None
+        raise _surrogate_error("A row", error) from None
 
 
 def as_example(example: object, number: int) -> Mapping[str, Any]:
@@ -146,10 +147,10 @@ def _utf8(text: str, example: int) -> bytes:
     try:
         return text.encode()
     except UnicodeEncodeError as error:
-        raise _surrogate(f"Row {example}", error) from None
+        raise _surrogate_error(f"Row {example}", error) from None
 
 
-def _surrogate(row: str, error: UnicodeEncodeError) -> VocabExtenderError:
+def _surrogate_error(row: str, error: UnicodeEncodeError) -> VocabExtenderError:
     return VocabExtenderError(
         f"{row} holds the lone surrogate U+{ord(error.object[error.start]):04X}, which is not valid text. Read the "
         "source again with its right encoding, or clean it with text.encode(errors='replace').decode()."

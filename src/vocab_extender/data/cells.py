@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from ..errors import VocabExtenderError
 
-# Beside one of the first, as in a chat message, the second only say what kind of text it is.
+# In a dict that has one of the TEXT_KEYS, such as a chat message, the LABEL_KEYS hold no text to read.
 TEXT_KEYS = {"content", "reasoning_content", "thinking", "value", "text", "translation"}
 LABEL_KEYS = {"role", "type", "from"}
 MEDIA_KEYS = {"bytes", "path"}  # How `datasets` stores an image or a sound.
@@ -29,11 +29,11 @@ class Cells(NamedTuple):
 
 
 def holds_text(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.JsonType) or _is_string(kind) or any(map(holds_text, _parts(kind)))
+    return isinstance(kind, pa.JsonType) or _is_string(kind) or any(map(holds_text, _inner_types(kind)))
 
 
 def holds_bytes(kind: pa.DataType) -> bool:
-    return pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or any(map(holds_bytes, _parts(kind)))
+    return pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or any(map(holds_bytes, _inner_types(kind)))
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -60,16 +60,26 @@ def bytes_of(texts: pa.LargeStringArray) -> pa.Buffer:
     return texts.buffers()[2][offsets[0] : offsets[-1]] if len(texts) else pa.py_buffer(b"")
 
 
+def lengths_of(texts: pa.LargeStringArray) -> np.ndarray:
+    """Each string's length in characters."""
+    return pc.utf8_length(texts).to_numpy()
+
+
 def cut_short(texts: pa.LargeStringArray, characters: int) -> pa.LargeStringArray:
     if np.diff(offsets_of(texts)).max(initial=0) <= characters:
         return texts
     return pc.utf8_slice_codeunits(texts, 0, characters)
 
 
+def cut_at(data: pa.Buffer, bounds: np.ndarray) -> pa.LargeStringArray:
+    """The strings from each of these byte positions to the next, without a copy."""
+    return pa.Array.from_buffers(pa.large_string(), len(bounds) - 1, [None, pa.py_buffer(bounds), data])
+
+
 def slices_of(data: pa.Buffer, starts: np.ndarray, ends: np.ndarray) -> pa.LargeStringArray:
     """The strings between these ascending byte positions, with no Python object for each."""
     bounds = np.append(np.stack([starts, ends], axis=1), ends[-1:] if len(ends) else 0).astype(np.int64)
-    with_gaps = pa.Array.from_buffers(pa.large_string(), len(bounds) - 1, [None, pa.py_buffer(bounds), data])
+    with_gaps = cut_at(data, bounds)
     return with_gaps.take(np.arange(0, len(with_gaps), 2))
 
 
@@ -96,8 +106,10 @@ def leaves_of(value: object, depth: int = 0) -> Iterator[str | None]:
     elif depth > MAX_DEPTH:
         raise VocabExtenderError(TOO_DEEP)
     elif isinstance(value, Mapping):
-        labels = _labels(value)
-        for key, item in () if value.keys() == MEDIA_KEYS else value.items():
+        if value.keys() == MEDIA_KEYS:
+            return
+        labels = _label_keys(value)
+        for key, item in value.items():
             if key not in labels or not isinstance(item, str):
                 yield from leaves_of(item, depth + 1)
             elif not item.isascii():
@@ -109,11 +121,11 @@ def leaves_of(value: object, depth: int = 0) -> Iterator[str | None]:
         yield None  # What has a size is an array or an image.
 
 
-def _labels(keys: Collection[str]) -> set[str]:
+def _label_keys(keys: Collection[str]) -> set[str]:
     return set() if TEXT_KEYS.isdisjoint(keys) else LABEL_KEYS
 
 
-def _parts(kind: pa.DataType) -> list[pa.DataType]:
+def _inner_types(kind: pa.DataType) -> list[pa.DataType]:
     if pa.types.is_dictionary(kind) or is_list(kind):
         return [kind.value_type]
     return [field.type for field in kind] if pa.types.is_struct(kind) and set(kind.names) != MEDIA_KEYS else []
@@ -141,7 +153,7 @@ def _flatten(array: pa.Array, examples: np.ndarray, unread: list[bool]) -> Cells
         return _flatten(array.flatten(), np.repeat(examples, pc.list_value_length(array).to_numpy()), unread)
     if pa.types.is_struct(array.type):
         fields = {field.name: array.field(field.name) for field in array.type if holds_text(field.type)}
-        labels = {name for name in _labels(array.type.names) if name in fields and _is_string(fields[name].type)}
+        labels = {name for name in _label_keys(array.type.names) if name in fields and _is_string(fields[name].type)}
         unread += (pc.all(pc.string_is_ascii(fields[name].cast(pa.large_string()))).as_py() is False for name in labels)
         parts = [_flatten(field, examples, unread) for name, field in fields.items() if name not in labels]
         if not parts:

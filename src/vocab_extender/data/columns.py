@@ -14,8 +14,8 @@ from .batches import as_example
 from .cells import strings_in
 from .split import Split
 
-JUDGED_EXAMPLES = 500
-SENTENCE = 4  # In words. Shorter strings could be labels.
+SAMPLED_EXAMPLES = 500
+SENTENCE_WORDS = 4  # Shorter strings could be labels.
 _TEXT_NAME = re.compile(
     r"(text|sentence|token|message|conversation|system|system_(prompt|message)|prompt|completion|instruction|input"
     r"|output|response|chosen|rejected|context|question|query|answer|translation)s?\d?|\w+_text",
@@ -23,11 +23,11 @@ _TEXT_NAME = re.compile(
 )
 _ID_NAME = re.compile(r"(.*[\W_])?(id|idx|uid|uuid|guid|url|path|file)s?", re.I)
 _LABEL_NAME = re.compile(r"(.*[\W_])?(label|tag|[ux]?pos|class|category|lang|language)s?", re.I)
-_CODE = re.compile(r"[\w.:/#@-]*[0-9_][\w.:/#@-]*|\w+://\S+")  # Digits of other scripts can be lost, so are text.
+_IDENTIFIER = re.compile(r"[\w.:/#@-]*[0-9_][\w.:/#@-]*|\w+://\S+")  # Digits of other scripts can be lost, so are text.
 _SENTENCE_ENDS = tuple(".?!。？！।؟።")
 
 Column = list[list[str]]
-"""The strings in each judged example's cell."""
+"""The strings in each sampled example's cell."""
 
 
 def is_usual_name(name: str) -> bool:
@@ -59,21 +59,25 @@ def columns_to_learn_from(split: Split, named: Sequence[str] | None, but: Sequen
     if len(candidates) == 1:
         return candidates
 
-    examples = [*_judged_examples(split, candidates), *late.values()]
+    examples = [*_sampled_examples(split, candidates), *late.values()]
     columns = {name: [strings_in(example.get(name)) for example in examples] for name in candidates}
     texts = _text_columns(columns)
-    has_phrases = any(_words([" ".join(cell) for cell in columns[name] if cell]) > 1.2 for name in texts)
+    has_phrases = any(_mean_words([" ".join(cell) for cell in columns[name] if cell]) > 1.2 for name in texts)
     if not texts or not (has_phrases or all(_TEXT_NAME.fullmatch(str(name)) for name in texts)):
-        raise _which_columns(candidates, texts or candidates)
+        problem = (
+            "Several columns hold text: {candidates}. Name those that the model reads, so that ids and labels do not "
+            "become tokens, as in columns={likely}."
+        )
+        raise VocabExtenderError(message(problem, candidates=candidates, likely=texts or candidates))
     flat = {name: columns[name] for name in texts if any(isinstance(example.get(name), str) for example in examples)}
     return [name for name in texts if name in flat or not _only_quotes(columns[name], flat.values())]
 
 
 def label_columns(split: Split, names: list[str]) -> set[str]:
-    """Those that look like ids or labels, unless all do."""
+    """The columns among `names` that look like ids or labels. If all of them do, none counts."""
     if len(names) < 2:
         return set()
-    examples = _judged_examples(split, names)
+    examples = _sampled_examples(split, names)
     texts = _text_columns({name: [strings_in(example.get(name)) for example in examples] for name in names})
     return set(names).difference(texts or names)
 
@@ -97,10 +101,10 @@ def _late_columns(split: Split) -> dict[str, Mapping[str, Any]]:
     return late
 
 
-def _judged_examples(split: Split, names: list[str]) -> Sequence[Mapping[str, Any]]:
+def _sampled_examples(split: Split, names: list[str]) -> Sequence[Mapping[str, Any]]:
     if not isinstance(split.dataset, Dataset):
         return split.head
-    step = len(split.dataset) // JUDGED_EXAMPLES + 1
+    step = len(split.dataset) // SAMPLED_EXAMPLES + 1
     return split.dataset[::step].select(names).to_pylist()
 
 
@@ -108,23 +112,23 @@ def _is_id_or_label(name: str, values: list[str], most_distinct: int) -> bool:
     distinct = set(values)
     if not distinct or _TEXT_NAME.fullmatch(name) or _are_sentences(distinct):
         return False
-    if _ID_NAME.fullmatch(name) or all(map(_is_code, distinct)):
+    if _ID_NAME.fullmatch(name) or all(map(_is_identifier, distinct)):
         return True
-    if _LABEL_NAME.fullmatch(name) and (_words(distinct) < 2 or 2 * len(distinct) <= len(values)):
+    if _LABEL_NAME.fullmatch(name) and (_mean_words(distinct) < 2 or 2 * len(distinct) <= len(values)):
         return True  # The name alone is not enough: `labels` can be the phrases that the model should write.
     # Judged against the other columns, since a small dataset may repeat its sentences as well.
     return 4 * len(distinct) <= min(most_distinct, len(values))
 
 
-def _is_code(text: str) -> bool:
-    return _CODE.fullmatch(text[:200]) is not None and not UNSPACED.search(text)
+def _is_identifier(text: str) -> bool:
+    return _IDENTIFIER.fullmatch(text[:200]) is not None and not UNSPACED.search(text)
 
 
 def _are_sentences(texts: Collection[str]) -> bool:
-    return _words(texts) >= SENTENCE or fmean(text.endswith(_SENTENCE_ENDS) for text in texts) > 0.5
+    return _mean_words(texts) >= SENTENCE_WORDS or fmean(text.endswith(_SENTENCE_ENDS) for text in texts) > 0.5
 
 
-def _words(texts: Collection[str]) -> float:
+def _mean_words(texts: Collection[str]) -> float:
     """The mean number of words, with two characters to a word in a script without spaces."""
     return fmean([max(len(text[:200].split()), len(UNSPACED.findall(text[:200])) / 2) for text in texts] or [0])
 
@@ -135,11 +139,3 @@ def _only_quotes(column: Column, others: Collection[Column]) -> bool:
         return False
     wholes = [" ".join(text for cell in example for text in cell) for example in zip(*others, strict=True)]
     return all(text in whole for cell, whole in zip(column, wholes, strict=True) for text in cell)
-
-
-def _which_columns(candidates: list[str], likely: list[str]) -> VocabExtenderError:
-    text = (
-        "Several columns hold text: {candidates}. Name those that the model reads, so that ids and labels do not "
-        "become tokens, as in columns={likely}."
-    )
-    return VocabExtenderError(message(text, candidates=candidates, likely=likely))

@@ -12,10 +12,12 @@ import pyarrow as pa
 from datasets import Dataset, IterableDataset
 
 from .._utils.compat import reads_tables, stored_rows
+from ..options import TextData
 from .batches import BATCH_BYTES, Batch, python_batches, stream_batches, table_batches
 from .cells import holds_bytes, holds_text, strings_in
+from .columns import columns_to_audit
 from .partitions import Partitions, is_dask
-from .split import Split, iterate
+from .split import Split, iterate, splits_of
 
 TABLE_EXAMPLES = 50_000
 STREAM_EXAMPLES = 32_768
@@ -45,7 +47,7 @@ class Corpus:
         return table_batches(table.slice(rows[0], rows[-1] + 1 - rows[0]), numbers, rows - rows[0])
 
     def collect(self, function: Callable[[Batch], Result]) -> Iterable[Result]:
-        """`function` of each batch, called where the batch lies."""
+        """`function` of each batch, which for Dask runs on the workers."""
         if is_dask(self.split.dataset):
             return self.partitions.reduce(partial(_each, function), add)
         return map(function, self.batches())
@@ -83,6 +85,17 @@ class Corpus:
             if self.columns is not None and pa.types.is_primitive(field.type) and not pa.types.is_null(field.type):
                 raise self.split.not_text(field.name)
         return [field.name for field in fields if holds_text(field.type)]
+
+
+def corpora_to_audit(
+    dataset: TextData, columns: Sequence[str] | None, max_rows: int | None
+) -> Iterator[tuple[str, Corpus]]:
+    """Each split that is not empty, with its name. A single dataset has the name ""."""
+    parts = splits_of(dataset) or {"": dataset}
+    filled = {name: part for name, part in parts.items() if not isinstance(part, Dataset) or len(part)}
+    for name, part in (filled or parts).items():  # If all are empty, `Split` raises the error.
+        split = Split(part, max_rows)
+        yield name, Corpus(split, columns_to_audit(split, columns))
 
 
 def _each(function: Callable[[Batch], Result], batches: Iterable[Batch]) -> list[Result]:

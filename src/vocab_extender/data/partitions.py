@@ -1,4 +1,4 @@
-"""A Dask DataFrame, read where its partitions lie. Scheduling and retries are Dask's."""
+"""A Dask DataFrame, read on Dask's workers. Scheduling and retries are Dask's."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce

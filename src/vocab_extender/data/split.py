@@ -65,7 +65,8 @@ class Split:
             dataset = dataset.to_frame(TEXT)  # type: ignore[union-attr]
         self.dataset: Any = dataset  # Its kind decides what it can do, and `schema` tells the kinds apart.
         self.max_rows = max_rows
-        if (not len(dataset)) if isinstance(dataset, Dataset) else not self.head:
+        examples = dataset if isinstance(dataset, Dataset) else self.head
+        if not len(examples):
             raise VocabExtenderError("The dataset is empty. Pass one with at least one row of text.")
 
     @cached_property
@@ -73,9 +74,8 @@ class Split:
         """The first examples of a stream or iterable, which is all that can be known of its columns."""
         if is_dask(self.dataset):
             return list(first_examples(self.dataset, min(DASK_EXAMPLES, self.max_rows or DASK_EXAMPLES)))
-        once = isinstance(self.dataset, Iterator)
         examples = list(islice(iterate(self.dataset), min(HEAD_EXAMPLES, self.max_rows or HEAD_EXAMPLES)))
-        if once:
+        if isinstance(self.dataset, Iterator):  # Put back what was read.
             self.dataset = chain(examples, self.dataset)
         return [as_example(example, number) for number, example in enumerate(examples)]
 
