@@ -13,7 +13,7 @@ from datasets import Dataset
 from helpers import make_model, make_tokenizer, python
 
 from vocab_extender import audit
-from vocab_extender.cli.readers.dataset import _blaming
+from vocab_extender.cli.readers.dataset import _naming_in_errors
 
 TEXTS = ["ř, a", 'say "ñ"', "two\nlines ž", "2020-01-01", "007", "a\tb; c|d", '"quoted"', "plain"]
 FRAME = pd.DataFrame({"text": TEXTS, "label": range(len(TEXTS)), "score": 0.5, "flag": True})
@@ -338,5 +338,5 @@ def test_an_object_with_500_keys_is_read_within_5_gb_of_address_space(run):
 
 
 def test_running_out_of_memory_is_not_blamed_on_the_file():
-    with pytest.raises(MemoryError), _blaming("a.csv", "utf-8"):
+    with pytest.raises(MemoryError), _naming_in_errors("a.csv", "utf-8"):
         bytearray(1 << 60)

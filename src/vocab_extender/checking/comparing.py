@@ -27,8 +27,8 @@ class Runtime:
     file: str = ""
     """The file that it reads in place of tokenizer.json."""
     vocab: Mapping[str, int] | None = None
-    apart: Collection[str] = ()
-    """Added tokens that are compared alone, since each runtime has its own way with the spaces beside them."""
+    compared_alone: Collection[str] = ()
+    """Added tokens that are cut out of the texts, since each runtime treats the spaces beside them differently."""
 
 
 @dataclass(frozen=True)
@@ -48,26 +48,30 @@ class Difference:
 class Comparison:
     differences: list[Difference] = field(default_factory=list)
     """In the order of the texts. Reading stops once there are `MOST_DIFFERENCES`."""
-    usual: dict[str, Difference] = field(default_factory=dict)
+    harmless: dict[str, Difference] = field(default_factory=dict)
     """The first difference of each kind that stock tokenizers have too, by a description of the kind."""
 
 
 def compare(view: TokenizerView, runtime: Runtime, texts: Iterable[str]) -> Comparison:
     """Find the texts on which `runtime` gives other ids than `view`."""
-    result, parts = Comparison(), _cut(texts, runtime.apart)
+    result, parts = Comparison(), _cut(texts, runtime.compared_alone)
     # The tokenizer may find one of these after normalizing, where `_cut` did not.
-    uncut = {view.added_ids.get(text) for text in runtime.apart} - {view.wrapper.unk_token_id}
+    uncut = {view.added_ids.get(text) for text in runtime.compared_alone} - {view.wrapper.unk_token_id}
     while len(result.differences) < MOST_DIFFERENCES and (batch := list(islice(parts, TEXTS_AT_ONCE))):
-        found = [d for d in _differences(view, runtime, batch) if d.text in runtime.apart or uncut.isdisjoint(d.ours)]
-        untidy = {
-            d.text: tidy for d in found if (tidy := _tidy(view, d.text)) != d.text and _is_slight(view, runtime, d)
-        }
-        still = {d.text for d in _differences(view, runtime, list(untidy.values())) if not _is_tie(view, d)}
+        found = _differences(view, runtime, batch)
+        found = [d for d in found if d.text in runtime.compared_alone or uncut.isdisjoint(d.ours)]
+        # A minor difference is harmless if it goes away on the canonical form of its text.
+        retried = {}
+        for difference in found:
+            canonical = _canonical(view, difference.text)
+            if canonical != difference.text and _is_minor(view, runtime, difference):
+                retried[difference.text] = canonical
+        still = {d.text for d in _differences(view, runtime, list(retried.values())) if not _is_tie(view, d)}
         for difference in found:
             if _is_tie(view, difference):
-                result.usual.setdefault("which of two equally likely splits it takes", difference)
-            elif difference.text in untidy and untidy[difference.text] not in still:
-                result.usual.setdefault("how it takes spaces, or unusual forms of characters", difference)
+                result.harmless.setdefault("which of two equally likely splits it takes", difference)
+            elif difference.text in retried and retried[difference.text] not in still:
+                result.harmless.setdefault("how it takes spaces, or unusual forms of characters", difference)
             else:
                 result.differences.append(difference)
     return result
@@ -79,7 +83,7 @@ def ids_of(view: TokenizerView, texts: Sequence[str]) -> list[Ids]:
 
 
 def near(view: TokenizerView, difference: Difference) -> str:
-    """The text from the word at which the ids part."""
+    """The text from the word at which the ids first differ."""
     text, start = difference.text, 0
     if not view.is_mirror and (offsets := next(view.encode(view.encoder, [text])).offsets):
         start = offsets[min(difference.start, len(offsets) - 1)][0]
@@ -119,7 +123,7 @@ def _is_tie(view: TokenizerView, difference: Difference) -> bool:
     """Unigram gives `- ---` and `--- -` the same score, and rounding decides between them."""
     ours, theirs = difference.ours, difference.theirs
     is_unigram = isinstance(view.backend.model, models.Unigram)
-    return is_unigram and sorted(ours) == sorted(theirs) and _spelt(view, ours) == _spelt(view, theirs)
+    return is_unigram and sorted(ours) == sorted(theirs) and _text_of(view, ours) == _text_of(view, theirs)
 
 
 def _has_character_map(view: TokenizerView) -> bool:
@@ -127,7 +131,7 @@ def _has_character_map(view: TokenizerView) -> bool:
     return any(step["type"] == "Precompiled" for step in view.steps["normalizer"])
 
 
-def _tidy(view: TokenizerView, text: str) -> str:
+def _canonical(view: TokenizerView, text: str) -> str:
     """The text without what runtimes disagree on for stock tokenizers. Steps that an extension chose must be kept."""
     if any(entry.pipeline.keys() & {"normalizer", "pre_tokenizer"} for entry in view.rounds):
         return text
@@ -136,7 +140,7 @@ def _tidy(view: TokenizerView, text: str) -> str:
     return regex.sub(r" (?=\p{N})", "", text)  # SmolLM2's file cuts a space off a number, and its class does not.
 
 
-def _is_slight(view: TokenizerView, runtime: Runtime, difference: Difference) -> bool:
+def _is_minor(view: TokenizerView, runtime: Runtime, difference: Difference) -> bool:
     """Whether the runtime misses no token that was added, and reads the same but for spaces and characters' forms."""
     new = {token.id for token in tokens_of(view.rounds)} | set(view.added_ids.values())
     for index in set(difference.ours) - set(difference.theirs) - {view.wrapper.unk_token_id}:
@@ -144,9 +148,9 @@ def _is_slight(view: TokenizerView, runtime: Runtime, difference: Difference) ->
             return False
     if _has_character_map(view) and not unicodedata.is_normalized("NFKC", difference.text):
         return True
-    ours, theirs = (view.readable(_spelt(view, ids)).replace(" ", "") for ids in (difference.ours, difference.theirs))
+    ours, theirs = (view.readable(_text_of(view, ids)).replace(" ", "") for ids in (difference.ours, difference.theirs))
     return ours == theirs
 
 
-def _spelt(view: TokenizerView, ids: Ids) -> str:
+def _text_of(view: TokenizerView, ids: Ids) -> str:
     return "".join(view.backend.id_to_token(index) or "" for index in ids)

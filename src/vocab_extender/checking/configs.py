@@ -19,12 +19,13 @@ def config_findings(folder: Folder) -> list[CheckResult]:
     configs = {name: settings_in(folder.path, name) for name in ("config.json", "generation_config.json")}
     if not any(configs.values()):
         return []
-    found = [finding for name, config in configs.items() for finding in _named_ids(view, name, config, rows)]
-    found = found if any(finding.verdict == "FAILED" for finding in found) else [*found, *_stop(view, configs)]
+    found = [finding for name, config in configs.items() for finding in _id_findings(view, name, config, rows)]
+    if not any(finding.verdict == "FAILED" for finding in found):
+        found += _end_of_text_findings(view, configs)
     return found or [CheckResult("ok", SUBJECT, "Their ids agree with the tokenizer.")]
 
 
-def _named_ids(view: TokenizerView, file: str, config: Settings, rows: int) -> Iterator[CheckResult]:
+def _id_findings(view: TokenizerView, file: str, config: Settings, rows: int) -> Iterator[CheckResult]:
     inner = config["text_config"] if isinstance(config.get("text_config"), dict) else {}
     for name, value in (inner | {key: value for key, value in config.items() if value is not None}).items():
         for index in _ids(value) if ROLE.fullmatch(name) else ():
@@ -38,15 +39,13 @@ def _named_ids(view: TokenizerView, file: str, config: Settings, rows: int) -> I
             elif token is not None and ours not in (None, index) and name in config and "eos" not in name:
                 # Published models often pad with another special token than their tokenizer.
                 text = f"{file} has {index} as {name}, which is {token!r}. The tokenizer's is {ours}."
-                is_special = token in view.added_ids
-                yield (
-                    CheckResult("note", SUBJECT, text)
-                    if is_special
-                    else CheckResult("FAILED", SUBJECT, text, CAUSE, fix)
-                )
+                if token in view.added_ids:
+                    yield CheckResult("note", SUBJECT, text)
+                else:
+                    yield CheckResult("FAILED", SUBJECT, text, CAUSE, fix)
 
 
-def _stop(view: TokenizerView, configs: dict[str, Settings]) -> Iterator[CheckResult]:
+def _end_of_text_findings(view: TokenizerView, configs: dict[str, Settings]) -> Iterator[CheckResult]:
     """`generate` reads the generation config, and the model's only if there is none."""
     file = "generation_config.json" if configs["generation_config.json"] else "config.json"
     writes = file != "config.json" or WRITES.search(str(configs[file].get("architectures")))

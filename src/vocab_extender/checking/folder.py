@@ -43,8 +43,7 @@ def open_folder(path: Path) -> Folder:
         raise _no_tokenizer(path)
     with reading(f"the tokenizer of {path}"):
         tokenizer = _load(path if has_tokenizer else str(base), is_bare=not config)
-    # Without the file that holds the vocabulary, transformers makes up a tokenizer that knows no text.
-    if len(tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens)) <= 1 or _has_only_added(tokenizer):
+    if _is_empty(tokenizer):
         raise _no_tokenizer(path)
     return Folder(path, _view_of(tokenizer), config, base)
 
@@ -80,7 +79,10 @@ def _load(source: Path | str, *, is_bare: bool) -> Any:
     return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
 
 
-def _has_only_added(tokenizer: Any) -> bool:
+def _is_empty(tokenizer: Any) -> bool:
+    """Without the file that holds the vocabulary, transformers makes up a tokenizer that knows no text."""
+    if len(tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens)) <= 1:
+        return True
     backend = getattr(tokenizer, "backend_tokenizer", None)
     return backend is not None and len(tokenizer) <= len(backend.get_added_tokens_decoder()) + 1
 

@@ -5,7 +5,7 @@ from itertools import chain
 
 from ..errors import VocabExtenderError
 from ..tokenizer.view import TokenizerView
-from .causes import explain, odd_tokens, other_marks
+from .causes import explain, mismatched_tokens, other_marks
 from .comparing import LAST_TOKENS, Difference, Runtime, compare, last_tokens, near, texts_with
 from .folder import Folder
 from .llama_cpp import OtherVocabulary
@@ -25,12 +25,12 @@ def id_findings(folder: Folder, data: Callable[[], Iterable[str]]) -> Iterator[C
         if isinstance(runtime, NotRun):
             yield CheckResult("FAILED" if runtime.is_fault else "skipped", runtime.name, runtime.reason)
             continue
-        odd_texts = texts_with(view, odd_tokens(view, runtime)[-LAST_TOKENS:])
+        mismatched_texts = texts_with(view, mismatched_tokens(view, runtime)[-LAST_TOKENS:])
         try:
             if runtime.file.endswith(".gguf") and (refusal := _refusal(runtime)):
                 yield CheckResult("skipped", runtime.name, refusal)
                 continue
-            yield from _findings(view, runtime, chain(data(), own_texts, odd_texts))
+            yield from _findings(view, runtime, chain(data(), own_texts, mismatched_texts))
         except OtherVocabulary as error:
             yield CheckResult("FAILED", runtime.name, str(error))
 
@@ -50,11 +50,12 @@ def _findings(view: TokenizerView, runtime: Runtime, texts: Iterable[str]) -> It
         text = f"Other ids, first {_shown(view, result.differences[0])}"
         yield CheckResult("FAILED", runtime.name, text, *explain(view, runtime, result.differences))
         return
-    yield CheckResult("ok", runtime.name, "The same ids, but for the note below." if result.usual else "The same ids.")
-    for kind, difference in result.usual.items():
+    text = "The same ids, but for the note below." if result.harmless else "The same ids."
+    yield CheckResult("ok", runtime.name, text)
+    for kind, difference in result.harmless.items():
         text = f"As with stock tokenizers, it differs in {kind}, first {_shown(view, difference)}"
         yield CheckResult("note", runtime.name, text)
-    # No form of the flags keeps only some marks. That is a fault only for those whose text has the others.
+    # The flags in tokenizer_config.json keep all marks or none. If the data lacks the stripped ones, that is a note.
     if any("normalizer" in entry.pipeline for entry in view.rounds):
         marked = compare(view, runtime, MARKED).differences
         if marked and (found := other_marks(view, runtime, marked)):

@@ -77,9 +77,8 @@ def _of_adapter(folder: Folder, size: int, base_rows: int | None) -> CheckResult
 def _too_short(folder: Folder, name: str, height: int, size: int) -> CheckResult:
     first = next(token for index in range(height, size) if (token := folder.view.backend.id_to_token(index)))
     text = f"{name} has {height:,} rows for {size:,} tokens. The first token without a row is {first!r}."
-    return CheckResult(
-        "FAILED", SUBJECT, text, "The matrix is too short: the tokenizer grew, and the model did not.", GROW
-    )
+    cause = "The matrix is too short: the tokenizer grew, and the model did not."
+    return CheckResult("FAILED", SUBJECT, text, cause, GROW)
 
 
 def _matching(pattern: re.Pattern[str], heights: Heights) -> Heights:

@@ -54,7 +54,7 @@ def _own_class(folder: Folder) -> Iterator[Runtime | NotRun]:
         yield NotRun("The model's own class", "No config.json names a type of model that transformers knows.")
         return
     found: Any = transformers.TOKENIZER_MAPPING.get(transformers.CONFIG_MAPPING[kind], None)
-    own = found[1] or found[0] if isinstance(found, tuple) else found  # transformers 4 has a slow and a fast one.
+    own = (found[1] or found[0]) if isinstance(found, tuple) else found  # transformers 4 has a slow and a fast one.
     if own in (None, transformers.PreTrainedTokenizerFast):
         return
     try:

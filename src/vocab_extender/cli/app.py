@@ -16,7 +16,7 @@ from .._utils.messages import for_command
 from ..errors import VocabExtenderError
 from ..options import AuditOptions, Options, TrimOptions, values_of
 from ..report.syntax import COMMAND, Command
-from .flags import options_of, reading_of, with_flags
+from .flags import given_flags, options_of, reading_of, with_flags
 
 FAILED, BAD_INPUT = 1, 2
 FROM_COMMAND = {COMMAND: Command()}
@@ -40,6 +40,7 @@ Data = Annotated[
     ),
 ]
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the model at --output, and leave other files.")]
 
 
 def _print_version(is_asked: bool) -> None:
@@ -82,7 +83,7 @@ def audit(
     options = options_of(flags)
     from ..report import html, terminal
     from ..results import write_text
-    from .audit import audited, pairs_of, with_commands
+    from .audit import audit_each, pairs_of, with_commands
     from .output import check_replaceable, scratch_folder
     from .readers.dataset import heading_of
     from .readers.files import paths_of
@@ -91,7 +92,7 @@ def audit(
         check_replaceable(output, paths_of(data), "report")
     pairs = pairs_of(tokenizer or [], model or [])
     with scratch_folder() as scratch:
-        reports = audited(data or [], pairs, reading_of(flags, scratch), options)
+        reports = audit_each(data or [], pairs, reading_of(flags, scratch), options)
     first, *others = reports.values()
     text = json.dumps(reports if others else first, indent=1)
     if output is not None and output.suffix.lower() == ".json":
@@ -100,7 +101,10 @@ def audit(
         shared = with_commands(reports, data or [], pairs, flags, is_shared=True)
         write_text(output, html.page({heading_of(name, data): report for name, report in shared.items()}))
     reports = with_commands(reports, data or [], pairs, flags)
-    _show(text if as_json else terminal.comparison(reports) if others else terminal.renderable(*reports.values()))
+    if as_json:
+        print(text)
+    else:
+        _show(terminal.comparison(reports) if others else terminal.renderable(*reports.values()))
     if output is not None:
         _say(f"Wrote {output}")
     if (coverage := min(report["metrics"]["row_coverage"] for report in reports.values())) < min_coverage:
@@ -115,9 +119,7 @@ def extend(
     model: Annotated[str | None, Option(help="A Hub name or a folder, with its tokenizer.")] = None,
     tokenizer: Annotated[str | None, Option(help="The tokenizer alone, or one other than the model's.")] = None,
     output: Annotated[Path | None, Option(help="The folder to write.")] = None,
-    overwrite: Annotated[
-        bool, Option("--overwrite", help="Replace the model at --output, and leave other files.")
-    ] = False,
+    overwrite: Overwrite = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Show what would be added, and write no folder.")] = False,
     as_json: AsJson = False,
     tokens_file: Annotated[Path | None, Option(help="A file of words to add, such as one on each line.")] = None,
@@ -133,7 +135,8 @@ def extend(
     options = options_of(flags)
     if not (data or plan or tokens_file or options["tokens"] or options["special_tokens"]):
         raise VocabExtenderError("There is nothing to add. Name DATA to learn from, --token, --tokens-file or --plan.")
-    for text in filter(ESCAPES.fullmatch, [*options["tokens"], *options["special_tokens"], *options["exclude"]]):
+    named = [*options["tokens"], *options["special_tokens"], *options["exclude"]]
+    if text := next(filter(ESCAPES.fullmatch, named), None):
         raise VocabExtenderError(
             f"The shell passed {text} with its backslash. For a newline, a tab or the like, write $'{text}' in bash "
             'or zsh, and "`n" or "`t" in PowerShell. If you mean the backslash, put the token in a --tokens-file.'
@@ -141,7 +144,7 @@ def extend(
     from ..planning.plan import read_plan, write_plan
     from ..report import terminal
     from .extend import Sources, preview, write_extended
-    from .output import check_apart, check_replaceable, new_folder, scratch_folder
+    from .output import check_plan_path, check_replaceable, new_folder, scratch_folder
     from .readers.dataset import read_words
     from .readers.files import paths_of
 
@@ -151,22 +154,22 @@ def extend(
     inputs = paths_of(data) + [path for path in (tokens_file, plan) if path]
     if save_plan is not None:
         if output is not None:
-            check_apart(save_plan, output)
+            check_plan_path(save_plan, output)
         check_replaceable(save_plan, inputs, "plan")
     if dry_run or output is None:
+        output = None
         with scratch_folder() as scratch:
-            outcome, output = preview(sources, reading_of(flags, scratch), options), None
+            outcome = preview(sources, reading_of(flags, scratch), options)
     else:
         with new_folder(output, overwrite, inputs) as folder, scratch_folder() as scratch:
             outcome = write_extended(sources, reading_of(flags, scratch), options, folder, output)
     if save_plan is not None:
         write_plan(outcome.plan, save_plan)
-    shown = outcome.extension if output else outcome.plan
-    _show(
-        json.dumps(outcome.extension.to_dict(), indent=1)
-        if as_json
-        else terminal.renderable(shown.to_dict() | FROM_COMMAND)
-    )
+    if as_json:
+        print(json.dumps(outcome.extension.to_dict(), indent=1))
+    else:
+        shown = outcome.extension if output else outcome.plan
+        _show(terminal.renderable(shown.to_dict() | FROM_COMMAND))
     if outcome.advice:
         _say(outcome.advice)
     written = [str(path) for path in (save_plan, output) if path]
@@ -180,14 +183,12 @@ def trim(
     model: Annotated[str, Option(help="A Hub name or a folder, with its tokenizer.")],
     output: Annotated[Path, Option(help="The folder to write.")],
     tokenizer: Annotated[str | None, Option(help="The tokenizer, if it is not with the model.")] = None,
-    overwrite: Annotated[
-        bool, Option("--overwrite", help="Replace the model at --output, and leave other files.")
-    ] = False,
+    overwrite: Overwrite = False,
     as_json: AsJson = False,
     **flags: Any,
 ) -> None:
     """Write a smaller model, without the tokens that your data does not need."""
-    choices = values_of(TrimOptions, {name: value for name, value in flags.items() if value not in (None, [])})
+    choices = values_of(TrimOptions, given_flags(flags))
     from ..report import terminal
     from .extend import Sources, write_trimmed
     from .output import new_folder, scratch_folder
@@ -196,7 +197,10 @@ def trim(
     sources = Sources(data, tokenizer or model, model, None)
     with new_folder(output, overwrite, paths_of(data)) as folder, scratch_folder() as scratch:
         result = write_trimmed(sources, reading_of(flags, scratch), choices, folder, output).to_dict()
-    _show(json.dumps(result, indent=1) if as_json else terminal.renderable(result | FROM_COMMAND))
+    if as_json:
+        print(json.dumps(result, indent=1))
+    else:
+        _show(terminal.renderable(result | FROM_COMMAND))
     _say(f"Wrote {output}")
 
 
@@ -247,18 +251,16 @@ def check(
 
     with scratch_folder() as scratch:
         findings = check_folder(folder, data or [], reading_of(flags, scratch))
-    _show(as_text(findings))
+    print(as_text(findings))
     if failed := dict.fromkeys(finding.subject for finding in findings if finding.verdict == "FAILED"):
         _say(f"The check failed for: {'; '.join(failed)}.")
         raise typer.Exit(FAILED)
 
 
-def _show(result: object) -> None:
+def _show(renderable: object) -> None:
     from rich.console import Console
 
-    print(result) if isinstance(result, str) else Console(width=None if sys.stdout.isatty() else 110).print(
-        result, crop=False
-    )
+    Console(width=None if sys.stdout.isatty() else 110).print(renderable, crop=False)
 
 
 def _say(message: object) -> None:
@@ -267,14 +269,14 @@ def _say(message: object) -> None:
     print(visible(" ".join(str(message).split())), file=sys.stderr)
 
 
-def _stop(number: int, _: object) -> None:
+def _on_sigterm(number: int, _: object) -> None:
     """Leave by an exception, so that temporary files are removed on the way."""
     signal.signal(number, signal.SIG_IGN)
     _say("Stopped by SIGTERM.")
     sys.exit(128 + number)
 
 
-def _lack_of_memory(error: BaseException | None) -> BaseException | None:
+def _memory_error_in(error: BaseException | None) -> BaseException | None:
     """The failed allocation behind an error, if there is one. Arrow's and NumPy's are `MemoryError`s too."""
     kinds = MemoryError, getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError)
     while error and not (isinstance(error, kinds) or (isinstance(error, OSError) and error.errno == errno.ENOMEM)):
@@ -285,11 +287,11 @@ def _lack_of_memory(error: BaseException | None) -> BaseException | None:
 def main() -> None:
     warnings.showwarning = lambda message, *_, **__: _say(f"Warning: {for_command(message)}")
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    handler = signal.signal(signal.SIGTERM, _stop)
+    handler = signal.signal(signal.SIGTERM, _on_sigterm)
     try:
         app()
     except Exception as error:
-        if cause := _lack_of_memory(error):
+        if cause := _memory_error_in(error):
             _say(f"Error: Ran out of memory ({cause!r:.200}). Free some, or pass --max-rows or --init mean.")
         elif isinstance(error, VocabExtenderError | OSError):
             _say(f"Error: {for_command(error)}")

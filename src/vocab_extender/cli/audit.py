@@ -24,7 +24,7 @@ def pairs_of(tokenizers: Sequence[str], model_names: Sequence[str]) -> dict[str,
     return dict.fromkeys(tokenizers, "") | {name: name for name in model_names}
 
 
-def audited(data: list[str], pairs: Mapping[str, str], reading: Reading, options: Any) -> dict[str, dict]:
+def audit_each(data: list[str], pairs: Mapping[str, str], reading: Reading, options: Any) -> dict[str, dict]:
     tokenizers = {name: models.load_tokenizer(name) for name in pairs}
     dataset = load_data(data, reading, tokenizers.values())
     options = {name: options[name] for name in declared(AuditOptions)}
@@ -51,17 +51,19 @@ def with_commands(
 
     words = [f"./{name}" if name.startswith("-") and name != "-" else name for name in data]
     if "-" in data and (redirected := Path("/dev/stdin").resolve()).is_file():
-        words[data.index("-")], flags = str(redirected), {**flags, "file_format": flags["file_format"] or "txt"}
-    for item in (item for item in READING_FLAGS if flags[item.name] != item.default):
-        words += flags_of(item.name.removeprefix("file_"), flags[item.name])
+        words[data.index("-")] = str(redirected)
+        flags = {**flags, "file_format": flags["file_format"] or "txt"}
+    for item in READING_FLAGS:
+        if flags[item.name] != item.default:
+            words += flags_of(item.name.removeprefix("file_"), flags[item.name])
+    options = own_options(options_of(flags))
     return {
-        name: report
-        | {"options": own_options(options_of(flags)), COMMAND: Command(shown(words), shown(_source(name, pairs[name])))}
+        name: report | {"options": options, COMMAND: Command(shown(words), shown(_source_flags(name, pairs[name])))}
         for name, report in reports.items()
     }
 
 
-def _source(tokenizer: str, model: str) -> list[str]:
+def _source_flags(tokenizer: str, model: str) -> list[str]:
     if model and model != tokenizer:
         return ["--model", model, "--tokenizer", tokenizer]
     if (path := Path(tokenizer)).exists():

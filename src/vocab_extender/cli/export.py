@@ -5,8 +5,7 @@ from typing import Any
 
 from ..errors import VocabExtenderError
 from ..export import gguf
-from ..export.llama_cpp_version import check_release
-from ..export.merged import base_model_name, merged_model
+from ..export.merged import Merge, base_model_name, merged_model
 from ..tokenizer.saved_files import save_tokenizer
 from ..tokenizer.view import TokenizerView
 from .models import copy_companions, load_tokenizer
@@ -16,30 +15,31 @@ from .output import check_not_input, new_folder, scratch_folder, writing
 def export_merged(
     folder: Path, output: Path, base: str | None, dtype: str | None, multiple: int | None, overwrite: bool
 ) -> None:
-    if base_model_name(folder) is None:
+    if (own_base := base_model_name(folder)) is None:
         raise VocabExtenderError(f"{folder} holds no adapter, so there is nothing to merge. Serve it as it is.")
     if output.resolve() == folder.resolve():
         raise VocabExtenderError(f"{output} is the adapter itself, which would be lost. Choose another --output.")
-    if base_model_name(output) is not None or output.resolve() == Path(base or str(base_model_name(folder))).resolve():
+    if base_model_name(output) is not None or output.resolve() == Path(base or own_base).resolve():
         raise VocabExtenderError(
             f"{output} holds an adapter or its base, which would be lost. Choose another --output."
         )
     with new_folder(output, overwrite, [folder]) as staged:
-        _save_merged(folder, base, load_tokenizer(str(folder)), dtype, staged, multiple)
+        _save_merged(Merge(folder, base or own_base, dtype, multiple), load_tokenizer(str(folder)), staged)
 
 
 def export_gguf(
     folder: Path, output: Path, base: str | None, converter: Path | None, dtype: str | None, overwrite: bool
 ) -> str:
-    """Returns what was checked."""
+    """Returns a message that says what was checked."""
     if converter is None or not converter.is_file():
         raise VocabExtenderError(
             f"There is no converter{f' {converter}' if converter else ''}. Pass --converter with the path of "
             "convert_hf_to_gguf.py in a copy of llama.cpp."
         )
-    if not (folder / "config.json").exists() and base_model_name(folder) is None:
+    own_base = base_model_name(folder)
+    if own_base is None and not (folder / "config.json").exists():
         raise VocabExtenderError(f"{folder} holds no model or adapter. Name the folder that training saved.")
-    if base and base_model_name(folder) is None:
+    if base and own_base is None:
         raise VocabExtenderError(f"{folder} holds no adapter, so there is nothing to merge. Leave out --base.")
     check_not_input(output, [converter])
     if output.exists() and not (overwrite and output.is_file() and output.suffix == ".gguf"):
@@ -51,13 +51,11 @@ def export_gguf(
     nearby = next(parent for parent in output.resolve().parents if parent.exists())
     with scratch_folder(nearby) as scratch:
         model = folder
-        if base_model_name(folder) is not None:
-            (model := scratch / folder.resolve().name).mkdir()
-            _save_merged(folder, base, view.wrapper, dtype, model)
-        stop = gguf.stop_of(model, view)
-        file = gguf.convert(model, view, stop, converter, dtype, scratch)
-        needs = check_release(file, view)
-        checked = gguf.check_file(file, view, stop) + needs
+        if own_base is not None:
+            model = scratch / folder.resolve().name
+            model.mkdir()
+            _save_merged(Merge(folder, base or own_base, dtype), view.wrapper, model)
+        file, checked = gguf.convert(model, view, converter, dtype, scratch)
         if output.exists() and not overwrite:
             raise VocabExtenderError(f"Something else wrote to {output} during the run. Choose another --output.")
         output.parent.mkdir(parents=True, exist_ok=True)
@@ -65,14 +63,12 @@ def export_gguf(
     return checked
 
 
-def _save_merged(
-    folder: Path, base: str | None, tokenizer: Any, dtype: str | None, target: Path, multiple: int | None = None
-) -> None:
-    base = base or str(base_model_name(folder))
-    merged = merged_model(folder, base, tokenizer, dtype or "float32", multiple)
+def _save_merged(merge: Merge, tokenizer: Any, target: Path) -> None:
+    merged = merged_model(merge, tokenizer)
     with writing("the merged model"):
-        merged.save(target, dtype=dtype, trained=True)
+        merged.save(target, dtype=merge.dtype, trained=True)
         save_tokenizer(tokenizer, target)
-        has_modules = (folder / "modules.json").is_file()  # sentence-transformers trains those beside the adapter.
-        copy_companions(str(folder), target, of_model=has_modules)
-        copy_companions(base, target, of_model=not has_modules)
+        # sentence-transformers trains its modules beside the adapter.
+        has_modules = (merge.adapter / "modules.json").is_file()
+        copy_companions(str(merge.adapter), target, of_model=has_modules)
+        copy_companions(merge.base, target, of_model=not has_modules)

@@ -1,4 +1,4 @@
-"""The steps of the `extend` and `trim` commands. The model and the data end with each, and let go of their files."""
+"""The steps of the `extend` and `trim` commands. Each frees its model and data on return, so their files close."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ from ..tokenizer.view import TokenizerView
 from ..trimming.trim_in_place import trim_in_place
 from .models import (
     MODEL_COMPANIONS,
+    avoid_fit_on_missing_weights,
     copy_companions,
     copy_missing,
     load_model,
     load_tokenizer,
     lora_advice,
     weightless_model,
-    without_made_up_fit,
 )
 from .module_files import ModuleFiles
 from .output import writing
@@ -54,7 +54,7 @@ def preview(sources: Sources, reading: Reading, options: Options) -> Outcome:
     """What would be added. This loads the model's config, and no weights."""
     model = weightless_model(ModuleFiles(sources.model).source()) if sources.model else None
     context = _context(sources, reading, model, options)
-    staged = _named(draft(replace(context, has_weights=False), sources.plan), sources)
+    staged = _with_heading(draft(replace(context, has_weights=False), sources.plan), sources)
     return Outcome(staged.plan, staged.extension)
 
 
@@ -64,9 +64,9 @@ def write_extended(sources: Sources, reading: Reading, options: Options, folder:
     checkpoint = load_model(files.source()) if files else None
     whole = files.around(checkpoint.model) if files and checkpoint else None
     if checkpoint:
-        options = without_made_up_fit(options, checkpoint)
+        options = avoid_fit_on_missing_weights(options, checkpoint)
     context = _context(sources, reading, checkpoint.model if checkpoint else None, options)
-    staged = _named(prepare(context, sources.plan), sources)
+    staged = _with_heading(prepare(context, sources.plan), sources)
     plan, view = staged.plan, context.view
     with all_or_nothing() as undo, syncing_outer_modules(whole, context.model, view, plan.rows, undo):
         staged.commit(undo)
@@ -114,10 +114,11 @@ def _tokenizer_source(sources: Sources) -> str:
 
 def _context(sources: Sources, reading: Reading, model: AnyModel | None, options: Options) -> Context:
     tokenizer = load_tokenizer(_tokenizer_source(sources))
-    judges = [] if options["compress"] else [tokenizer]  # Compression learns from text that is not lost, too.
-    context = context_for(load_data(sources.data, reading, judges) if sources.data else None, tokenizer, model, options)
+    tokenizers = [] if options["compress"] else [tokenizer]  # Compression learns from text that is not lost, too.
+    dataset = load_data(sources.data, reading, tokenizers) if sources.data else None
+    context = context_for(dataset, tokenizer, model, options)
     return replace(context, prompts=ModuleFiles(sources.model).prompts()) if sources.model else context
 
 
-def _named(staged: Staged, sources: Sources) -> Staged:
+def _with_heading(staged: Staged, sources: Sources) -> Staged:
     return replace(staged, plan=replace(staged.plan, subject=heading_of(sources.tokenizer, sources.data)))

@@ -35,7 +35,7 @@ def with_flags(kind: type, only: Collection[str] = ()) -> Callable[[Call], Call]
 
 def _flag(name: str, hint: Any, option: Option) -> tuple[Any, Any]:
     """The flag's type and its default."""
-    flag, types = _spelt(name), {hint, *get_args(hint)}
+    flag, types = _flag_name(name), {hint, *get_args(hint)}
     if hint in (Strings, Names) or name == "columns":
         names = dict.fromkeys([flag.removesuffix("s"), flag])
         return Annotated[list[str] | None, typer.Option(*names, help=f"{option.meaning} Repeat for more.")], None
@@ -48,21 +48,25 @@ def _flag(name: str, hint: Any, option: Option) -> tuple[Any, Any]:
 
 
 def _takes_all(hint: Any, option: Option) -> bool:
-    """Whether it is a limit that `None` lifts."""
+    """Whether the option is a limit for which `None` means no limit. Its flag then takes `all`."""
     return hint == int | None and option.default is not None
 
 
-def _spelt(name: str) -> str:
+def _flag_name(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def given_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value not in (None, [])}
+
+
 def options_of(flags: Mapping[str, Any]) -> Options:
-    values = {name: value for name, value in flags.items() if value not in (None, [])}
+    values = given_flags(flags)
     for name, (hint, option) in declared(Options).items():
         if name in values and _takes_all(hint, option):
             text = values[name].lower()
             if text not in ("all", "none") and not text.isdecimal():
-                raise VocabExtenderError(f"{_spelt(name)} takes a whole number or 'all', not {text!r}.")
+                raise VocabExtenderError(f"{_flag_name(name)} takes a whole number or 'all', not {text!r}.")
             values[name] = int(text) if text.isdecimal() else None
     return resolve_options(values)
 

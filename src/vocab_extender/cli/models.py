@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ..export.checkpoint import Checkpoint
 
 ST_CONFIG = "config_sentence_transformers.json"
-# What `save_pretrained` of a tokenizer and a model leaves behind. None of it depends on the vocabulary.
+# The files that `save_pretrained` of a tokenizer or a model does not write. None depends on the vocabulary.
 TOKENIZER_COMPANIONS = ["*processor_config.json", "chat_template.*", "additional_chat_templates/*"]
 MODEL_COMPANIONS = ["modules.json", "sentence_*_config.json", ST_CONFIG]
 
@@ -51,7 +51,7 @@ def load_model(name: str) -> "Checkpoint":
 
 
 def weightless_model(name: str) -> "transformers.PreTrainedModel":
-    """The model that `load_model` would give, built from its config on no device."""
+    """The model that `load_model` would give, built from its config on the meta device."""
     import torch
 
     try:
@@ -64,8 +64,8 @@ def weightless_model(name: str) -> "transformers.PreTrainedModel":
         raise _cannot_load("model", name, error) from error
 
 
-def without_made_up_fit(options: Options, checkpoint: "Checkpoint") -> Options:
-    """Rows that are fitted through random weights are worse than means."""
+def avoid_fit_on_missing_weights(options: Options, checkpoint: "Checkpoint") -> Options:
+    """The options with `init="mean"` if the checkpoint lacks weights, since a fit through random ones is worse."""
     if not checkpoint.missing:
         return options
     from ..model.fitting.tasks import is_causal
@@ -105,7 +105,7 @@ def copy_companions(name: str, folder: Path, *, of_model: bool) -> None:
     """Copy the source's processor, chat-template and sentence-transformers files that `folder` lacks."""
     if Path(name).is_file():
         return
-    copy_missing(name, TOKENIZER_COMPANIONS + MODEL_COMPANIONS * of_model, folder)
+    copy_missing(name, TOKENIZER_COMPANIONS + MODEL_COMPANIONS if of_model else TOKENIZER_COMPANIONS, folder)
     if of_model and (inner := module_folders(folder)):
         copy_missing(name, [f"{path}/*" for path in inner], folder)
 

@@ -1,4 +1,4 @@
-"""The folder of a sentence-transformers model: where its transformers model lies, and the modules around that."""
+"""The folder of a sentence-transformers model: where its transformers model is, and the modules around that."""
 
 import json
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ TRANSFORMERS = "Transformer", "MLMTransformer"
 ROUTERS = "Router", "Asym"
 WITHOUT_IDS = "", "Pooling", "Normalize", "Dense", "Dropout", "LayerNorm", "WeightedLayerPooling"
 """If there are no others, their files are copied, and sentence-transformers need not be installed."""
-KINDS = "SentenceTransformer", "CrossEncoder", "SparseEncoder", "MultiVectorEncoder"
+MODEL_CLASSES = "SentenceTransformer", "CrossEncoder", "SparseEncoder", "MultiVectorEncoder"
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,9 @@ class ModuleFiles:
     """`name` may also be a plain model, which has no modules."""
 
     def __init__(self, name: str) -> None:
-        self.name, self.modules, self.settings = name, list[Module](), dict[str, Any]()
+        self.name = name
+        self.modules: list[Module] = []
+        self.settings: dict[str, Any] = {}
         try:
             self.folder = folder_of(name, ["modules.json", ST_CONFIG])
         except Exception:  # Loading the model says why.
@@ -67,7 +69,7 @@ class ModuleFiles:
 
     @property
     def inner(self) -> Path:
-        """Where the transformers model and its tokenizer lie."""
+        """The subfolder of the transformers model and its tokenizer."""
         return next((module.path for module in self.modules if module.kind in TRANSFORMERS), Path())
 
     def source(self) -> str:
@@ -92,8 +94,9 @@ class ModuleFiles:
             import sentence_transformers
 
             kind = self.settings.get("model_type")
-            whole = getattr(sentence_transformers, kind if kind in KINDS else KINDS[0])(self.name, device="cpu")
-            holder = _at(whole, next(module for module in self.modules if module.kind in TRANSFORMERS))
+            model_class = getattr(sentence_transformers, kind if kind in MODEL_CLASSES else "SentenceTransformer")
+            whole = model_class(self.name, device="cpu")
+            holder = _loaded_module(whole, next(module for module in self.modules if module.kind in TRANSFORMERS))
         except Exception as error:  # The Hub, the file system and each module have errors of their own.
             raise VocabExtenderError(
                 f"{self.name} has modules that may hold ids ({', '.join(others)}), and they could not be loaded "
@@ -109,21 +112,20 @@ class ModuleFiles:
         for module in self.modules:
             target = folder / module.path
             if module.kind in ROUTERS:
-                copy_missing(
-                    self.name, [(module.path / name).as_posix() for name in (ROUTER_CONFIG, "config.json")], folder
-                )
+                configs = [(module.path / name).as_posix() for name in (ROUTER_CONFIG, "config.json")]
+                copy_missing(self.name, configs, folder)
             elif module.path in (self.inner, Path()):
                 continue
             elif module.kind in WITHOUT_IDS:
                 copy_missing(self.name, [f"{module.path.as_posix()}/*"], folder)
             else:
                 target.mkdir(parents=True, exist_ok=True)
-                _at(whole, module).save(str(target))
+                _loaded_module(whole, module).save(str(target))
         if self.inner.parts:
             copy_missing(self.name, MODEL_COMPANIONS, folder)
 
 
-def _at(whole: Any, module: Module) -> Any:
+def _loaded_module(whole: Any, module: Module) -> Any:
     for step in module.place:
         whole = whole.sub_modules[step] if isinstance(step, str) else whole[step]
     return whole

@@ -9,18 +9,14 @@ from pathlib import Path
 
 from ..errors import VocabExtenderError, warn
 from ..planning.plan import FORMAT
-from .scratch import GATES, PREFIX, scratch_folder, swap, tidy
+from .scratch import CONFIGS, PREFIX, clean_up_killed_runs, scratch_folder, swap
 
 # The files that a loader reads, and our reports on them. Any that the new model lacks would be mixed into it.
+_WEIGHT_NAMES = {"model": "safetensors", "pytorch_model": "bin", "tf_model": "h5", "flax_model": "msgpack"}
 WEIGHT_FILES = [
-    f"{stem}{part}.{suffix}{index}"
-    for stem, suffix in [
-        ("model", "safetensors"),
-        ("pytorch_model", "bin"),
-        ("tf_model", "h5"),
-        ("flax_model", "msgpack"),
-    ]
-    for part, index in [("", ""), ("", ".index.json"), ("-[0-9]*-of-*[0-9]", "")]
+    pattern
+    for stem, suffix in _WEIGHT_NAMES.items()
+    for pattern in (f"{stem}.{suffix}", f"{stem}.{suffix}.index.json", f"{stem}-[0-9]*-of-*[0-9].{suffix}")
 ]
 MODEL_FILES = [
     *WEIGHT_FILES,
@@ -62,19 +58,16 @@ def saved_file_kind(path: Path) -> str | None:
         if saved.get("format") == FORMAT:
             return "plan"
         reports = [saved] if "format_version" in saved else saved.values()  # A comparison has one for each tokenizer.
-        if reports and all(
-            "row_coverage" in report["metrics"] and "num_rows_with_loss" in report for report in reports
-        ):
+        if reports and all("row_coverage" in item["metrics"] and "num_rows_with_loss" in item for item in reports):
             return "report"
     return None
 
 
-def check_apart(plan: Path, output: Path) -> None:
+def check_plan_path(plan: Path, output: Path) -> None:
     """A plan may lie in the new folder, under a name that no model uses."""
     path, folder = (Path(str(part.resolve()).lower()) for part in (plan, output))  # Many file systems ignore case.
-    if folder.is_relative_to(path) or (
-        path.is_relative_to(folder) and any(map(path.match, MODEL_FILES + TOKENIZER_FILES))
-    ):
+    is_model_file = path.is_relative_to(folder) and any(map(path.match, MODEL_FILES + TOKENIZER_FILES))
+    if is_model_file or folder.is_relative_to(path):
         raise VocabExtenderError(f"--save-plan {plan} would replace what --output writes. Choose another path for it.")
 
 
@@ -102,7 +95,7 @@ def new_folder(target: Path, overwrite: bool, inputs: Sequence[Path]) -> Iterato
     """An empty folder whose files go to `target` if the block succeeds."""
     place = target.resolve()
     for folder in place.parent, place:
-        tidy(folder)
+        clean_up_killed_runs(folder)
     at_start = _stamps(place)
     if place.is_file() or (at_start and not overwrite):
         raise VocabExtenderError(f"{target} exists already. Choose another --output, or pass --overwrite for a folder.")
@@ -126,8 +119,8 @@ def new_folder(target: Path, overwrite: bool, inputs: Sequence[Path]) -> Iterato
             gc.collect()
         files = [path.relative_to(new) for path in sorted(new.rglob("*")) if path.is_file()]
         stale = sorted(_loaded_files(place, with_model=(new / "config.json").exists()) - set(files))
-        tops, now = {file.parts[0] for file in files + stale}, _stamps(place)
-        if any(now[top] != at_start.get(top) for top in now if top in tops or not overwrite):
+        top_level, now = {file.parts[0] for file in files + stale}, _stamps(place)
+        if any(now[name] != at_start.get(name) for name in now if name in top_level or not overwrite):
             raise VocabExtenderError(
                 f"Something else wrote to {target} during the run, so it was left as it is. Choose another --output."
             )
@@ -137,12 +130,12 @@ def new_folder(target: Path, overwrite: bool, inputs: Sequence[Path]) -> Iterato
                 if not place.exists():
                     new.rename(place)
                     return
-        if not is_model and tops & now.keys():
+        if not is_model and top_level & now.keys():
             raise not_a_model
-        files = [file for file in files if file.name in GATES or not _is_same(new / file, place / file)]
+        files = [file for file in files if file.name in CONFIGS or not _is_same(new / file, place / file)]
         for file in files + stale:
             check_not_input(place / file, inputs)
-        if "config.json" in now.keys() - tops:
+        if "config.json" in now.keys() - top_level:
             warn(
                 f"The model in {target} was left as it is, and lacks rows for any new tokens. Pass --model to grow it."
             )
@@ -172,5 +165,6 @@ def _loaded_files(folder: Path, *, with_model: bool) -> set[Path]:
 
 
 def _stamps(folder: Path) -> dict[str, tuple[int, int]]:
+    """The inode and the modification time of each entry, which show whether another process wrote to it."""
     entries = folder.iterdir() if folder.is_dir() else ()
     return {p.name: (p.lstat().st_ino, p.lstat().st_mtime_ns) for p in entries if not p.name.startswith(PREFIX)}

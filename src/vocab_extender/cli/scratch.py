@@ -1,7 +1,7 @@
-"""A run's hidden folder, the swap of its files into place, and tidying up after a run that was killed.
+"""A run's scratch folder, the swap of its files into place, and cleaning up after a run that was killed.
 
-Files cannot be swapped in one step. So those that every loader reads first, the gates, are replaced by a note that no
-loader accepts, and get their new content last. A journal lets this run, or the next, bring the old files back.
+Several files cannot be replaced atomically. So the configs, which every loader reads first, are replaced by a
+placeholder that no loader accepts, and get their new content last. With a journal, this run or the next can roll back.
 """
 
 import gc
@@ -19,14 +19,14 @@ from .._utils.undo import Undo
 from ..errors import VocabExtenderError, warn
 
 PREFIX = ".vocab-extender-"
-GATES = ["config.json", "adapter_config.json", "tokenizer_config.json"]
+CONFIGS = ["config.json", "adapter_config.json", "tokenizer_config.json"]
 
 
 @contextmanager
 def scratch_folder(inside: Path | None = None) -> Iterator[Path]:
     """Windows cannot delete a file that is open or mapped, so the block must hold its data in a function of its own."""
     inside = inside or Path(tempfile.gettempdir())
-    tidy(inside)
+    clean_up_killed_runs(inside)
     folder = inside / f"{PREFIX}{uuid.uuid4().hex}"
     lock = FileLock(f"{folder}.lock")  # The system lets go of it when the process ends, however it ends.
     with Undo() as undo:
@@ -40,8 +40,8 @@ def scratch_folder(inside: Path | None = None) -> Iterator[Path]:
             raise
 
 
-def tidy(inside: Path) -> None:
-    """Take back and remove what killed runs left in this folder."""
+def clean_up_killed_runs(inside: Path) -> None:
+    """Roll back and remove what killed runs left in this folder."""
     for path in inside.glob(f"{PREFIX}*.lock"):
         with suppress(OSError):  # Its run is still going, or is another user's.
             lock = FileLock(path)
@@ -58,19 +58,19 @@ def swap(scratch: Path, place: Path, files: Sequence[Path]) -> None:
             raise VocabExtenderError(
                 f"Cannot write {place / file}: it is a folder. Move it, or choose another --output."
             )
-    gates, others = _gates_and_others(files)
+    configs, others = _configs_and_others(files)
     existing = [file for file in files if (place / file).exists() or (place / file).is_symlink()]
-    for gate in set(gates).intersection(existing):
-        (old / gate).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy2(place / gate, old / gate, follow_symlinks=False)
+    for config in set(configs).intersection(existing):
+        (old / config).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy2(place / config, old / config, follow_symlinks=False)
     journal = {"place": str(place.relative_to(scratch.parent)), "files": {str(f): f in existing for f in files}}
     (scratch / "draft").write_text(json.dumps(journal), "utf-8")
     _move(scratch / "draft", scratch / "journal.json")
 
-    _close(gates, scratch, place)
+    _write_placeholders(configs, scratch, place)
     for file in set(others).intersection(existing):
         _move(place / file, old / file)
-    for file in others + gates[::-1]:
+    for file in others + configs[::-1]:
         if (new / file).exists():
             _move(new / file, place / file)
         else:
@@ -78,21 +78,22 @@ def swap(scratch: Path, place: Path, files: Sequence[Path]) -> None:
     _remove_empty_folders(place, files)
 
 
-def _take_back(scratch: Path) -> bool:
+def _roll_back(scratch: Path) -> bool:
     """Undo a swap that is half done, if there is one. This too can be cut short, and run again."""
     if not (scratch / "journal.json").exists():
         return False
     journal = json.loads((scratch / "journal.json").read_bytes())
     place, old = scratch.parent / journal["place"], scratch / "old"
     existed = {Path(name): was_there for name, was_there in journal["files"].items()}
-    gates, others = _gates_and_others(list(existed))
-    if not any((place / gate).is_file() and (place / gate).read_bytes() == _note(scratch) for gate in gates):
+    configs, others = _configs_and_others(list(existed))
+    paths = [place / config for config in configs]
+    if not any(path.is_file() and path.read_bytes() == _placeholder(scratch) for path in paths):
         return False
-    _close(gates, scratch, place)
-    for file in others + gates[::-1]:
+    _write_placeholders(configs, scratch, place)
+    for file in others + configs[::-1]:
         if not existed[file]:
             (place / file).unlink(missing_ok=True)
-        elif file in gates:  # The backup stays, since another try would close this gate again.
+        elif file in configs:  # The backup stays, since another try would write the placeholder again.
             shutil.copy2(old / file, copy := scratch / uuid.uuid4().hex, follow_symlinks=False)
             _move(copy, place / file)
         elif (old / file).exists() or (old / file).is_symlink():
@@ -101,22 +102,21 @@ def _take_back(scratch: Path) -> bool:
     return True
 
 
-def _gates_and_others(files: Sequence[Path]) -> tuple[list[Path], list[Path]]:
-    """The gates come in the order in which to close them."""
-    gates = [file for name in GATES for file in files if file.name == name]
-    return sorted(gates, key=lambda gate: len(gate.parts)), [file for file in files if file.name not in GATES]
+def _configs_and_others(files: Sequence[Path]) -> tuple[list[Path], list[Path]]:
+    """The configs come in the order in which they get their placeholders."""
+    configs = [file for name in CONFIGS for file in files if file.name == name]
+    return sorted(configs, key=lambda config: len(config.parts)), [file for file in files if file.name not in CONFIGS]
 
 
-def _close(gates: Sequence[Path], scratch: Path, place: Path) -> None:
-    for gate in gates:
-        (scratch / "draft").write_bytes(_note(scratch))
-        _move(scratch / "draft", place / gate)
+def _write_placeholders(configs: Sequence[Path], scratch: Path, place: Path) -> None:
+    for config in configs:
+        (scratch / "draft").write_bytes(_placeholder(scratch))
+        _move(scratch / "draft", place / config)
 
 
-def _note(scratch: Path) -> bytes:
-    return (
-        f"vocab-extender did not finish writing this folder. Run it again: {scratch.name} has the old files.".encode()
-    )
+def _placeholder(scratch: Path) -> bytes:
+    text = f"vocab-extender did not finish writing this folder. Run it again: {scratch.name} has the old files."
+    return text.encode()
 
 
 def _move(source: Path, target: Path) -> None:
@@ -131,8 +131,8 @@ def _remove_empty_folders(place: Path, files: Sequence[Path]) -> None:
 
 
 def _remove(folder: Path, lock: FileLock) -> bool:
-    """Returns whether a swap had to be taken back first. If that fails, the folder stays, with the old files."""
-    was_half_done = _take_back(folder)
+    """Returns whether a swap had to be rolled back first. If that fails, the folder stays, with the old files."""
+    was_half_done = _roll_back(folder)
     shutil.rmtree(folder, ignore_errors=True)
     if folder.exists():
         gc.collect()
@@ -147,5 +147,8 @@ def _drop_frames(error: BaseException | None) -> None:
     while error:
         entry = error.__traceback__
         while entry:
-            entry.tb_next, entry = None, entry.tb_next
-        error.__traceback__, error = None, error.__context__
+            following = entry.tb_next
+            entry.tb_next = None
+            entry = following
+        error.__traceback__ = None
+        error = error.__context__

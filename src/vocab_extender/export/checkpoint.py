@@ -24,11 +24,15 @@ class Checkpoint:
     """Change `model` in place, and `save` writes the source's own tensors and settings with just those changes.
 
     Attributes:
-        missing: The parameters that the source lacks. The loader made them up, so they are not written.
+        missing: The parameters that the source lacks. The loader initialized them at random, so they are not written.
+        stored: The source's tensors, by their keys in its files.
+        keys: For each of the model's tensors, the key in `stored` that it was loaded from.
+        tables: The stored tensors that have an entry for each token, and that the model did not load.
+        copies: For each of the `tables` that equals a loaded tensor, the key of that tensor.
     """
 
-    def __init__(self, source: str, kind: Any = None, dtype: str = "auto", **labels: int) -> None:
-        """Load with the class `kind`, or else with the one that the config names."""
+    def __init__(self, source: str, model_class: Any = None, dtype: str = "auto", **labels: int) -> None:
+        """Load with `model_class`, or else with the class that the config names."""
         if find_file(source, "adapter_config.json"):
             raise VocabExtenderError(f"{source} holds an adapter. Merge it first, with `export --format merged`.")
         config = transformers.AutoConfig.from_pretrained(source)
@@ -36,14 +40,15 @@ class Checkpoint:
         self.says_tied = self._saved_config().get("tie_word_embeddings", getattr(config, "tie_word_embeddings", False))
         self.stored = {key: tensor for shard in self.shards for key, tensor in shard.items()}
         self._refuse([key for key, value in self.stored.items() if not torch.is_tensor(value)], "are not tensors")
-        self._load(kind or getattr(transformers, (config.architectures or ["AutoModel"])[0]), dtype, **labels)
+        model_class = model_class or getattr(transformers, (config.architectures or ["AutoModel"])[0])
+        self._load(model_class, dtype, **labels)
         if labels:  # They are a change to the source's config.
             self.before[0].update(id2label=config.id2label, label2id=config.label2id)
-        self.sizes = self._sizes()
+        self.sizes = self._vocab_sizes()
         self._find_unloaded_tables()
 
-    def _load(self, kind: Any, dtype: str, **settings: object) -> None:
-        self.model, found = kind.from_pretrained(
+    def _load(self, model_class: Any, dtype: str, **settings: object) -> None:
+        self.model, found = model_class.from_pretrained(
             self.source, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True, **settings
         )
         mismatched = [item if isinstance(item, str) else item[0] for item in found["mismatched_keys"]]
@@ -56,7 +61,7 @@ class Checkpoint:
         head = next((n for n, part in self.model.named_modules() if part is self.model.get_output_embeddings()), None)
         dropped = f"{head}.weight" in self.stored.keys() - self.keys.values()
         if dropped and "tie_word_embeddings" not in settings and not scales_output(self.model):
-            self._load(kind, dtype, **settings, tie_word_embeddings=False)
+            self._load(model_class, dtype, **settings, tie_word_embeddings=False)
 
     def _find_unloaded_tables(self) -> None:
         """Tensors with an entry for each token that this class does not load, such as the head of another task."""
@@ -67,15 +72,15 @@ class Checkpoint:
         matrices = {key: digest(table) for key, table in self.tables.items() if table.dim() > 1}
         self.copies = {key: loaded[values] for key, values in matrices.items() if values in loaded}
         fields = (field for config in configs_of(self.model) for field in vars(config).items())
-        by_chance = any(value in self.sizes and "vocab" not in name and "token" not in name for name, value in fields)
+        ambiguous = any(value in self.sizes and "vocab" not in name and "token" not in name for name, value in fields)
         unclear = [
             key
             for key, table in self.tables.items()
-            if by_chance or len(self._axes(key)) > 1 or not table.is_floating_point()
+            if ambiguous or len(self._axes(key)) > 1 or not table.is_floating_point()
         ]
         self._refuse(set(unclear) - self.copies.keys(), "seem to need entries for new tokens, and we cannot tell which")
 
-    def _sizes(self) -> list[int]:
+    def _vocab_sizes(self) -> list[int]:
         """The vocabulary's size by the input matrix and by the config. Some classes keep more rows than that says."""
         height = input_height(self.model)
         return [height, getattr(self.model.config.get_text_config(), "vocab_size", height)]
@@ -91,8 +96,8 @@ class Checkpoint:
             )
 
     def renumber(self, old_ids: Sequence[int]) -> None:
-        """After a trim, pick the same entries from the stored tensors, which may be unloaded or of a finer type."""
-        state, sizes = self.model.state_dict(), dict(zip(self.sizes, self._sizes(), strict=True))
+        """After a trim, pick the same entries from the stored tensors, which may be unloaded or more precise."""
+        state, sizes = self.model.state_dict(), dict(zip(self.sizes, self._vocab_sizes(), strict=True))
         resized = {
             key for name, key in self.keys.items() if name in state and state[name].shape != self.stored[key].shape
         }
@@ -104,13 +109,13 @@ class Checkpoint:
                 self.stored[key] = self.stored[key].index_select(axis, torch.tensor(ids))
         self.shards = [{key: self.stored[key] for key in shard} for shard in self.shards]
         self.tables = {key: self.stored[key] for key in self.tables.keys() & self.copies.keys()}
-        self.sizes = self._sizes()
+        self.sizes = self._vocab_sizes()
 
     def save(self, folder: Path, *, dtype: str | None = None, trained: bool = False) -> None:
         """`dtype` is for every floating-point tensor. Without it, only `trained` ones take the model's type."""
         untied = self.says_tied and untie(self.model, self.missing, may_rescale=trained)
         changed, added = self._changes(folder, untied)
-        sizes = dict(zip(self.sizes, self._sizes(), strict=True))
+        sizes = dict(zip(self.sizes, self._vocab_sizes(), strict=True))
         for key in self.tables.keys() - changed.keys():
             if key not in self.copies:
                 (axis,) = self._axes(key)
@@ -135,21 +140,21 @@ class Checkpoint:
         """New values for stored tensors, and the tensors that the source has no place for."""
         state = {name: value.cpu() for name, value in self.model.state_dict().items() if name not in self.missing}
         digests = {name: digest(tensor) for name, tensor in state.items()}
-        moved = {name for name in state if digests[name] != self.digests.get(name)}
+        modified = {name for name in state if digests[name] != self.digests.get(name)}
         names = defaultdict(list)
         for name in sorted(state.keys() & self.keys.keys()):
             names[self.keys[name]].append(name)
-        all_apart = untied and self.model.config.model_type not in T5_FAMILY
+        untie_all = untied and self.model.config.model_type not in T5_FAMILY
         changed: Tensors = {}
         added: Tensors = {}
         for key, tied in names.items():
             main = most_alike(key, tied)
-            if main in moved:
+            if main in modified:
                 changed[key] = state[main]
             added |= {
-                name: state[name] for name in tied if name != main and (all_apart or digests[name] != digests[main])
+                name: state[name] for name in tied if name != main and (untie_all or digests[name] != digests[main])
             }
-        if others := {name: state[name].clone() for name in moved - self.keys.keys()}:
+        if others := {name: state[name].clone() for name in modified - self.keys.keys()}:
             # Only transformers can undo its fusing of tensors, such as those of experts.
             with tempfile.TemporaryDirectory(dir=folder) as scratch:
                 self.model.save_pretrained(scratch, state_dict=others)
@@ -179,7 +184,7 @@ class Checkpoint:
 
     def _save_settings(self, folder: Path, untied: bool, trained: bool) -> None:
         whole, (config, generation) = self._saved_config(), self._settings()
-        # A text-only class reads just its own part of the config of a model that also sees.
+        # A text-only class reads just its own part of the config of a vision-language model.
         parts = (part for part in (whole, *whole.values()) if isinstance(part, dict))
         saved = next((part for part in parts if part.get("model_type") == config["model_type"]), whole)
         new = patched(saved, self.before[0], config, self.model.config.attribute_map)

@@ -1,6 +1,6 @@
 """A source's config files, with only the changed fields changed.
 
-`save_pretrained` would write them in this release's words, which an older one misreads in silence.
+`save_pretrained` would write them with this transformers release's field names, which an older one silently misreads.
 """
 
 import json

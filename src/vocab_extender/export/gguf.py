@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -22,6 +21,7 @@ from ..tokenizer.record import tokens_of
 from ..tokenizer.saved_files import added_tokens_json, save_tokenizer
 from ..tokenizer.sentencepiece_file import from_merges
 from ..tokenizer.view import TokenizerView
+from .llama_cpp_version import check_release
 
 OUTTYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
 PRE_TOKENIZERS = {
@@ -31,20 +31,13 @@ PRE_TOKENIZERS = {
     '[{"type": "ByteLevel"': "gpt-2",
     '[{"type": "BertPreTokenizer"}]': "bert-bge",
 }
-"""llama.cpp's name for each way to cut text, by a sign of it in the pre-tokenizer's steps."""
-TOKENIZER_FILES = (
-    "tokenizer",
-    "special_tokens_map",
-    "added_tokens",
-    "vocab.",
-    "merges.",
-    "spiece.",
-    "sentencepiece.",
-    "tekken.",
-)
+"""llama.cpp's name for each way to cut text, by a substring of the pre-tokenizer's JSON."""
+TOKENIZER_FILES = "tokenizer", "special_tokens_map", "added_tokens", "chat_template"
+VOCABULARY_FILES = "vocab.", "merges.", "spiece.", "sentencepiece.", "tekken."
 
 
 def check_expressible(view: TokenizerView) -> None:
+    single_words = {token.content for token in view.added if token.single_word}
     cause: str
     if not has_plain_steps(view):
         cause = message(
@@ -53,9 +46,7 @@ def check_expressible(view: TokenizerView) -> None:
         )
     elif view.family.byte_fallback and view.family.spec["type"] == "Unigram" and any(r.pipeline for r in view.rounds):
         cause = message("its Unigram does not fall back on bytes. Extend without byte_fallback=True")
-    elif words := [
-        t.text for t in tokens_of(view.rounds) if t.text in {a.content for a in view.added if a.single_word}
-    ]:
+    elif words := [token.text for token in tokens_of(view.rounds) if token.text in single_words]:
         cause = f"it would match the phrase {words[0]!r} inside longer words too. Extend without phrases"
     elif view.is_mirror or not (view.steps["pre_tokenizer"] or view.family.byte_fallback):
         cause = "it splits text in Python code. Train with a stock pre-tokenizer"
@@ -66,50 +57,56 @@ def check_expressible(view: TokenizerView) -> None:
     )
 
 
-def stop_of(model: Path, view: TokenizerView) -> Token | None:
+def _stop_token(model: Path, view: TokenizerView) -> Token | None:
     """The end of turn, if the model is to stop at it. The converter does not read the generation config."""
     path, end = model / "generation_config.json", end_of_turn(view, view.wrapper)
     settings = SimpleNamespace(**json.loads(path.read_bytes())) if end and path.is_file() else None
     return end if end and (end.id in stop_ids(settings) or is_known_as_taught(view, end)) else None
 
 
-def convert(
-    model: Path, view: TokenizerView, stop: Token | None, converter: Path, dtype: str | None, scratch: Path
-) -> Path:
-    """The GGUF file, in `scratch`. The converter reads the weights, beside a freshly saved tokenizer."""
-    staged, old, result = scratch / model.resolve().name, scratch / "old.json", scratch / "result.gguf"
+def convert(model: Path, view: TokenizerView, converter: Path, dtype: str | None, scratch: Path) -> tuple[Path, str]:
+    """Write the GGUF file into `scratch` and check it. Returns the file, and a message that says what was checked."""
+    stop = _stop_token(model, view)
+    staged = scratch / model.resolve().name
+    if staged != model:
+        _stage_model(model, staged)
+    _stage_tokenizer(view, staged)
+    file = _run_converter(converter, staged, view, stop, dtype)
+    needed_release = check_release(file, view)
+    return file, _check_ids(file, view, stop) + needed_release
+
+
+def _stage_model(model: Path, staged: Path) -> None:
+    """Link the model's files, without its tokenizer, which is saved anew."""
     staged.mkdir(exist_ok=True)
     # sentence-transformers keeps its pooling and its other modules in folders such as 1_Pooling.
-    for path in (*model.iterdir(), *model.glob("[0-9]*_*/*")) if staged != model else ():
-        if path.is_file() and not path.name.startswith((*TOKENIZER_FILES, "chat_template", "optimizer")):
-            (target := staged / path.relative_to(model)).parent.mkdir(exist_ok=True)
+    for path in (*model.iterdir(), *model.glob("[0-9]*_*/*")):
+        if path.is_file() and not path.name.startswith((*TOKENIZER_FILES, *VOCABULARY_FILES, "optimizer")):
+            target = staged / path.relative_to(model)
+            target.parent.mkdir(exist_ok=True)
             try:
                 os.link(path.resolve(), target)  # Windows lets few users make symbolic links.
             except OSError:
                 shutil.copyfile(path, target)
-    _stage_tokenizer(view, staged)
+
+
+def _run_converter(converter: Path, staged: Path, view: TokenizerView, stop: Token | None, dtype: str | None) -> Path:
+    old, result = staged.parent / "old.json", staged.parent / "result.gguf"
     old.write_text(state_before(view, 0))
     config = json.loads((staged / "config.json").read_bytes())
     outtype = OUTTYPES.get(dtype or config.get("dtype") or config.get("torch_dtype"), "f32")
-    command = [
-        sys.executable,
-        "-P",
-        Path(__file__).with_name("run_converter.py"),
-        old,
-        json.dumps(_known(view) | {"end_of_turn": stop and stop.id}),
-        converter.resolve(),
-        staged,
-    ]
-    done = _run([*command, "--outfile", result, "--outtype", outtype])
+    known = json.dumps(_original_traits(view) | {"end_of_turn": stop and stop.id})
+    wrapper = [sys.executable, "-P", Path(__file__).with_name("run_converter.py"), old, known]
+    done = llama_cpp.run([*wrapper, converter.resolve(), staged, "--outfile", result, "--outtype", outtype])
     if done.returncode or not result.is_file():
         raise VocabExtenderError(
-            f"The converter failed: {_last_line(done)} Check that it knows this model, and that its own requirements "
-            "are installed."
+            f"The converter failed: {llama_cpp.last_error(done)}. Check that it knows this model, and that its own "
+            "requirements are installed."
         )
     return result
 
 
-def _known(view: TokenizerView) -> dict[str, object]:
+def _original_traits(view: TokenizerView) -> dict[str, object]:
     """What the converter can no longer tell from a trimmed tokenizer: the first size, and how text is cut."""
     if view.trim is None:
         # llama.cpp has one way to cut text for WordPiece, yet the converter refuses a vocabulary that it has not met.
@@ -119,7 +116,7 @@ def _known(view: TokenizerView) -> dict[str, object]:
     return {"size": view.trim.original_size, "pre_tokenizer": name}
 
 
-def check_file(file: Path, view: TokenizerView, stop: Token | None) -> str:
+def _check_ids(file: Path, view: TokenizerView, stop: Token | None) -> str:
     """Says what was checked, and raises if llama.cpp gives other ids or would not stop."""
     if not llama_cpp.is_installed():
         return "The ids were not checked, since llama-tokenize is not on the path."
@@ -153,11 +150,3 @@ def _stage_tokenizer(view: TokenizerView, folder: Path) -> None:
     # The converter looks for added tokens here, where transformers 5 no longer writes them.
     path = folder / "tokenizer_config.json"
     path.write_text(json.dumps(json.loads(path.read_bytes()) | {"added_tokens_decoder": added_tokens_json(view)}))
-
-
-def _run(command: list) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace", stdin=subprocess.DEVNULL)
-
-
-def _last_line(done: subprocess.CompletedProcess[str]) -> str:
-    return (done.stderr.strip().splitlines() or [f"It ended with code {done.returncode}"])[-1][:300].rstrip(".") + "."

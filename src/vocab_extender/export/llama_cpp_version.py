@@ -7,6 +7,8 @@ import unicodedata
 from pathlib import Path
 
 from .._utils.messages import message
+from ..checking.causes import without_marks
+from ..checking.llama_cpp import PROGRAM
 from ..errors import VocabExtenderError
 from ..tokenizer.plain_steps import bert_flags
 from ..tokenizer.record import tokens_of
@@ -40,7 +42,7 @@ def _with_and_without_marks(view: TokenizerView) -> tuple[str, str] | None:
     """A new token with an accented letter. An old llama.cpp leaves a mark that stands apart, as in Hindi."""
     for token in tokens_of(view.rounds):
         word = view.surface(token.text) or ""
-        bare = "".join(c for c in unicodedata.normalize("NFD", word) if unicodedata.category(c) != "Mn")
+        bare = without_marks(word)
         if bare and not unicodedata.is_normalized("NFD", word):
             return word, bare
     return None
@@ -54,7 +56,7 @@ def _has_setting(file: Path, name: str) -> bool:
 def _cannot_tell_apart(file: Path, view: TokenizerView, pair: tuple[str, str]) -> bool:
     """Whether `llama-tokenize` gives the same ids for two texts that differ for us."""
     first, second = (encoding.ids for encoding in view.encode(view.encoder, pair))
-    if first == second or (program := shutil.which("llama-tokenize")) is None:
+    if first == second or (program := shutil.which(PROGRAM)) is None:
         return False
     command = [program, "--model", str(file), "--stdin", "--ids", "--log-disable"]
     one, other = (subprocess.run(command, input=text.encode(), capture_output=True).stdout for text in pair)

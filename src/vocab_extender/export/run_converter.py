@@ -50,17 +50,17 @@ if __name__ == "__main__":
     known, build_class = json.loads(sys.argv[2]), builtins.__build_class__
     Size.old, to_dict = known.get("size", old.get_vocab_size()), PretrainedConfig.to_dict
 
-    def answer(self: Any, text: Any, *args: Any, **kwargs: Any) -> Any:
+    def patched_encode(self: Any, text: Any, *args: Any, **kwargs: Any) -> Any:
         is_probe = inspect.stack(0)[1].function == "get_vocab_base_pre"
         return old.encode(text).ids if is_probe else encode(self, text, *args, **kwargs)
 
-    def settings_of(self: Any) -> dict[str, Any]:
+    def patched_to_dict(self: Any) -> dict[str, Any]:
         settings = to_dict(self)
         if inspect.stack(0)[1].function == "load_hparams" and type(settings.get("vocab_size")) is int:
             settings["vocab_size"] = Size(settings["vocab_size"])
         return settings
 
-    def knowing_more(*args: Any, **kwargs: Any) -> type:
+    def build_patched_class(*args: Any, **kwargs: Any) -> type:
         """The converter's classes do not exist before it runs, so each is looked at as it is made."""
         kind = build_class(*args, **kwargs)
         names = getattr(kind, "__dict__", ())
@@ -71,9 +71,9 @@ if __name__ == "__main__":
         return kind
 
     if known.get("pre_tokenizer") or known["end_of_turn"] is not None:
-        builtins.__build_class__ = knowing_more
-    PreTrainedTokenizerFast.encode = answer  # type: ignore[method-assign]
-    PretrainedConfig.to_dict = settings_of  # type: ignore[method-assign]
+        builtins.__build_class__ = build_patched_class
+    PreTrainedTokenizerFast.encode = patched_encode  # type: ignore[method-assign]
+    PretrainedConfig.to_dict = patched_to_dict  # type: ignore[method-assign]
     sys.argv = sys.argv[3:]
     sys.path.insert(0, str(Path(sys.argv[0]).parent))
     runpy.run_path(sys.argv[0], run_name="__main__")

@@ -25,8 +25,8 @@ def untie(model: Any, missing: set[str], *, may_rescale: bool) -> bool:
     if head is None or not plain_layers(head):
         return False
     output, embeddings = plain_layers(head)[0].weight, plain_layers(input_layer(model))[0].weight
-    is_made_up = any(value is output and name in missing for name, value in model.named_parameters())
-    if is_made_up or output.shape != embeddings.shape:
+    is_missing = any(value is output and name in missing for name, value in model.named_parameters())
+    if is_missing or output.shape != embeddings.shape:
         return False
     if torch.equal(output, embeddings) and getattr(model.config, "tie_word_embeddings", True):
         return False

@@ -25,7 +25,7 @@ from .word_lists import words_in
 
 
 def load_data(arguments: Sequence[str], reading: Reading, tokenizers: Collection[AnyTokenizer] = ()) -> AnyDataset:
-    """A line that could be a header or data stops the run, unless there are `tokenizers` and none loses any of it."""
+    """Raises if a line could be a header or data, unless `tokenizers` are given and none of them loses its text."""
 
     def is_lost(texts: list[str]) -> bool:
         return any(audit(texts, tokenizer).metrics()["row_coverage"] < 1 for tokenizer in tokenizers)
@@ -34,13 +34,13 @@ def load_data(arguments: Sequence[str], reading: Reading, tokenizers: Collection
         reading = replace(reading, matters=is_lost)
     parts = []
     for name in chain.from_iterable(map(expand, arguments)):
-        with _blaming(name, reading.encoding):
+        with _naming_in_errors(name, reading.encoding):
             parts.append(_with_plain_names(_load(name, reading), reading.columns or ()))
     if len(parts) == 1:
         return parts[0]
     if any(isinstance(part, dict) for part in parts):
         raise VocabExtenderError("One of several DATA arguments has splits. Choose one with --split.")
-    with _blaming("the files as one dataset", reading.encoding):
+    with _naming_in_errors("the files as one dataset", reading.encoding):
         return datasets.concatenate_datasets(parts)
 
 
@@ -50,7 +50,7 @@ def read_words(path: Path) -> dict[str, str | None]:
         raise VocabExtenderError(
             message("{path} is a tokenizer's file, and no list of words. " + USE_COMPRESS, path=path)
         )
-    with _blaming(str(path), "utf-8"), open_text(str(path), "utf-8") as file:
+    with _naming_in_errors(str(path), "utf-8"), open_text(str(path), "utf-8") as file:
         try:
             lines = [line.strip(" \r\n") for line in file]
         except UnicodeError:
@@ -93,7 +93,8 @@ def _load(name: str, reading: Reading) -> AnyDataset:
             raise VocabExtenderError("it is empty. Pass a file with at least one row of text.")
         if kind == "text" and (reading.file_format or not _is_excels_text(first, file.encoding, reading)):
             return _load_text(lines, reading)
-        with (copy := reading.scratch / uuid.uuid4().hex).open("w", encoding="utf-8", newline="") as utf8:
+        copy = reading.scratch / uuid.uuid4().hex
+        with copy.open("w", encoding="utf-8", newline="") as utf8:
             utf8.writelines(lines)
     if kind == "json":
         return read_json(copy, reading, by_line=suffix != "json")
@@ -119,7 +120,7 @@ def _load_folder(folder: Path, reading: Reading) -> AnyDataset:
 
 def _lines_of_all(names: list[str], encoding: str) -> Iterator[str]:
     for name in names:
-        with _blaming(name, encoding), open_text(name, encoding) as file:
+        with _naming_in_errors(name, encoding), open_text(name, encoding) as file:
             yield from file
 
 
@@ -153,7 +154,7 @@ def _with_plain_names(dataset: AnyDataset, wanted: Sequence[str]) -> AnyDataset:
 
 
 @contextmanager
-def _blaming(name: str, encoding: str) -> Iterator[None]:
+def _naming_in_errors(name: str, encoding: str) -> Iterator[None]:
     name = "standard input" if name == "-" else name
     try:
         yield

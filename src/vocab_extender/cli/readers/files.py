@@ -28,7 +28,7 @@ FORMATS = {
     **dict.fromkeys(("arrow", "feather"), "arrow"),
     "parquet": "parquet",
 }
-_ABOUT = re.compile(r"(readme|licen[cs]e|copying|notice|changelog)\.txt|.*\.md|(stats|meta(data)?|info)\.json", re.I)
+_NOTES = re.compile(r"(readme|licen[cs]e|copying|notice|changelog)\.txt|.*\.md|(stats|meta(data)?|info)\.json", re.I)
 
 
 def paths_of(arguments: Sequence[str] | None) -> list[Path]:
@@ -38,7 +38,7 @@ def paths_of(arguments: Sequence[str] | None) -> list[Path]:
 def expand(argument: str) -> list[str]:
     if argument == "-" or Path(argument).exists():
         return [argument]
-    if matches := sorted(name for name in glob.glob(argument, recursive=True) if not _is_ours(Path(name))):
+    if matches := sorted(name for name in glob.glob(argument, recursive=True) if not _is_report_or_plan(Path(name))):
         return matches
     looks_local = _suffix(Path(argument)) in FORMATS or (Path(argument).parent.is_dir() and "/" in argument)
     if looks_local or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", argument):
@@ -102,10 +102,11 @@ def in_batches(rows: Iterator[Any]) -> Iterator[list[Any]]:
 
 
 def stored(tables: Iterator[pa.Table], scratch: Path) -> Dataset:
-    """The tables as one dataset, which lies on the disk and not in memory."""
+    """The tables as one dataset, which is memory-mapped from a file in `scratch`."""
     if (first := next(tables, None)) is None:
         raise VocabExtenderError("it is empty. Pass a file with at least one row of text.")
-    with pa.ipc.new_stream(path := str(scratch / f"{uuid.uuid4()}.arrow"), first.schema) as writer:
+    path = str(scratch / f"{uuid.uuid4()}.arrow")
+    with pa.ipc.new_stream(path, first.schema) as writer:
         for table in chain([first], tables):
             writer.write(table)
     return Dataset.from_file(path)
@@ -124,7 +125,7 @@ def _zipped_files(name: str) -> list[str]:
 
 def _of_one_kind(names: set[str]) -> list[str]:
     """A licence, a readme or the like is about the files beside it. Any other file could be the data."""
-    formats = {kind_of_data(name): format_of(name) for name in sorted(names) if not _ABOUT.fullmatch(Path(name).name)}
+    formats = {kind_of_data(name): format_of(name) for name in sorted(names) if not _NOTES.fullmatch(Path(name).name)}
     if len(formats) > 1:
         flags = " or ".join(f"--format {suffix}" for suffix in formats.values())
         raise VocabExtenderError(f"it holds files of several formats. Choose with {flags}, or name the files as DATA.")
@@ -134,10 +135,10 @@ def _of_one_kind(names: set[str]) -> list[str]:
 def _may_be_data(path: Path, folder: Path) -> bool:
     if not path.suffix or not path.is_file() or not path.stat().st_size:
         return False
-    return not (_is_hidden(path.relative_to(folder)) or path.name in FILES_TO_IGNORE or _is_ours(path))
+    return not (_is_hidden(path.relative_to(folder)) or path.name in FILES_TO_IGNORE or _is_report_or_plan(path))
 
 
-def _is_ours(path: Path) -> bool:
+def _is_report_or_plan(path: Path) -> bool:
     """A report or a plan that was saved beside the data is not more data."""
     return path.suffix.lower() in (".json", ".html", ".htm") and path.is_file() and saved_file_kind(path) is not None
 

@@ -10,6 +10,7 @@ from typer import Option
 from ...errors import VocabExtenderError
 
 Part = TypeVar("Part")
+FileFormat = Annotated[str | None, Option("--format", help="txt, csv, jsonl and so on, if that is in doubt.")]
 
 
 @dataclass(frozen=True)
@@ -19,9 +20,7 @@ class Reading:
     max_rows: int | None
     split: Annotated[str | None, Option(help="The split of a dataset, or the sheet of a workbook.")] = None
     streaming: Annotated[bool, Option("--streaming", help="Read a Hub dataset without downloading it.")] = False
-    file_format: Annotated[str | None, Option("--format", help="txt, csv, jsonl and so on, if that is in doubt.")] = (
-        None
-    )
+    file_format: FileFormat = None
     encoding: Annotated[str, Option(help="The encoding of text, CSV and JSON files.")] = "utf-8"
     delimiter: Annotated[str | None, Option(help="The CSV separator, if not that of the header line.")] = None
     header: Annotated[bool | None, Option(help="Whether a table's first line names its columns.")] = None

@@ -13,7 +13,7 @@ from ...errors import VocabExtenderError, warn
 from .flags import Reading
 
 TITLE_LINES = 10
-FIGURE = regex.compile(r"([-+]?\d+([.,]\d+)?(e[-+]?\d+)?|true|false|\d{4}-\d\d-\d\d([ T][\d:.+Z-]+)?)?", regex.I)
+SCALAR = regex.compile(r"([-+]?\d+([.,]\d+)?(e[-+]?\d+)?|true|false|\d{4}-\d\d-\d\d([ T][\d:.+Z-]+)?)?", regex.I)
 _NO_VALUE = regex.compile(r"#?n/?a|nan|null|none|unknown|missing|[-?.]+", regex.I)
 _NAME = regex.compile(r"\w[\w ./()#:%'-]*(?<!\.)")
 _MORE_NAMES = {"source", "target", "word", "title", "review", "comment", "content", "body"}
@@ -51,7 +51,7 @@ def filled_lines(rows: Iterable[tuple[int, Sequence[str]]]) -> Iterator[Line]:
 
 def is_value(cell: str) -> bool:
     """Whether a cell is a number, a date, true or false, or stands for a missing one."""
-    return bool(FIGURE.fullmatch(cell) or _NO_VALUE.fullmatch(cell))
+    return bool(SCALAR.fullmatch(cell) or _NO_VALUE.fullmatch(cell))
 
 
 def find_header(lines: list[Line], reading: Reading) -> Line | None:
@@ -94,11 +94,11 @@ def _looks_below_title(title: list[Line], line: Line, body: list[Line], reading:
     look, is_named = _looks_of_line(line, body, reading), reading.columns and reading.names_text(line.cells)
     if all(len(above.texts()) < len(line.texts()) for above in title) or is_named:
         return look
-    usual_size = median(_size(" ".join(other.cells)) for other in body)
+    median_words = median(_num_words(" ".join(other.cells)) for other in body)
     if line.follows_a_gap and not body[-1].follows_a_gap:
-        reads_like_data = any(_size(" ".join(above.cells)) >= usual_size for above in title)
+        reads_like_data = any(_num_words(" ".join(above.cells)) >= median_words for above in title)
         return Looks.EITHER if look == Looks.LIKELY and reads_like_data else look
-    if look == Looks.CERTAIN and (len(title) == 1 or usual_size > 1):  # A list of words can hold the word "text".
+    if look == Looks.CERTAIN and (len(title) == 1 or median_words > 1):  # A list of words can hold the word "text".
         return look if all(_is_usual(name, reading) for name in line.texts()) else Looks.EITHER
     # With one column, a title, a header and an example all have the same shape.
     return Looks.EITHER if look >= Looks.LIKELY and len(line.cells) == 1 else Looks.DATA
@@ -126,12 +126,12 @@ def _looks_of_cell(name: str, column: list[str], reading: Reading) -> Looks:
         return Looks.DATA
     if _is_usual(name, reading):
         return Looks.CERTAIN
-    if not _NAME.fullmatch(name) or _size(name) > 4:
+    if not _NAME.fullmatch(name) or _num_words(name) > 4:
         return Looks.TEXT
-    longer = fmean([_size(cell) > _size(name) for cell in column] or [0])
+    longer = fmean([_num_words(cell) > _num_words(name) for cell in column] or [0])
     if longer >= 0.9 or 0 < 4 * len(set(column)) <= len(column):
         return Looks.LIKELY
-    return Looks.EITHER if _size(name) <= 2 or longer > 0.5 else Looks.TEXT
+    return Looks.EITHER if _num_words(name) <= 2 or longer > 0.5 else Looks.TEXT
 
 
 def _is_usual(name: str, reading: Reading) -> bool:
@@ -140,6 +140,6 @@ def _is_usual(name: str, reading: Reading) -> bool:
     return reading.names_text([name]) or (is_word and (is_usual_name(name) or name.lower() in _MORE_NAMES))
 
 
-def _size(cell: str) -> float:
+def _num_words(cell: str) -> float:
     """In words, with three characters to a word in a script without spaces."""
     return max(len(cell[:200].split()), len(UNSPACED.findall(cell[:200])) / 3)

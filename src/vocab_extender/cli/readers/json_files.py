@@ -33,12 +33,12 @@ def read_json(path: Path, reading: Reading, *, by_line: bool) -> Dataset:
 
 def _tables(examples: Iterator[object], reading: Reading) -> Iterator[pa.Table]:
     kinds: dict[str, pa.DataType] = {}
-    with tempfile.TemporaryFile(dir=reading.scratch) as held:  # A key can first appear on the last line.
+    with tempfile.TemporaryFile(dir=reading.scratch) as spool:  # A key can first appear on the last line.
         for batch in in_batches(_flat(example, kinds) for example in examples):
-            pickle.dump(batch, held)
-        held.seek(0)
-        while kinds and held.peek(1):
-            batch = pickle.load(held)
+            pickle.dump(batch, spool)
+        spool.seek(0)
+        while kinds and spool.peek(1):
+            batch = pickle.load(spool)
             columns = {name: [_as_kind(row.get(name), kind) for row in batch] for name, kind in kinds.items()}
             yield pa.table(columns, pa.schema(kinds))
 
@@ -55,16 +55,19 @@ def _flat(example: object, kinds: dict[str, pa.DataType]) -> dict[str, object]:
     if isinstance(example, list):  # pandas' `values`.
         example = {f"column{index}": cell for index, cell in enumerate(example, 1)}
     flat: dict[str, object] = {}
-    for name, cell in example.items() if isinstance(example, dict) else [("text", example)]:
+    cells = example if isinstance(example, dict) else {"text": example}
+    for name, cell in cells.items():
         if isinstance(cell, str):
             flat[name] = cell
             kinds.setdefault(name, pa.string())
         elif isinstance(cell, dict | list) and (leaves := list(leaves_of(cell))):
             if is_chat(cell):
                 messages = ((role_of(message), leaf) for message in cell for leaf in leaves_of(message))
-                flat[name], kinds[name] = [{"role": role, "content": leaf} for role, leaf in messages], _CHAT
+                flat[name] = [{"role": role, "content": leaf} for role, leaf in messages]
+                kinds[name] = _CHAT
             else:
-                flat[name], kinds[name] = leaves, _CHAT if kinds.get(name) == _CHAT else pa.list_(pa.string())
+                flat[name] = leaves
+                kinds[name] = _CHAT if kinds.get(name) == _CHAT else pa.list_(pa.string())
             if None in leaves:  # The report names a column of bytes as unread.
                 kinds[f"{name} (its roles and types)"] = pa.binary()
     return flat
@@ -79,11 +82,11 @@ def _examples(path: Path, reading: Reading, by_line: bool) -> Iterator[object]:
         if is_json_lines:
             yield from (parse_json(line.rstrip(), number) for number, line in enumerate(file, 1) if line.strip())
         else:
-            yield from _within(parse_json(file.read()), reading)
+            yield from _examples_in(parse_json(file.read()), reading)
 
 
 def parse_json(text: str, first_line: int = 1) -> Any:
-    for half in (escape for escape in _ESCAPES.finditer(text) if escape[1]):
+    if half := next((escape for escape in _ESCAPES.finditer(text) if escape[1]), None):
         number = first_line + text.count("\n", 0, half.start())
         raise VocabExtenderError(f"line {number} holds the lone surrogate {half[1]}, half of a character. Remove it.")
     try:
@@ -95,7 +98,7 @@ def parse_json(text: str, first_line: int = 1) -> Any:
         raise VocabExtenderError(TOO_DEEP) from None
 
 
-def _within(document: Any, reading: Reading) -> list[object]:
+def _examples_in(document: Any, reading: Reading) -> list[object]:
     """The examples in one JSON document."""
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document]

@@ -16,7 +16,7 @@ from ...data.batches import MAX_EXAMPLE_BYTES
 from ...errors import VocabExtenderError
 from .files import in_batches, stored
 from .flags import Reading
-from .headers import FIGURE, TITLE_LINES, Line, Looks, filled_lines, find_header, looks_of
+from .headers import SCALAR, TITLE_LINES, Line, Looks, filled_lines, find_header, looks_of
 
 HEAD_LINES = 100  # Of a table, to judge its layout by.
 
@@ -31,12 +31,14 @@ def read_delimited(path: Path, reading: Reading, default: str) -> Dataset:
         raise VocabExtenderError(f"--delimiter takes one character, or 'tab', not {given!r}.")
     unquoted = re.sub(r'"[^"]*"', "", "".join(head))
     dialects = [
-        {"delimiter": mark, "skipinitialspace": 0 < unquoted.count(mark) == unquoted.count(f"{mark} ")}
-        for mark in given or dict.fromkeys(default + "\t;|,")
+        {"delimiter": delimiter, "skipinitialspace": 0 < unquoted.count(delimiter) == unquoted.count(f"{delimiter} ")}
+        for delimiter in given or dict.fromkeys(default + "\t;|,")
     ]
-    (has_header, _), dialect = max(((_fit(path, each, default, reading), each) for each in dialects), key=itemgetter(0))
-    if not (given or has_header) and (mark := dialect["delimiter"]) != default and reading.matters([str(mark)]):
-        raise VocabExtenderError(f"its {mark!r} could part cells, or be text. Name the separator with --delimiter.")
+    scored = [(_dialect_score(path, dialect, default, reading), dialect) for dialect in dialects]
+    (has_header, _), dialect = max(scored, key=itemgetter(0))
+    chosen = str(dialect["delimiter"])
+    if not (given or has_header) and chosen != default and reading.matters([chosen]):
+        raise VocabExtenderError(f"its {chosen!r} could part cells, or be text. Name the separator with --delimiter.")
     quoted = _is_quoted(path, dialect) if reading.quotes is None else reading.quotes
     return _table(islice(_lines(path, dialect, quoted=quoted), 1 if hint else 0, None), reading)
 
@@ -70,20 +72,20 @@ def _lines(path: Path, dialect: dict[str, Any], *, quoted: bool, strict: bool = 
                 ) from None
 
 
-def _fit(path: Path, dialect: dict[str, Any], default: str, reading: Reading) -> tuple[int, float]:
-    """A separator is best if it parts a header. Next comes a header that needs none, and then lines of equal width."""
+def _dialect_score(path: Path, dialect: dict[str, Any], default: str, reading: Reading) -> tuple[int, float]:
+    """Best is a header of several cells (2), then one of a single cell (1), then none (0). A float breaks ties."""
     lines = list(islice(_lines(path, dialect, quoted=reading.quotes is not False, strict=False), HEAD_LINES))
     if not lines:
         return 0, 0
-    looks, mark = looks_of(lines, reading), dialect["delimiter"]
+    looks, delimiter = looks_of(lines, reading), dialect["delimiter"]
     widths = Counter(len(line.cells) for line in lines if "".join(line.cells[1:]).strip())
     share = max(widths.values(), default=0) / len(lines)
     if max(looks) >= Looks.LIKELY:
         quotes_left = sum("".join(line.cells).count('"') for line in lines)
         return (2, share) if len(lines[looks.index(max(looks))].cells) > 1 else (1, -quotes_left)
-    if mark == default:  # Text holds commas, so they lose a tie.
-        return 0, 1 if mark == "\t" and widths else share - 0.01
-    return 0, share if mark != "," and share > 0.5 else -1
+    if delimiter == default:  # Text holds commas, so they lose a tie.
+        return 0, 1 if delimiter == "\t" and widths else share - 0.01
+    return 0, share if delimiter != "," and share > 0.5 else -1
 
 
 def _is_quoted(path: Path, dialect: dict[str, Any]) -> bool:
@@ -149,4 +151,4 @@ def _columns(lines: list[Line], places: dict[str, int]) -> pa.Table:
 def _are_labels(column: pa.ChunkedArray) -> bool:
     """A tokenizer can lose the digits of other scripts, such as १२३, so those are text."""
     cells = (cell for chunk in column.chunks for cell in chunk.unique().to_pylist())
-    return all(cell.isascii() and FIGURE.fullmatch(cell.strip()) for cell in cells)
+    return all(cell.isascii() and SCALAR.fullmatch(cell.strip()) for cell in cells)

@@ -28,7 +28,8 @@ def words_in(lines: list[str], suffix: str) -> Words:
     elif suffix in ("csv", "tsv") or any("\t" in line.strip() for line in filled):
         words = _from_table(lines, "," if suffix == "csv" else "\t")
     else:
-        _check_no_counts(words := [line.strip() for line in filled])
+        words = [line.strip() for line in filled]
+        _check_no_counts(words)
         _check_no_title([line.strip() for line in lines])
     if not words:
         raise VocabExtenderError("it is empty. Put one word on each line.")
