@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from . import summary, syntax, verdict
 from .summary import Data
 
-WIDTH, HEIGHT = 100, 100  # The chart's own units. The page stretches it.
+SIZE = 100  # The chart's width and height, in its own units. The page stretches it.
 
 
 def page(results: Mapping[str, Data]) -> str:
@@ -35,12 +35,12 @@ def _chart(report: Data) -> dict[str, Any] | None:
     most, rows = curve[-1][0], report["num_rows_with_loss"]
 
     def x(added: float) -> float:
-        return round(WIDTH * math.log1p(added) / math.log1p(most), 2)
+        return round(SIZE * math.log1p(added) / math.log1p(most), 2)
 
-    steps = "".join(f"H{x(added)}V{HEIGHT - HEIGHT * whole / rows:.2f}" for added, whole in curve)
+    steps = "".join(f"H{x(added)}V{SIZE - SIZE * whole / rows:.2f}" for added, whole in curve)
     ticks = [0, *(10**power for power in range(6) if x(10**power) < 85), most]
     return {
-        "path": f"M0 {HEIGHT}{steps}",
+        "path": f"M0 {SIZE}{steps}",
         "ticks": [(x(tick), tick) for tick in ticks],
         "half": next((added for added, whole in curve if 2 * whole >= rows), None),
     }

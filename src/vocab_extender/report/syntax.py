@@ -1,4 +1,4 @@
-"""Advice in the syntax at hand. The command puts a `Command` into a result's dict, and else the reader is in Python."""
+"""Advice as a shell command if the result's dict holds a `Command`, and otherwise as a Python call."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -22,13 +22,13 @@ class Command:
 
 
 def own_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of an audit that are not the defaults."""
+    """An audit's options that differ from their defaults."""
     own = {name: options[name] for name, (_, item) in declared(AuditOptions).items() if options[name] != item.default}
     return {name: list(value) if isinstance(value, tuple) else value for name, value in own.items()}
 
 
 def line_for(report: Mapping[str, Any], call: str, options: Mapping[str, Any]) -> str:
-    """The call with these options, and with those of the user's own that it takes."""
+    """The line to copy for `call`, with `options` and with those of the audit's options that the call takes."""
     own = {
         name: value
         for name, value in report.get("options", {}).items()
@@ -42,7 +42,9 @@ def line_for(report: Mapping[str, Any], call: str, options: Mapping[str, Any]) -
     words = ["vocab-extender", call, *command.data, *source]
     words += [word for name, value in options.items() for word in flags_of(name, "all" if value is None else value)]
     if call != "audit":
-        stem = "trimmed" if call == "trim" else "shortened" if "compress" in options else "extended"
+        stem = "shortened" if "compress" in options else "extended"
+        if call == "trim":
+            stem = "trimmed"
         names = (stem if number == 1 else f"{stem}-{number}" for number in range(1, 10_000))
         words += ["--output", next(name for name in names if not Path(name).exists())]
     return " ".join(map(quoted, words))

@@ -28,16 +28,11 @@ def steps_for(report: Data) -> list[Step]:
         return [Step("Load the tokenizer in another way", "The first finding says how. Then audit again.")]
     steps = [*_other_model(report, codes), *_repair(report), *_train_rows(report), *_shorten(report), *_trim(report)]
     if COMMAND in report and sum("--output" in step.line for step in steps) > 1:
-        steps.append(
-            Step(
-                "To combine them",
-                "Give each command the --output of the one before as its --model, and no --tokenizer.",
-            )
-        )
+        text = "Give each command the --output of the one before as its --model, and no --tokenizer."
+        steps.append(Step("To combine them", text))
     if COMMAND in report and "-" in report[COMMAND].data and any(step.line for step in steps):
-        steps.insert(
-            0, Step("Keep the text at hand", "It came from standard input, so pipe it into each command again.")
-        )
+        text = "It came from standard input, so pipe it into each command again."
+        steps.insert(0, Step("Keep the text at hand", text))
     if steps:
         return steps
     if report["metrics"]["row_coverage"] < 1:
@@ -54,10 +49,10 @@ def best_of(reports: Mapping[str, Data]) -> tuple[str, str]:
         reason = f"It keeps {shares[0]} of the rows whole, and the next best {shares[1]}."
         if best["num_tokens"] > 1.1 * second["num_tokens"]:
             reason += f" But its text is {best['num_tokens'] / max(second['num_tokens'], 1):.1f} times as long."
-        return ranked[0], reason
-    return ranked[
-        0
-    ], f"None keeps more rows whole, and it takes {best['num_tokens']:,} tokens against {second['num_tokens']:,}."
+    else:
+        reason = f"None keeps more rows whole, and it takes {best['num_tokens']:,} tokens against "
+        reason += f"{second['num_tokens']:,}."
+    return ranked[0], reason
 
 
 def _other_model(report: Data, codes: set[str]) -> Iterator[Step]:
@@ -90,15 +85,13 @@ def _repair(report: Data) -> Iterator[Step]:
         return
     columns = [name for name, part in train["columns"].items() if part["metrics"]["row_coverage"] < 1]
     options |= _columns_option(train, columns)
-    added = (
-        [f"{len(characters):,} character{'s' * (len(characters) > 1)} and the common lost words"] if characters else []
-    )
+    added = [f"{_counted(len(characters), 'character')} and the common lost words"] if characters else []
     options |= {name: True for name in ADDED_BY if needs[name]}
     added += [words for name, words in ADDED_BY.items() if needs[name]]
     keeps_more = needs["keep_marks"] or needs["keep_whitespace"]
     rows = train["num_rows_with_loss"] + (train["num_rows_with_erasure"] if keeps_more else 0)
     most = "Up to " if reason or ("too_long" in codes and not (cuts or needs["byte_fallback"])) else ""
-    text = f"{most}{rows:,} row{'s' * (rows > 1)} ({percent(rows / train['num_rows'])}) will stop losing text."
+    text = f"{most}{_counted(rows, 'row')} ({percent(rows / train['num_rows'])}) will stop losing text."
     if cuts:
         text += " Phrases that are too long are cut into parts."
     if added:
@@ -111,7 +104,7 @@ def _train_rows(report: Data) -> Iterator[Step]:
         train, options = _train_part(report)
         options |= _columns_option(train, list(train["columns"]))
         text = (
-            f"The model can then learn {count:,} token{'s' * (count > 1)} that it never did, under LoRA too. Nothing "
+            f"The model can then learn {_counted(count, 'token')} that it never did, under LoRA too. Nothing "
             "grows, but an adapter that holds such rows must be merged for serving."
         )
         yield Step("Make the untrained tokens train", text, line_for(report, "extend", options))
@@ -127,12 +120,9 @@ def _shorten(report: Data) -> Iterator[Step]:
         texts = [name for name, part in train["columns"].items() if "is_label" not in part.get("estimates", {})]
         options |= _columns_option(train, texts)
         budget = int(estimates["compress_budget"])
-        options |= {"compress": budget}
-        options |= (
-            {"keep_marks": True}
-            if estimates.get("compress_needs_marks") and "keep_marks" not in report["refusals"]
-            else {}
-        )
+        options["compress"] = budget
+        if estimates.get("compress_needs_marks") and "keep_marks" not in report["refusals"]:
+            options["keep_marks"] = True
         text = (
             f"The text gets about {saving:.0%} shorter, and often more, so the model runs faster. It adds up to "
             f"{budget:,} tokens. A model like GPT or Llama is fitted to them, in minutes on a CPU. One like BERT or T5 "
@@ -149,6 +139,10 @@ def _trim(report: Data) -> Iterator[Step]:
             f"{percent(estimates['trim_growth'])} longer, and where it needs a token that is gone, its results change."
         )
         yield Step("Trim", text, line_for(report, "trim", {}))
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}s" if count > 1 else f"{count:,} {noun}"
 
 
 def _train_part(report: Data) -> tuple[Data, dict[str, Any]]:

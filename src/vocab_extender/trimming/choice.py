@@ -1,6 +1,6 @@
 """From the counts of a corpus to the ids that stay."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from itertools import chain
 
@@ -11,7 +11,7 @@ from ..auditing.counts import added_up
 from ..errors import VocabExtenderError
 from ..tokenizer.family import Editor
 from ..tokenizer.view import TokenizerView
-from .privacy import cover_for, is_rare
+from .privacy import decoy_blocks, is_rare
 from .ranking import likeliest_first
 from .required import always_needed
 
@@ -19,7 +19,16 @@ MOST_GROWTH = 0.01
 HELD_OUT_SHARE = 5  # One sampled example in this many.
 LEAST_HELD_OUT_TOKENS = 1000  # With fewer, a growth of 1% cannot be told from none.
 CURVE_POINTS = 60
-COVER_SHARE = 0.1  # Of the tokens that could go, the most that stay to hide rare ones.
+DECOY_SHARE = 0.1  # Of the tokens that could go, the most that stay to hide rare ones.
+
+
+@dataclass(frozen=True)
+class Request:
+    """The size to trim to, if one is given, and the texts and ids that must keep their tokens."""
+
+    size: int | None = None
+    texts: Sequence[str] = ()
+    ids: Set[int] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -33,15 +42,9 @@ class Choice:
     """The rare tokens of the data that there was no room to hide."""
 
 
-def choose_kept(
-    view: TokenizerView,
-    uses: np.ndarray,
-    sample: Sequence[str],
-    named_ids: Collection[int] = (),
-    keep: Sequence[str] = (),
-    size: int | None = None,
-) -> Choice:
-    """`uses` counts each id in all the text. Part of `sample` plays the unseen text: the choice is made without it."""
+def choose_kept(view: TokenizerView, uses: np.ndarray, sample: Sequence[str], request: Request) -> Choice:
+    """`uses` counts each id in all the text. Part of `sample` is held out, to estimate the growth of unseen text."""
+    size = request.size
     editor = view.family.editor(view.added_ids)
     tokens = [view.backend.id_to_token(index) or "" for index in range(editor.first_id)]
     uses = added_up(uses, np.zeros(len(tokens), np.int64))[: len(tokens)]
@@ -49,7 +52,7 @@ def choose_kept(
     encoded = chain.from_iterable(encoding.ids for encoding in view.encode(view.encoder, held_out, ids_only=True))
     unseen_uses = np.bincount(np.fromiter(encoded, np.int64), minlength=len(tokens))[: len(tokens)]
 
-    fixed = always_needed(view, editor, keep) | {index for index in named_ids if index < len(tokens)}
+    fixed = always_needed(view, editor, request.texts) | {index for index in request.ids if index < len(tokens)}
     needed = set(_with_parts(editor, tokens, [*sorted(fixed), *np.flatnonzero(uses).tolist()]))
     if size is not None and size < len(needed):
         problem = (
@@ -59,23 +62,26 @@ def choose_kept(
         raise VocabExtenderError(message(problem))
     is_seen = uses > unseen_uses
     base = list(_with_parts(editor, tokens, [*sorted(fixed), *np.flatnonzero(is_seen).tolist()]))
-    ranked = likeliest_first(_spellings(view, tokens), np.array(editor.commonness(tokens)), is_seen)
+    spellings = [token.removeprefix(view.family.prefix) for token in tokens]
+    ranked = likeliest_first(spellings, np.array(editor.commonness(tokens)), is_seen)
     order = np.array(list(_with_parts(editor, tokens, [*base, *ranked.tolist()]))[len(base) :], np.int64)
 
-    # Place k of these two says how things stand with the first k tokens of the order.
-    more = _more_tokens(view, editor, tokens, base, order, unseen_uses)
+    # `growth[k]` and `sizes[k]` are for a vocabulary that also keeps the first k tokens of `order`.
+    more = _more_tokens(view, tokens, base, order, unseen_uses)
     growth = (more.sum() - np.append(0, more.cumsum())) / max(unseen_uses.sum(), 1)
     sizes = _sizes(needed, order)
     if size is None:
         count = int(np.argmax(growth < MOST_GROWTH))
-        room = int(COVER_SHARE * (len(tokens) - sizes[count]))
+        room = int(DECOY_SHARE * (len(tokens) - sizes[count]))
     else:
-        room = min(int(COVER_SHARE * max(len(tokens) - size, 0)), (size - len(needed)) // 2)
+        room = min(int(DECOY_SHARE * max(len(tokens) - size, 0)), (size - len(needed)) // 2)
         count = int(np.searchsorted(sizes, size - room, "right") - 1)
 
-    kept, rare, num_exposed = needed.union(order[:count].tolist()), is_rare(view, uses, sample), 0
+    kept = needed.union(order[:count].tolist())
+    rare = is_rare(view, uses, sample)
+    num_exposed = 0
     candidates = [index for index in ranked.tolist() if index not in fixed and (rare[index] or not uses[index])]
-    for block in cover_for(view, tokens, candidates, kept, rare):
+    for block in decoy_blocks(view, tokens, candidates, kept, rare):
         if len(added := set(_with_parts(editor, tokens, block)) - kept) <= room:
             room -= len(added)
             kept |= added
@@ -107,13 +113,8 @@ def _with_parts(editor: Editor, tokens: Sequence[str], ids: Iterable[int]) -> It
                     yield part
 
 
-def _spellings(view: TokenizerView, tokens: Sequence[str]) -> list[str]:
-    prefix = view.family.prefix
-    return [token.removeprefix(prefix) for token in tokens] if prefix else list(tokens)
-
-
 def _more_tokens(
-    view: TokenizerView, editor: Editor, tokens: Sequence[str], base: list[int], order: np.ndarray, uses: np.ndarray
+    view: TokenizerView, tokens: Sequence[str], base: list[int], order: np.ndarray, uses: np.ndarray
 ) -> np.ndarray:
     """For each id of `order`, how many more tokens the held-out text takes without it.
 

@@ -26,7 +26,7 @@ def is_rare(view: TokenizerView, uses: np.ndarray, sample: Sequence[str]) -> np.
     return (uses > 0) & (texts < resolve_options({})["min_word_count"])
 
 
-def cover_for(
+def decoy_blocks(
     view: TokenizerView, tokens: Sequence[str], candidates: Sequence[int], kept: set[int], rare: np.ndarray
 ) -> Iterator[list[int]]:
     """For each rare token that would stand out, the least likely first, a block of tokens like it.

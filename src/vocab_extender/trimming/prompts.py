@@ -13,7 +13,7 @@ from ..model.outer_check import inputs_of
 from ..options import AnyModel
 from ..tokenizer.view import TokenizerView
 
-LONGEST_FIRST_WORD = 40
+LONGEST_WORD = 40
 STAND_IN = "xzx"
 
 
@@ -49,8 +49,8 @@ def template_around(whole: object, model: AnyModel, view: TokenizerView) -> tupl
         ids = inputs["input_ids"].flatten().tolist() if "input_ids" in inputs else []
         for is_marker, run in groupby(ids, set(view.added_ids.values()).__contains__):
             parts = [""] if is_marker else view.wrapper.decode(list(run)).split(STAND_IN)
-            before |= {part[-LONGEST_FIRST_WORD:] for part in parts[:-1] if part}
-            after |= {part[:LONGEST_FIRST_WORD] for part in parts[1:] if part}
+            before |= {part[-LONGEST_WORD:] for part in parts[:-1] if part}
+            after |= {part[:LONGEST_WORD] for part in parts[1:] if part}
     return sorted(before), sorted(after)
 
 
@@ -61,10 +61,10 @@ def _collected(corpora: Sequence[Corpus], words_of: Callable[[Batch], set[str]])
 
 
 def _last_words(batch: Batch) -> set[str]:
-    ends = (pc.utf8_slice_codeunits(cells.texts, -LONGEST_FIRST_WORD).to_pylist() for cells in batch.columns.values())
+    ends = (pc.utf8_slice_codeunits(cells.texts, -LONGEST_WORD).to_pylist() for cells in batch.columns.values())
     return {end[max(end.rfind(" "), 0) :] for end in chain(*ends)}
 
 
 def _first_words(batch: Batch) -> set[str]:
-    starts = (cut_short(cells.texts, LONGEST_FIRST_WORD).to_pylist() for cells in batch.columns.values())
+    starts = (cut_short(cells.texts, LONGEST_WORD).to_pylist() for cells in batch.columns.values())
     return {start.partition(" ")[0] for start in chain(*starts)}

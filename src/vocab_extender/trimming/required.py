@@ -6,7 +6,6 @@ from itertools import chain
 
 import regex
 
-from ..errors import VocabExtenderError
 from ..tokenizer.family import BYTE_TOKEN, Editor
 from ..tokenizer.record import tokens_of
 from ..tokenizer.view import PROBE, TokenizerView
@@ -19,9 +18,10 @@ RESERVED_IDS = 5  # Classes take the first ids for granted, and RoBERTa counts i
 
 
 def always_needed(view: TokenizerView, editor: Editor, keep: Iterable[str]) -> set[int]:
-    """Those that no text shows to be needed: markers, single characters, our own tokens and what the user names."""
+    """The ids that stay even if the data never uses them: markers, characters, our tokens, and those of `keep`."""
     ids, family = editor.old, view.family
-    first = range(min(RESERVED_IDS, view.size) if (view.wrapper.pad_token_id or 0) < RESERVED_IDS else 0)
+    has_specials_first = (view.wrapper.pad_token_id or 0) < RESERVED_IDS
+    first = range(min(RESERVED_IDS, view.size)) if has_specials_first else ()
     ours = chain.from_iterable((token.id, *token.pieces) for token in tokens_of(view.rounds))
     answers = _ANSWERS if view.model_writes else ()
     named = [ids[token] for token in (family.unk_token, *keep, *answers, *editor.anchors()) if token in ids]
@@ -59,11 +59,3 @@ def _template_texts(view: TokenizerView) -> list[str]:
                 settings = {"chat_template": template, "tokenize": False, "add_generation_prompt": True}
                 texts.append(view.wrapper.apply_chat_template(chat, **settings))
     return texts
-
-
-def check_trimmable(view: TokenizerView) -> None:
-    if view.wrapper is None or view.has_python:
-        raise VocabExtenderError(
-            "Trimming needs a transformers tokenizer that is backed by `tokenizers` and has no Python components. "
-            "Load one that has a tokenizer.json."
-        )

@@ -17,7 +17,7 @@ from ..model.row_plan import plan_rows
 from ..options import AnyModel, Options, TextData
 from ..results import Trimming
 from ..tokenizer.view import TokenizerView
-from .choice import LEAST_HELD_OUT_TOKENS
+from .choice import LEAST_HELD_OUT_TOKENS, Request
 from .prompts import ending_texts, framing_ids, template_around
 from .same_outputs import PROBED_TEXTS, check_same, probe_ids, probe_texts, states_of
 from .trim_plan import check_can_trim, choice_for, plan_trim
@@ -42,7 +42,7 @@ def trim_in_place(
     held = outer_ids(whole, model, view) | framing_ids(whole, model, view, texts)
     before, after = template_around(whole, model, view)
     keep = [*keep, *ending_texts(after, [corpus for corpus, _ in scans])]
-    choice = choice_for(view, model, scans, keep, size, [*prompts, *before], held)
+    choice = choice_for(view, model, scans, Request(size, keep, held), [*prompts, *before])
     if size is None and choice.num_held_out_tokens < LEAST_HELD_OUT_TOKENS:
         warn(message("There is too little text to tell which tokens unseen text will need. Pass more of it, or size=."))
     plan = plan_rows(plan_trim(choice, view, model, scans[0][1], options), view, model, options)
@@ -50,7 +50,8 @@ def trim_in_place(
 
     old_ids = choice.old_ids
     probe = probe_ids(old_ids, {*view.added_ids.values(), *config_ids(model, view.size)})
-    states, (parameters, megabytes) = states_of(model, [old_ids[index] for index in probe]), _size_of(model)
+    states = states_of(model, [old_ids[index] for index in probe])
+    parameters, megabytes = _size_of(model)
     with syncing_outer_modules(whole, model, view, plan.rows, undo, texts):
         staged.commit(undo)
         check_same(model, states, probe)

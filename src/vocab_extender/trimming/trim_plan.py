@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from .._utils.messages import message
@@ -23,17 +23,22 @@ from ..results import Finding, Report
 from ..tokenizer.record import Trim, moved_round
 from ..tokenizer.renumbering import renumbered_json
 from ..tokenizer.view import TokenizerView
-from .choice import LEAST_HELD_OUT_TOKENS, Choice, choose_kept
+from .choice import LEAST_HELD_OUT_TOKENS, Choice, Request, choose_kept
 from .prompts import prompt_texts
-from .required import check_trimmable
 
 SAMPLED_EXAMPLES = 10_000
 CHECKED_TEXTS = 300
 WORTH_TRIMMING = 0.25  # Of a model's parameters.
+Scans = Sequence[tuple[Corpus, Counts]]
+"""A scan of each split, made with `count_ids=True`."""
 
 
 def check_can_trim(view: TokenizerView, model: AnyModel) -> None:
-    check_trimmable(view)
+    if view.wrapper is None or view.has_python:
+        raise VocabExtenderError(
+            "Trimming needs a transformers tokenizer that is backed by `tokenizers` and has no Python components. "
+            "Load one that has a tokenizer.json."
+        )
     if has_adapter(model):
         raise VocabExtenderError(
             "A model with an adapter cannot be trimmed. Merge it first, with merge_and_unload() or "
@@ -49,19 +54,14 @@ def check_can_trim(view: TokenizerView, model: AnyModel) -> None:
 
 
 def choice_for(
-    view: TokenizerView,
-    model: AnyModel,
-    scans: Sequence[tuple[Corpus, Counts]],
-    keep: Sequence[str] = (),
-    size: int | None = None,
-    prompts: Sequence[str] = (),
-    held: Set[int] = frozenset(),
+    view: TokenizerView, model: AnyModel, scans: Scans, request: Request, prompts: Sequence[str] = ()
 ) -> Choice:
-    """The scans, one for each split, must have counted ids. `held` are ids that stay, beside the configs'."""
+    """Choose the ids that stay. Those that the model's configs and prompts need are added to the `request`."""
     uses = added_up(*(uses_of(view, *pair) for pair in scans))
     sample = [text for _, counts in scans for text in counts.sample.first(SAMPLED_EXAMPLES)]
-    keep = [*keep, *prompt_texts(view, model, prompts, [corpus for corpus, _ in scans])]
-    return choose_kept(view, uses, sample, config_ids(model, view.size) | held, keep, size)
+    texts = [*request.texts, *prompt_texts(view, model, prompts, [corpus for corpus, _ in scans])]
+    ids = config_ids(model, view.size) | request.ids
+    return choose_kept(view, uses, sample, Request(request.size, texts, ids))
 
 
 def plan_trim(choice: Choice, view: TokenizerView, model: AnyModel, counts: Counts, options: Options) -> PlanData:
@@ -85,35 +85,33 @@ def plan_trim(choice: Choice, view: TokenizerView, model: AnyModel, counts: Coun
         Trim(digest, view.trim.original_size if view.trim else view.size),
     )
     plan = replace(plan, replacement=replacement)
-    _check(view, plan.preview(view), new_ids, counts.sample.first(CHECKED_TEXTS))
+    _check_pieces(view, plan.preview(view), new_ids, counts.sample.first(CHECKED_TEXTS))
     return plan
 
 
-def with_trim_finding(
-    report: Report, view: TokenizerView, model: AnyModel, scans: Sequence[tuple[Corpus, Counts]]
-) -> Report:
+def with_trim_finding(report: Report, view: TokenizerView, model: AnyModel, scans: Scans) -> Report:
     """The report, with a finding if trimming would remove much of the model."""
     try:
         check_can_trim(view, model)
         total = sum(parameter.numel() for parameter in model.parameters())
         share = sum(item.tensor.numel() for item in layout_for(model, 0).tensors) / total
-        choice = choice_for(view, model, scans) if share >= WORTH_TRIMMING else None
+        choice = choice_for(view, model, scans, Request()) if share >= WORTH_TRIMMING else None
     except VocabExtenderError:
         return report
     if choice is None or choice.num_held_out_tokens < LEAST_HELD_OUT_TOKENS:
         return report
     if (removed := share * (1 - len(choice.old_ids) / view.size)) < WORTH_TRIMMING:
         return report
-    message = (
+    text = (
         f"Trimming would keep {len(choice.old_ids):,} of {view.size:,} tokens, and remove {removed:.0%} of the model's "
         f"parameters. Unseen text like this would be about {choice.growth:.1%} longer."
     )
     estimates = {"trim_tokens": len(choice.old_ids), "trim_share": removed, "trim_growth": choice.growth}
-    findings = (*report.findings, Finding(TRIMMABLE, message))
+    findings = (*report.findings, Finding(TRIMMABLE, text))
     return replace(report, findings=findings, estimates={**report.estimates, **estimates})
 
 
-def _check(old: TokenizerView, new: TokenizerView, new_ids: Mapping[int, int], texts: Sequence[str]) -> None:
+def _check_pieces(old: TokenizerView, new: TokenizerView, new_ids: Mapping[int, int], texts: Sequence[str]) -> None:
     """The choice is built to leave the data's pieces alone. This checks it on `texts`."""
     encodings = (view.encode(view.encoder, texts, ids_only=True) for view in (old, new))
     for text, was, now in zip(texts, *encodings, strict=True):
