@@ -107,7 +107,7 @@ def test_a_checkpoint_of_a_release_without_the_cut_resumes_with_its_own_tokens(t
         return make_trainer(tmp_path, tokenizer, make_model(tokenizer), train, VocabExtender(), saving)
 
     with monkeypatch.context() as patch:
-        patch.setattr(planner, "wants_cut", lambda *_: False)
+        patch.setattr(planner, "should_cut_long_words", lambda *_: False)
         build().train()
     saved, trainer = AutoTokenizer.from_pretrained(tmp_path / "checkpoint-2"), build()
     assert trainer.train(str(tmp_path / "checkpoint-2")).global_step == 4

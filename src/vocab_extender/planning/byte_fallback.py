@@ -6,18 +6,18 @@ Unigram and BPE have a setting for that. WordPiece has none, so its whole vocabu
 from collections.abc import Mapping
 
 from ..errors import VocabExtenderError
-from ..tokenizer.byte_level import SYMBOLS, UTF8_BYTES, bytes_to_symbols
+from ..tokenizer.byte_level import BYTE_SYMBOLS, UTF8_BYTES, bytes_to_symbols
 from ..tokenizer.components import Pipeline, replacing
 from ..tokenizer.family import Editor, byte_token
 from ..tokenizer.view import TokenizerView
-from ..tokenizer.wordpiece import cut_at
+from ..tokenizer.wordpiece import cutting_step
 from ..tokenizer.wordpiece_bytes import BYTE_LEVEL
 from .repair import add_characters
 
 RAREST_SHARE = 0.01
 
 
-def rarest(lost: Mapping[str, int], min_count: int) -> set[str]:
+def rarest_lost(lost: Mapping[str, int], min_count: int) -> set[str]:
     """The lost characters that get no token. Byte rows learn only if some train text is spelt in them."""
     counts = {character: count for character, count in lost.items() if not character.isascii()}
     limit = max(min_count - 1, 1)
@@ -47,7 +47,7 @@ def add_bytes(view: TokenizerView, editor: Editor, pipeline: Pipeline) -> Pipeli
 
 def _in_bytes(view: TokenizerView, editor: Editor, pipeline: Pipeline) -> Pipeline:
     for text in (*view.added_ids, *(token.text for token in editor.added)):
-        if not text.isascii() and set(text) <= set(SYMBOLS):
+        if not text.isascii() and set(text) <= set(BYTE_SYMBOLS):
             raise VocabExtenderError(
                 f"With byte_fallback, the added token {text!r} would be decoded as bytes. Load the tokenizer without "
                 "it. A single word can be named in tokens= instead."
@@ -62,7 +62,7 @@ def _in_bytes(view: TokenizerView, editor: Editor, pipeline: Pipeline) -> Pipeli
     decoding = [replacing(r"\A (?=[!-Ń]*\z)", "Ġ"), BYTE_LEVEL]
     decoder = pipeline["decoder"] or [{"type": "WordPiece", "prefix": view.family.prefix, "cleanup": False}]
     fusing = decoder.index({"type": "Fuse"}) if {"type": "Fuse"} in decoder else len(decoder)
-    cut = cut_at(view.family.max_word_length)
+    cut = cutting_step(view.family.max_word_length)
     return pipeline | {
         "pre_tokenizer": [*(step for step in pipeline["pre_tokenizer"] if step != cut), cut, BYTE_LEVEL],
         "decoder": [*decoder[:fusing], *decoding, *decoder[fusing:]],

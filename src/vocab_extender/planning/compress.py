@@ -20,8 +20,8 @@ from .commonness import Commonness
 from .learning_sample import LearningSample, count_pre_tokens, encode_byte_level, encode_words
 from .merges import MIN_COUNT, learn_merges
 
-LONGEST = 32  # In old tokens.
-CHARACTERS_EACH, LEAST_CHARACTERS = 150, 500_000  # More text than this hardly changes what a budget saves.
+MAX_PARTS = 32  # In old tokens.
+CHARACTERS_PER_TOKEN, MIN_CHARACTERS = 150, 500_000  # More text than this hardly changes what a budget saves.
 CURVE_POINTS = 40
 _SENTENCE_MARKS = regex.compile(r"[,.;:!?，。；：！？、]+")
 
@@ -41,10 +41,10 @@ def add_compressing(
 ) -> tuple[tuple[int, float], ...]:
     """Add up to `budget` tokens, and return the share of tokens that each smaller budget saves."""
     texts, share = sample
-    stride = max(sum(map(len, texts)) // max(CHARACTERS_EACH * budget, LEAST_CHARACTERS), 1)
+    stride = max(sum(map(len, texts)) // max(CHARACTERS_PER_TOKEN * budget, MIN_CHARACTERS), 1)
     subset = texts[::stride]
     share *= max(sum(map(len, subset)), 1) / max(sum(map(len, texts)), 1)
-    if not (words := count_pre_tokens(old.cutting_like(editor.edit()), subset)):
+    if not (words := count_pre_tokens(old.preview_steps(editor.edit()), subset)):
         return ()
     start = len(editor.new)
     if isinstance(editor, BpeEditor):
@@ -70,7 +70,7 @@ def _add_merges(old: TokenizerView, editor: BpeEditor, sample: _PreTokens, budge
                 if character not in vocab and len(view.fallback_tokens(character)) > 1:
                     characters[character] += count
         for character in list(characters):
-            if character in commonness.excluded or character in editor.barred:
+            if character in commonness.excluded or character in editor.taken_back:
                 del characters[character]
         vocab |= {character: index for index, character in enumerate(characters, max(vocab.values()) + 1)}
         encoded = encode_words(models.BPE(vocab, list(editor.ranks), byte_fallback=True), words)
@@ -174,7 +174,7 @@ def _merges(
 
     def allowed(left: int, right: int) -> bool:
         joined = tokens[left] + tokens[right]
-        if len(joined) > LONGEST or editor.join(joined) in editor.barred:
+        if len(joined) > MAX_PARTS or editor.join(joined) in editor.taken_back:
             return False
         return not view.byte_level or _keeps_characters_whole("".join(tokens[left]), "".join(tokens[right]))
 

@@ -10,11 +10,11 @@ from ..auditing.findings import has_phrases_to_cut
 from ..options import AnyModel, Options
 from ..results import Report
 from ..tokenizer.components import Pipeline
-from ..tokenizer.edit import LoadsOtherwise, tokenizer_edit
+from ..tokenizer.edit import ReloadMismatchError, tokenizer_edit
 from ..tokenizer.family import VocabularyEdit
 from ..tokenizer.record import Round
 from ..tokenizer.view import TokenizerView
-from ..tokenizer.wordpiece import cut_at
+from ..tokenizer.wordpiece import cutting_step
 from .step_changes import changed_parts, pipeline_for
 
 PHRASES_ARE_CUT = "A phrase that is too long for WordPiece is cut into parts, and no longer becomes one UNK."
@@ -71,10 +71,10 @@ def _obstacle(view: TokenizerView, model: AnyModel | None, options: Options, mar
 
 
 def cutting_long_words(view: TokenizerView, pipeline: Pipeline) -> Pipeline:
-    return pipeline | {"pre_tokenizer": [*pipeline["pre_tokenizer"], cut_at(view.family.max_word_length)]}
+    return pipeline | {"pre_tokenizer": [*pipeline["pre_tokenizer"], cutting_step(view.family.max_word_length)]}
 
 
-def wants_cut(view: TokenizerView, counts: ColumnCounts, model: AnyModel | None) -> bool:
+def should_cut_long_words(view: TokenizerView, counts: ColumnCounts, model: AnyModel | None) -> bool:
     """Whether to cut the words over WordPiece's limit: only if `counts` has such words in a script without spaces.
 
     Elsewhere they are keys and blobs. One UNK serves those better than pieces that push real text past `max_length`.
@@ -88,13 +88,13 @@ def survives_saving(view: TokenizerView, pipeline: Pipeline, model: AnyModel | N
     rounds = (Round((), {}, dict(edit.pipeline)),)
     config = None if model is None else model.config
     try:
-        tokenizer_edit(view, view.cutting_like(edit), rounds, (), config)
-    except LoadsOtherwise:
+        tokenizer_edit(view, view.preview_steps(edit), rounds, (), config)
+    except ReloadMismatchError:
         return False
     return True
 
 
-def wants_exact_decoding(view: TokenizerView) -> bool:
+def needs_exact_decoding(view: TokenizerView) -> bool:
     """Whether `decode` drops the space in `find . -name`, though the ids have it."""
     if view.is_mirror or not getattr(view.wrapper, "clean_up_tokenization_spaces", False):
         return False

@@ -11,7 +11,7 @@ from ..tokenizer.view import TokenizerView
 from .markers import is_marker
 from .start_pieces import Start
 
-LEAST_CODES = 100  # Words that differ only in a number. Fewer are names that mean something, such as IL-6 and IL-10.
+MIN_CODES = 100  # Words that differ only in a number. Fewer are names that mean something, such as IL-6 and IL-10.
 _WORD = regex.compile(r"[\p{L}\p{M}\p{N}]+")
 _NUMBER = regex.compile(r"[0-9]+")
 _MEAN_ROW = Start([], "code")
@@ -54,7 +54,7 @@ def _codes_among(names: Collection[str], markers: Collection[str]) -> set[str]:
     """The numbered codes. A model reads a row that starts from digits as a number, and is slow to unlearn that."""
     shapes = {name: shape for name in names if (shape := _NUMBER.sub("\0", name)) != name}
     counts = Counter(shapes.values())
-    return {name for name, shape in shapes.items() if name in markers or counts[shape] >= LEAST_CODES}
+    return {name for name, shape in shapes.items() if name in markers or counts[shape] >= MIN_CODES}
 
 
 def _pieces(view: TokenizerView, texts: list[str]) -> list[list[int]]:

@@ -29,7 +29,7 @@ def check_can_compress(view: TokenizerView, options: Options) -> None:
         raise VocabExtenderError(message(f"{_NOT_STORED} So compress= could make tokens of it. Pass exclude= again."))
 
 
-def recorded(options: Options, old: TokenizerView, new: TokenizerView) -> tuple[str, ...]:
+def exclusions_to_record(options: Options, old: TokenizerView, new: TokenizerView) -> tuple[str, ...]:
     """What the record says of the exclusions, once `old` has become `new`. It names only the characters still lost."""
     characters = [text for text in options["exclude"] if len(text) == 1]
     places = new.pre_tokens(f"{character} {character * 2}" for character in characters)
@@ -50,7 +50,7 @@ def spellings_of(excluded: Iterable[str], view: TokenizerView) -> tuple[str, ...
     return tuple(sorted(texts - {""}))
 
 
-def counted_elsewhere(
+def unexcluded_counts(
     lost: Mapping[str, int], view: TokenizerView, sample: Callable[[], LearningSample], excluded: Exclusions
 ) -> dict[str, int]:
     """Each lost character's count outside excluded words, and at least 1. Equal counts would give such a word away."""

@@ -33,10 +33,10 @@ def add_markers(view: TokenizerView, editor: Editor, names: Sequence[str], exclu
         elif not view.decodes(text):
             skipped.append(Skipped(name, NOT_DECODED))
         elif is_whole and isinstance(editor, UnigramEditor) and text not in editor.old:
-            editor.add_winning(text)  # T5 drops the spaces beside an added token, and keeps those beside a piece.
+            editor.add_user_defined(text)  # T5 drops the spaces beside an added token, and keeps those beside a piece.
             editor.set_name(text, name)
         else:
-            editor.add_matched(Added(text), name)
+            editor.add_added_token(Added(text), name)
     return skipped
 
 
@@ -54,7 +54,7 @@ def add_special(view: TokenizerView, editor: Editor, names: Sequence[str], exclu
         elif not view.decodes(text):
             reason = NOT_DECODED
         else:
-            editor.add_matched(Added(text, special=True), name=text)
+            editor.add_added_token(Added(text, special=True), name=text)
             continue
         skipped.append(Skipped(text, reason))
     return skipped

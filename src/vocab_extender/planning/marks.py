@@ -25,7 +25,7 @@ from .commonness import Commonness
 from .learning_sample import BYTE_LEVEL_SPLIT, LearningSample, count_pre_tokens
 from .repair import add_characters, can_continue
 
-SHORT = 3  # A spelling of up to this many characters is a syllable, which need not be common.
+MAX_SYLLABLE_LENGTH = 3  # A spelling of up to this many characters is a syllable, which need not be common.
 _LETTERS = regex.compile(r"(?<=\[)\\p\{L\}(?=\P{ASCII}+\]\+)|\\p\{L\}\+")
 _ANY_MARK = r"\p{M}"
 _ANY_COMPOSED = r"[\p{Decomposition_Type=Canonical}--\p{Hangul}--\p{Han}]"
@@ -38,7 +38,7 @@ def marks_in(seen: str, excluded: Exclusions) -> list[str]:
 
 def keeping_marks(pipeline: Pipeline, marks: Sequence[str], seen: str) -> Pipeline:
     apart = [mark for mark in marks if mark in seen]
-    normalizer = [new for step in pipeline["normalizer"] for new in _keeping(step, marks)]
+    normalizer = [new for step in pipeline["normalizer"] for new in _step_keeping_marks(step, marks)]
     if apart and any(step["type"] == "Precompiled" for step in normalizer):
         normalize = normalizer_of(normalizer)
         texts = [AFTER_A_MARK + mark for mark in apart]
@@ -46,7 +46,7 @@ def keeping_marks(pipeline: Pipeline, marks: Sequence[str], seen: str) -> Pipeli
             normalizer.insert(0, {"type": "NFC"})
     return pipeline | {
         "normalizer": normalizer,
-        "pre_tokenizer": [new for step in pipeline["pre_tokenizer"] for new in _joining(step, apart)],
+        "pre_tokenizer": [new for step in pipeline["pre_tokenizer"] for new in _step_joining_marks(step, apart)],
     }
 
 
@@ -83,14 +83,15 @@ def add_spellings(old: TokenizerView, editor: Editor, sample: LearningSample, co
         if not word.isascii():
             for spelling in _spellings(editor, word, list(map(without_marks, word))):
                 uses[spelling] += count
-    long = sorted({token for token, _ in uses if token not in editor and len(new.surface(token) or "") > SHORT})
+    missing = {token for token, _ in uses if token not in editor}
+    long = sorted(token for token in missing if len(new.surface(token) or "") > MAX_SYLLABLE_LENGTH)
     rare = set(long).difference(commonness.keep_common(long, lambda token: new.utf8([token]), len(long)))
     for (token, piece), count in sorted(uses.items()):
         if token not in rare:
             _add_spelling(editor, token, piece, round(count / sample.share), excluded)
 
 
-def with_their_marks(lost: ColumnCounts, old: TokenizerView, scan_again: Callable[[], ColumnCounts]) -> ColumnCounts:
+def respelt_with_marks(lost: ColumnCounts, old: TokenizerView, scan_again: Callable[[], ColumnCounts]) -> ColumnCounts:
     """The words that `old` loses, as they are spelt with their marks. A word that only has a mark is not among them."""
     if not lost.lost:
         return lost
@@ -132,7 +133,7 @@ def _spellings(editor: Editor, word: str, bare: list[str]) -> Iterator[tuple[str
         start = end
 
 
-def _keeping(step: Step, marks: Sequence[str]) -> list[Step]:
+def _step_keeping_marks(step: Step, marks: Sequence[str]) -> list[Step]:
     """The step, changed to erase all marks but these. To keep all would change `naïve`, and turn Korean into UNK."""
     if not marks or step["type"] not in ("BertNormalizer", "StripAccents", "Replace"):
         return [step]
@@ -158,11 +159,11 @@ def _composing(marks: Sequence[str]) -> list[Step]:
     return [replacing(f"{apart['pattern']['Regex']}(?![{halves}])", apart["content"]), *others]
 
 
-def _joining(step: Step, marks: Sequence[str]) -> list[Step]:
+def _step_joining_marks(step: Step, marks: Sequence[str]) -> list[Step]:
     """The step, changed to keep these marks inside words. Patterns like GPT-2's end a word at each mark."""
     if marks and step["type"] == "ByteLevel" and step["use_regex"]:
         prefix = [PREFIX_SPACE] if step["add_prefix_space"] else []
-        words = _joining(splitting(BYTE_LEVEL_SPLIT.pattern), marks)
+        words = _step_joining_marks(splitting(BYTE_LEVEL_SPLIT.pattern), marks)
         return [*prefix, *words, step | {"use_regex": False, "add_prefix_space": False}]
     pattern = step["pattern"].get("Regex", "") if step["type"] == "Split" else ""
     more = "".join(mark for mark in marks if mark not in pattern)

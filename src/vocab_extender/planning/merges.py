@@ -11,7 +11,7 @@ import numpy as np
 
 END = -1
 MIN_COUNT = 2
-MOST_IDS, PLACE_BITS = 1 << 19, 25  # Two ids and a place fit in one integer, which sorts quickly.
+MAX_IDS, PLACE_BITS = 1 << 19, 25  # Two ids and a place fit in one integer, which sorts quickly.
 
 
 def learn_merges(
@@ -36,11 +36,11 @@ def learn_merges(
 
     offer(_pairs_at(positions, ids, after, weights))
     new_id = first_id
-    while heap and new_id < MOST_IDS:
+    while heap and new_id < MAX_IDS:
         _, _, pair, places, rest = heapq.heappop(heap)
         if rest is not None:
             offer(rest)
-        left, right = divmod(pair, MOST_IDS)
+        left, right = divmod(pair, MAX_IDS)
         places = places[(ids.take(places) == left) & (ids.take(after.take(places)) == right)]
         chosen = _without_overlaps(places, after) if left == right else places
         total = int(weights.take(chosen).sum())
@@ -69,7 +69,7 @@ def _pairs_at(
     if not len(places):
         return
     # The later steps work in place, since the first call is large.
-    pairs = np.multiply(ids.take(places), MOST_IDS, dtype=np.int64)
+    pairs = np.multiply(ids.take(places), MAX_IDS, dtype=np.int64)
     pairs += ids.take(after.take(places))
     pairs <<= PLACE_BITS
     pairs |= places

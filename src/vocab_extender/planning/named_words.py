@@ -11,7 +11,7 @@ from ..tokenizer.view import TokenizerView
 from .markers import IS_SINGLE
 from .plan import HOLDS_EXCLUDED
 from .python_tokenizers import add_in_python
-from .repair import add_characters, can_continue, is_behind_lost_text
+from .repair import add_characters, can_continue, is_unreachable
 
 PLACES = {
     "at the start": ("", ""),
@@ -50,7 +50,7 @@ def still_split(view: TokenizerView, tokens: Sequence[str]) -> list[Skipped]:
     return skipped
 
 
-def add_stranded(view: TokenizerView, editor: Editor, excluded: Exclusions) -> None:
+def add_missing_continuations(view: TokenizerView, editor: Editor, excluded: Exclusions) -> None:
     """A longer piece can leave WordPiece's greedy match inside an old one, at a character with no `##` form."""
     prefix = view.family.prefix
     inner = set("".join(token.removeprefix(prefix)[1:] for token in editor.old if token not in view.added_ids))
@@ -66,7 +66,7 @@ def _add(view: TokenizerView, editor: Editor, text: str, name: str) -> str:
     (encoding,) = view.encode(view.splitter, [text])
     if text in view.added_ids or (len(encoding) == 1 and encoding.ids[0]):
         return IS_SINGLE
-    if not view.takes_words:
+    if not view.can_hold_words:
         return add_in_python(view, editor, text, name)
     words = view.words(text)
     received = view.readable("".join(words))
@@ -74,8 +74,8 @@ def _add(view: TokenizerView, editor: Editor, text: str, name: str) -> str:
     is_control = all(c.isspace() or unicodedata.category(c) in ("Cc", "Cf") for c in text)
     is_erased = is_control and received.removeprefix(" ") not in (text, text.removeprefix(" "))
     is_flattened = RESHAPED.fullmatch(text) and visible != text
-    if is_erased or is_flattened or (text == REPLACEMENT and not visible) or is_behind_lost_text(view, editor, text):
-        editor.add_matched(Added(text), name)
+    if is_erased or is_flattened or (text == REPLACEMENT and not visible) or is_unreachable(view, editor, text):
+        editor.add_added_token(Added(text), name)
         return ""
     if not visible and not is_control:
         return "The normalizer erases it. Use a tokenizer that keeps such marks."
@@ -83,7 +83,7 @@ def _add(view: TokenizerView, editor: Editor, text: str, name: str) -> str:
         return f"too_long: WordPiece refuses a word of over {view.family.max_word_length} characters."
     if len([word for word in encoding.tokens if view.readable(word).strip(" ")]) > 1:
         return _add_phrase(view, editor, text, name)
-    if words[-1] in view.named_before:
+    if words[-1] in view.requested_words:
         return IS_SINGLE  # An earlier extension chose its forms, and its rows may be trained.
 
     is_new = False
@@ -132,5 +132,5 @@ def _add_phrase(view: TokenizerView, editor: Editor, text: str, name: str) -> st
         return IS_SINGLE
     whole_word = not (unspaced or view.is_mirror) and WORD_EDGE.search(content) is not None
     parts = [part for word in view.words(text) for part in editor.split(word)]
-    editor.add_matched(Added(content, normalized=normalized, single_word=whole_word), name, parts)
+    editor.add_added_token(Added(content, normalized=normalized, single_word=whole_word), name, parts)
     return ""

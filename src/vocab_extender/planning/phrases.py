@@ -19,7 +19,7 @@ _FROM_MARKERS: list[Step] = [  # The stock decoder drops every `▁` in a text's
 ]
 
 
-def word_steps(steps: list[Step]) -> tuple[Step, str] | None:
+def metaspace_and_pattern(steps: list[Step]) -> tuple[Step, str] | None:
     """The step that marks words with `▁` and the pattern for those words, if the pre-tokenizer is stock or ours."""
     marking = [step for step in steps if step.get("replacement") == "▁" and step["prepend_scheme"] != "never"]
     if len(marking) != 1 or len(steps) > 2:
@@ -33,7 +33,7 @@ def word_steps(steps: list[Step]) -> tuple[Step, str] | None:
     return None
 
 
-def cutting_out(pattern: str) -> Step:
+def keeping_matches(pattern: str) -> Step:
     """The step that makes a pre-token of each match, and drops the text between them."""
     return splitting(pattern) | {"behavior": "Removed", "invert": True}
 
@@ -44,7 +44,7 @@ def decoder_for_markers(old: list[Step]) -> list[Step]:
 
 def keeping_phrases(view: TokenizerView, pipeline: Pipeline, tokens: Sequence[str]) -> Pipeline:
     normalizer, steps, decoder = pipeline["normalizer"], pipeline["pre_tokenizer"], pipeline["decoder"]
-    found = word_steps(steps)
+    found = metaspace_and_pattern(steps)
     if not view.model_writes:  # Its ids are never decoded, and every class can load an added token.
         return pipeline
     if len(steps) < 2 or not (found or regex_of(steps[-2]).endswith(_END_BEFORE_MARKING)):
@@ -53,11 +53,11 @@ def keeping_phrases(view: TokenizerView, pipeline: Pipeline, tokens: Sequence[st
     if not (phrases := {" ".join(view.normalize(text).split()) for text in spanning}):
         return pipeline
     if found is None:  # White space that an earlier release kept.
-        return pipeline | {"pre_tokenizer": [*steps[:-2], _sparing(phrases, regex_of(steps[-2])), steps[-1]]}
+        return pipeline | {"pre_tokenizer": [*steps[:-2], _step_with_phrases(phrases, regex_of(steps[-2])), steps[-1]]}
     marking, pattern = found
     if steps[0] != marking and normalizer_of(normalizer)(_SPACES).strip(" ␤␉␌"):
         normalizer = [*normalizer, replacing(r"[^\S ]", " ")]  # Only a plain space becomes a `▁`.
-    words = _sparing({phrase.replace(" ", "▁") for phrase in phrases}, pattern)
+    words = _step_with_phrases({phrase.replace(" ", "▁") for phrase in phrases}, pattern)
     return {
         "normalizer": normalizer,
         "pre_tokenizer": [marking | {"split": False}, words],
@@ -65,8 +65,8 @@ def keeping_phrases(view: TokenizerView, pipeline: Pipeline, tokens: Sequence[st
     }
 
 
-def _sparing(phrases: set[str], pattern: str) -> Step:
-    return cutting_out(pattern.replace("(?:", rf"(?:(?<!\w){_any_of(sorted(phrases))}(?!\w)|", 1))
+def _step_with_phrases(phrases: set[str], pattern: str) -> Step:
+    return keeping_matches(pattern.replace("(?:", rf"(?:(?<!\w){_any_of(sorted(phrases))}(?!\w)|", 1))
 
 
 def _any_of(ordered: list[str]) -> str:

@@ -22,21 +22,21 @@ from ..options import Options, changes_clean_text, descriptions_in
 from ..results import NewToken, Skipped
 from ..tokenizer.family import Editor, VocabularyEdit
 from ..tokenizer.view import TokenizerView
-from .byte_fallback import add_bytes, rarest
+from .byte_fallback import add_bytes, rarest_lost
 from .commonness import Commonness
 from .compress import add_compressing
 from .context import Context
-from .defaults import PHRASES_ARE_CUT, cutting_long_words, resolve_defaults, wants_cut, wants_exact_decoding
+from .defaults import PHRASES_ARE_CUT, cutting_long_words, needs_exact_decoding, resolve_defaults, should_cut_long_words
 from .descriptions import starts_of
-from .excluded import ONLY_CHARACTERS, counted_elsewhere, lacks_excluded_words, recorded, spellings_of
+from .excluded import ONLY_CHARACTERS, exclusions_to_record, lacks_excluded_words, spellings_of, unexcluded_counts
 from .learning_sample import LearningSample, learning_sample
 from .markers import add_markers, add_special, is_marker
-from .marks import add_marks, add_spellings, marks_in, with_their_marks
-from .named_words import add_requested, add_stranded, still_split
+from .marks import add_marks, add_spellings, marks_in, respelt_with_marks
+from .named_words import add_missing_continuations, add_requested, still_split
 from .plan import PlanData, token_options
-from .python_tokenizers import add_characters_of, matched_anywhere
-from .repair import add_characters, add_words, beyond_repair, mendable, revive
-from .runtimes import unserved
+from .python_tokenizers import add_characters_of, inside_word_warning
+from .repair import add_characters, add_words, repairable, revive_old_tokens, still_lost
+from .runtimes import runtime_warnings
 from .start_pieces import new_tokens
 from .step_changes import changed_parts, pipeline_for
 from .whitespace import add_whitespace
@@ -54,7 +54,7 @@ def empty_plan(counts: Counts, corpus: Corpus | None, view: TokenizerView, optio
         options=token_options(options),
         old_size=view.size,
         old_digest=view.digest(view.size),
-        excluded=recorded(options, view, view),
+        excluded=exclusions_to_record(options, view, view),
         excluded_texts=spellings_of([*options["exclude"], *characters_in(view.excluded)], view),
         subject=subject_of(view, corpus and corpus.split.dataset),
     )
@@ -75,13 +75,13 @@ def choose(context: Context) -> PlanData:
     as_a_word = "It is excluded as a word. Its characters can still get tokens."
     skipped = [Skipped(text, as_a_word if len(text) > 1 else "It is excluded.") for text in options["exclude"]]
     after, new = counts, view
-    if mendable(lost, excluded) or lost.long_phrases or changes_clean_text(options) or options["byte_fallback"]:
+    if repairable(lost, excluded) or lost.long_phrases or changes_clean_text(options) or options["byte_fallback"]:
         plan, after, new = _with_tokens(plan, context, options)
-    skipped += [*plan.skipped, *beyond_repair(new, after.total(), excluded, options)]
+    skipped += [*plan.skipped, *still_lost(new, after.total(), excluded, options)]
     drops_spaces = any(finding.code == "decoding" for finding in plan.before.findings)
     if options["keep_whitespace"] or (not view.rounds and (plan.edit or drops_spaces)):
         plan = _with_exact_decoding(plan, view)
-    return replace(plan, skipped=tuple(skipped), excluded=recorded(options, view, new))
+    return replace(plan, skipped=tuple(skipped), excluded=exclusions_to_record(options, view, new))
 
 
 def _with_tokens(plan: PlanData, context: Context, options: Options) -> tuple[PlanData, Counts, TokenizerView]:
@@ -101,52 +101,54 @@ def _with_tokens(plan: PlanData, context: Context, options: Options) -> tuple[Pl
     seen = "".join([*lost.seen, *named])
     marks = marks_in(seen, excluded) if options["keep_marks"] else []
     pipeline = pipeline_for(view, options, marks, seen, [text for text in named if text not in excluded_now])
-    if (lost.long_phrases and options["byte_fallback"]) or wants_cut(view, lost, model):
+    if (lost.long_phrases and options["byte_fallback"]) or should_cut_long_words(view, lost, model):
         pipeline = cutting_long_words(view, pipeline)
         # What those phrases lose shows only once they are cut.
         only_cut = VocabularyEdit(pipeline=changed_parts(view, cutting_long_words(view, view.steps)))
-        lost = scan(corpus, view.cutting_like(only_cut), options, ranks, counts, title="Reading long phrases").total()
+        lost = scan(corpus, view.preview_steps(only_cut), options, ranks, counts, title="Reading long phrases").total()
     editor = view.family.editor(view.added_ids)
     editor.pipeline = changed_parts(view, pipeline)
-    revive(view, editor, mendable(lost, excluded), excluded)
-    cutting = view.cutting_like(editor.edit())
+    revive_old_tokens(view, editor, repairable(lost, excluded), excluded)
+    with_steps = view.preview_steps(editor.edit())
     if editor.revived:
-        lost = scan(corpus, cutting, options, ranks, counts, title="Reading what is still lost").total()
+        lost = scan(corpus, with_steps, options, ranks, counts, title="Reading what is still lost").total()
 
     # Repair what is lost: characters, marks, white space, and then words.
-    characters = counted_elsewhere(lost.lost, cutting, sample, excluded)
-    in_bytes = rarest(characters, options["min_word_count"]) if options["byte_fallback"] and not view.byte_level else ()
-    add_characters(cutting, editor, {c: characters[c] for c in mendable(lost, excluded) if c not in in_bytes})
-    commonness = Commonness(corpus, cutting, options["min_word_count"], excluded)
+    characters = unexcluded_counts(lost.lost, with_steps, sample, excluded)
+    in_bytes: set[str] = set()
+    if options["byte_fallback"] and not view.byte_level:
+        in_bytes = rarest_lost(characters, options["min_word_count"])
+    add_characters(with_steps, editor, {c: characters[c] for c in repairable(lost, excluded) if c not in in_bytes})
+    commonness = Commonness(corpus, with_steps, options["min_word_count"], excluded)
     learns_words = not lacks_excluded_words(view, options)
     keeps_more_marks = not all(map(view.normalize, marks))
-    if not learns_words and corpus and (mendable(lost, excluded) or keeps_more_marks):
+    if not learns_words and corpus and (repairable(lost, excluded) or keeps_more_marks):
         decisions.append(ONLY_CHARACTERS)
     if keeps_more_marks:
-        add_marks(view, cutting, editor, marks, excluded)
+        add_marks(view, with_steps, editor, marks, excluded)
     if keeps_more_marks and learns_words:
         add_spellings(view, editor, sample(), commonness)
-        lost = with_their_marks(
-            lost, view, lambda: scan(corpus, cutting, options, ranks, title="Reading the marks").total()
+        lost = respelt_with_marks(
+            lost, view, lambda: scan(corpus, with_steps, options, ranks, title="Reading the marks").total()
         )
     if options["keep_whitespace"]:
         if erases_layout(view):
-            add_whitespace(cutting, editor, sample(), options["min_word_count"], excluded)
-        if cutting.symbols:
-            cutting = view.cutting_like(editor.edit())
-    if learns_words and view.takes_words:
-        skipped += add_words(cutting, editor, lost, options, commonness)
+            add_whitespace(with_steps, editor, sample(), options["min_word_count"], excluded)
+        if with_steps.symbols:
+            with_steps = view.preview_steps(editor.edit())
+    if learns_words and view.can_hold_words:
+        skipped += add_words(with_steps, editor, lost, options, commonness)
     special = list(options["special_tokens"])
     if view.is_mirror and view.family.unk_token is None:
-        skipped += add_characters_of(cutting, editor, [*named, *markers, *special], excluded_now)
+        skipped += add_characters_of(with_steps, editor, [*named, *markers, *special], excluded_now)
         left_out = {item.text for item in skipped}
         named, markers, special = ([t for t in texts if t not in left_out] for texts in (named, markers, special))
     repair = set(editor.new)
 
     # Add what the user asked for: named tokens, tokens that shorten the text, and bytes.
-    skipped += add_requested(cutting, editor, named, excluded_now)
-    skipped += add_markers(cutting, editor, markers, excluded_now)
-    skipped += add_special(cutting, editor, special, excluded_now)
+    skipped += add_requested(with_steps, editor, named, excluded_now)
+    skipped += add_markers(with_steps, editor, markers, excluded_now)
+    skipped += add_special(with_steps, editor, special, excluded_now)
     if (requested := set(editor.new) - repair) and corpus:
         _count_uses(view.extended(editor.edit()), editor, requested, sample())
     needed = editor.edit()
@@ -155,9 +157,9 @@ def _with_tokens(plan: PlanData, context: Context, options: Options) -> tuple[Pl
     compressing = slice(len(needed.tokens), len(editor.new))
     longer_pieces = set(editor.new) - repair - {token.text for token in editor.added}
     if view.family.greedy and any(editor.new[token].parts for token in longer_pieces):
-        add_stranded(cutting, editor, excluded)
+        add_missing_continuations(with_steps, editor, excluded)
     if options["byte_fallback"] and not view.lossless:
-        editor.pipeline = changed_parts(view, add_bytes(cutting, editor, pipeline))
+        editor.pipeline = changed_parts(view, add_bytes(with_steps, editor, pipeline))
 
     # Scan again until nothing more is needed. A new piece can move WordPiece's greedy match onto a character that has
     # no piece there, and kept marks can take a phrase over its limit.
@@ -167,15 +169,15 @@ def _with_tokens(plan: PlanData, context: Context, options: Options) -> tuple[Pl
         new = view.extended(edit)
         repaired = None if plan.changes_clean_text else counts
         after = scan(corpus, new, options, ranks, repaired, title="Checking the result")
-        add_characters(cutting, editor, mendable(after.total(), excluded), every_form=True)
-        if wants_cut(view, after.total(), model):
+        add_characters(with_steps, editor, repairable(after.total(), excluded), every_form=True)
+        if should_cut_long_words(view, after.total(), model):
             editor.pipeline = changed_parts(view, cutting_long_words(view, pipeline))
     skipped += plan.skipped
     if new.cuts_long_words and not view.cuts_long_words:
         decisions.append(PHRASES_ARE_CUT)
     if edit:
-        decisions += [*unserved(view, new), *_revival(edit), *matched_anywhere(view, edit)]
-        _check(view, new, [] if plan.changes_clean_text else counts.sample.first(CHECKED_EXAMPLES))
+        decisions += [*runtime_warnings(view, new), *_revived_sentence(edit), *inside_word_warning(view, edit)]
+        _check_clean_text(view, new, [] if plan.changes_clean_text else counts.sample.first(CHECKED_EXAMPLES))
         left_out = {item.text for item in skipped}
         skipped += still_split(new, [text for text in named if text not in left_out])
         descriptions = descriptions_in(options)
@@ -192,7 +194,7 @@ def _with_tokens(plan: PlanData, context: Context, options: Options) -> tuple[Pl
     return plan, after, new
 
 
-def _revival(edit: VocabularyEdit) -> Iterator[str]:
+def _revived_sentence(edit: VocabularyEdit) -> Iterator[str]:
     if edit.revived:
         text = "Text now reaches {count:,} old token{s}, such as {first!r}. Each keeps its id and its embedding."
         count = len(edit.revived)
@@ -200,7 +202,7 @@ def _revival(edit: VocabularyEdit) -> Iterator[str]:
 
 
 def _with_exact_decoding(plan: PlanData, view: TokenizerView) -> PlanData:
-    if not wants_exact_decoding(view):
+    if not needs_exact_decoding(view):
         return plan
     findings = tuple(finding for finding in plan.after.findings if finding.code != "decoding")
     return replace(plan, exact_decoding=True, after=replace(plan.after, findings=findings))
@@ -225,7 +227,7 @@ def _with_compression(
         reason = "An earlier extension learned that many tokens from a text of this very size. Raise it to learn more."
         return replace(plan, skipped=(Skipped(message(f"compress={wanted}"), reason),))
     size = len(editor.new)
-    editor.barred = {text for entry in view.rounds if size_of_text in entry.compressed for text in entry.taken_back}
+    editor.taken_back = {text for entry in view.rounds if size_of_text in entry.compressed for text in entry.taken_back}
     curve = add_compressing(view, editor, sample, budget, commonness)
     for token, draft in list(editor.new.items())[size:]:
         if len(view.surface(token) or "") > 1:  # That many examples hold its text, though longer tokens may take some.
@@ -248,7 +250,7 @@ def _count_uses(view: TokenizerView, editor: Editor, tokens: set[str], sample: L
         editor.new[token].count = round(uses[ids[token]] / sample.share)
 
 
-def _check(old: TokenizerView, new: TokenizerView, texts: Sequence[str]) -> None:
+def _check_clean_text(old: TokenizerView, new: TokenizerView, texts: Sequence[str]) -> None:
     """The editors are built to leave text without loss alone. This checks it on `texts`."""
     encodings = (view.encode(view.encoder, texts, ids_only=True) for view in (old, new))
     for text, was, now in zip(texts, *encodings, strict=True):

@@ -26,7 +26,7 @@ def add_in_python(view: TokenizerView, editor: Editor, text: str, name: str) -> 
         editor.add(joined, 0, known_parts)  # Unlike an added token, a piece keeps the spaces around it.
         editor.set_name(joined, name)
     else:
-        editor.add_matched(Added(text), name, known_parts)
+        editor.add_added_token(Added(text), name, known_parts)
     return ""
 
 
@@ -41,7 +41,7 @@ def add_characters_of(view: TokenizerView, editor: Editor, names: Sequence[str],
     return skipped
 
 
-def matched_anywhere(view: TokenizerView, edit: VocabularyEdit) -> Iterator[str]:
+def inside_word_warning(view: TokenizerView, edit: VocabularyEdit) -> Iterator[str]:
     """In Python, even an added token that is for whole words cuts a longer one, and can leave part of it UNK."""
     words = [t.text for t in edit.added if not t.special and WORD_EDGE.search(t.text) and not UNSPACED.search(t.text)]
     if view.is_mirror and words:

@@ -47,7 +47,7 @@ def _check_in_python(view: TokenizerView, options: TokenOptions) -> None:
     if options["keep_marks"] or options["keep_whitespace"] or options["byte_fallback"]:
         problem = f"A {name} cuts text in Python, which keep_marks=, keep_whitespace= and byte_fallback= cannot change."
         raise VocabExtenderError(message(problem))
-    if options["compress"] and not view.takes_words:
+    if options["compress"] and not view.can_hold_words:
         raise VocabExtenderError(
             message(f"A {name} splits words in Python, so it cannot learn longer tokens. Leave out compress=.")
         )

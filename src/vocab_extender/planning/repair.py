@@ -16,13 +16,13 @@ from ..tokenizer.family import Added, Editor
 from ..tokenizer.view import TokenizerView
 from .commonness import Commonness
 
-LONGEST_WORD = 50
+MAX_WORD_LENGTH = 50
 _TRAILING_PUNCTUATION = regex.compile(r"(?<=\w)\p{P}+$")
 _MARKER = regex.compile(r"<[^<>]+>|\[[^\[\]]+\]")
 _LEADING_PUNCTUATION = regex.compile(r"^ ?\p{P}+(?=\w)")
 
 
-def mendable(counts: ColumnCounts, excluded: Exclusions) -> dict[str, int]:
+def repairable(counts: ColumnCounts, excluded: Exclusions) -> dict[str, int]:
     return {c: count for c, count in counts.lost.items() if c != REPLACEMENT and c not in excluded}
 
 
@@ -35,7 +35,7 @@ def add_characters(view: TokenizerView, editor: Editor, lost: Mapping[str, int],
                 editor.add(form, count, view.fallback_tokens(form))
 
 
-def is_behind_lost_text(view: TokenizerView, editor: Editor, text: str) -> bool:
+def is_unreachable(view: TokenizerView, editor: Editor, text: str) -> bool:
     """Whether it is an old token that BPE cannot build, since a character of it has no token."""
     if view.family.matches_whole_pieces or text not in editor.old or text in view.added_ids or text in editor.revived:
         return False
@@ -44,7 +44,7 @@ def is_behind_lost_text(view: TokenizerView, editor: Editor, text: str) -> bool:
     return any(map(view.family.find_loss, view.words(text)))
 
 
-def revive(view: TokenizerView, editor: Editor, lost: Collection[str], excluded: Exclusions) -> None:
+def revive_old_tokens(view: TokenizerView, editor: Editor, lost: Collection[str], excluded: Exclusions) -> None:
     """Let text reach the old tokens that hold a lost character, as ChemBERTa's `[C@H]` does.
 
     Tokens that the text lacks are included, or the saved vocabulary would reveal which ones the text holds.
@@ -53,8 +53,8 @@ def revive(view: TokenizerView, editor: Editor, lost: Collection[str], excluded:
     if view.family.matches_whole_pieces or not characters:
         return
     for token in sorted(editor.old, key=editor.old.__getitem__):
-        if not characters.isdisjoint(token) and is_behind_lost_text(view, editor, token) and token not in excluded:
-            editor.add_matched(Added(token))
+        if not characters.isdisjoint(token) and is_unreachable(view, editor, token) and token not in excluded:
+            editor.add_added_token(Added(token))
 
 
 def can_continue(view: TokenizerView, character: str) -> bool:
@@ -80,7 +80,7 @@ def add_words(
     words, named = [], {*options["tokens"], *options["special_tokens"]}
     for key, uses in sorted(_without_punctuation(view, counts).items()):
         text = key.strip(" ")
-        if uses >= options["min_word_count"] and 0 < len(text) <= LONGEST_WORD and REPLACEMENT not in text:
+        if uses >= options["min_word_count"] and 0 < len(text) <= MAX_WORD_LENGTH and REPLACEMENT not in text:
             whole = not options["segmenter"] or len(view.words(text)) == 1
             parts = split_key(view, editor, key) if whole else list(text)
             if not named.isdisjoint(_MARKER.findall(text)) or any(map(BRACKETED.fullmatch, parts)):
@@ -96,7 +96,7 @@ def add_words(
             editor.added.append(Added(text))
         elif options["byte_fallback"] and not all(part in editor for part in parts):
             continue  # One of its characters is spelt in bytes.
-        elif whole and all(part in editor for part in parts) and editor.spares_clean_text(parts):
+        elif whole and all(part in editor for part in parts) and editor.is_safe_to_join(parts):
             editor.add_word(parts, uses, eager=True)
         else:
             skipped.append(Skipped(text, "One token for it could change text that has no loss. It is spelt in pieces."))
@@ -115,9 +115,7 @@ def split_key(view: TokenizerView, editor: Editor, key: str) -> list[str]:
     return editor.split(key.removeprefix(" "), initial=key[0] == " ")
 
 
-def beyond_repair(
-    view: TokenizerView, counts: ColumnCounts, excluded: Exclusions, options: Options
-) -> Iterator[Skipped]:
+def still_lost(view: TokenizerView, counts: ColumnCounts, excluded: Exclusions, options: Options) -> Iterator[Skipped]:
     """What is still lost after extending."""
     named = set(options["exclude"])
     for character in by_count(counts.lost):

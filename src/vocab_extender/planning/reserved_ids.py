@@ -34,8 +34,9 @@ def free_ids(
     named.update(text for entry in view.rounds for text in entry.revived)
     taken = {*held, *(view.framed("a", "a") if view.wrapper else ())}
     # BERT cuts `[unused0]` into pieces. Text that holds it still means that token.
-    matching = view.cutting_like(VocabularyEdit(added=tuple(Added(text) for text in ids if text not in view.added_ids)))
     if ids:
+        added = tuple(Added(text) for text in ids if text not in view.added_ids)
+        matching = view.preview_steps(VocabularyEdit(added=added))
         taken.update(np.flatnonzero(uses(matching)).tolist())
     return sorted(index for text, index in ids.items() if text not in named and index not in taken)
 
@@ -52,7 +53,7 @@ def in_reserved_ids(plan: PlanData, free: Sequence[int]) -> PlanData:
         raise VocabExtenderError(message(problem))
     special = {token.text for token in plan.edit.added if token.special}
     markers = [token.text for token in tokens if token.text in special or is_marker(token.text)]
-    ids = dict(zip(markers, _in_a_row(free, len(markers)), strict=True))
+    ids = dict(zip(markers, _consecutive(free, len(markers)), strict=True))
     others = iter(sorted(set(free) - set(ids.values())))
     tokens = tuple(replace(token, id=ids[token.text] if token.text in ids else next(others)) for token in tokens)
     decision = "The new tokens take the ids of reserved tokens, so the model keeps its shape."
@@ -62,7 +63,7 @@ def in_reserved_ids(plan: PlanData, free: Sequence[int]) -> PlanData:
     return replace(plan, new_tokens=tokens, edit=edit, decisions=(*plan.decisions, decision))
 
 
-def _in_a_row(free: Sequence[int], count: int) -> Sequence[int]:
+def _consecutive(free: Sequence[int], count: int) -> Sequence[int]:
     """The first run of `count` consecutive ids or, if there is none, the first `count` ids."""
     runs = ([index for _, index in run] for _, run in groupby(enumerate(free), lambda pair: pair[1] - pair[0]))
     return next((run for run in runs if len(run) >= count), free)[:count]

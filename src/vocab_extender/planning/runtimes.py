@@ -6,10 +6,10 @@ from .._utils.messages import message
 from ..auditing.erasure import erases_layout
 from ..tokenizer.view import TokenizerView
 from ..tokenizer.wordpiece_bytes import stored_components
-from .phrases import word_steps
+from .phrases import metaspace_and_pattern
 
 
-def unserved(old: TokenizerView, new: TokenizerView) -> Iterator[str]:
+def runtime_warnings(old: TokenizerView, new: TokenizerView) -> Iterator[str]:
     kind = type(old.wrapper)
     class_name = kind.__name__ if kind.__module__.startswith("transformers.models") else "a named tokenizer class"
     own_class = f"{class_name} in transformers 5"
@@ -26,7 +26,7 @@ def unserved(old: TokenizerView, new: TokenizerView) -> Iterator[str]:
         yield _sentence("keep_marks=True", own_class, "llama.cpp")
     if any(token.single_word for token in new.extra):
         yield _sentence("names that match only whole words", "slow tokenizer classes", "transformers.js", "llama.cpp")
-    if steps != old.steps["pre_tokenizer"] and word_steps(steps):
+    if steps != old.steps["pre_tokenizer"] and metaspace_and_pattern(steps):
         keeps_layout = erases_layout(old) and not erases_layout(new) and not new.symbols
         yield _sentence("kept white space" if keeps_layout else "its phrases", own_class, "SentencePiece", "llama.cpp")
 

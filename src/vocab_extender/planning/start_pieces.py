@@ -20,8 +20,8 @@ from ..tokenizer.family import BYTE_TOKEN, Editor
 from ..tokenizer.view import TokenizerView
 from .similar_characters import Usage
 
-STAND_INS = 16
-IN_A_WORD = 4  # So that a lost character's stand-ins do not drown the known parts of its word.
+MAX_PIECES = 16
+MAX_PIECES_IN_WORD = 4  # So that a lost character's stand-ins do not drown the known parts of its word.
 _WHITE_SPACE_NAMES = {"\n": "line break", "\r": "return", "\t": "tab", "\f": "page break"}
 _BREAKS = {SYMBOLS[text]: text for text in _WHITE_SPACE_NAMES}
 _FILLER = regex.compile("letter|small|capital|syllable|sign|with|character|vowel|symbol|of|and|combining")
@@ -36,7 +36,7 @@ def new_tokens(
     view: TokenizerView, editor: Editor, given: Mapping[str, Start], texts: Callable[[], Sequence[str]]
 ) -> tuple[NewToken, ...]:
     """The editor's new tokens, some with a `given` start. `texts` reads a sample of the user's text."""
-    finder = _Finder(view, editor, texts)
+    finder = _StartFinder(view, editor, texts)
     tokens = []
     for index, (text, draft) in enumerate(editor.new.items(), editor.first_id):
         start = given.get(text) or finder.start(text)
@@ -44,13 +44,13 @@ def new_tokens(
     return tuple(tokens)
 
 
-class _Finder:
+class _StartFinder:
     def __init__(self, view: TokenizerView, editor: Editor, texts: Callable[[], Sequence[str]]) -> None:
         self.view = view
         self.editor = editor
         self.texts = texts
 
-    def start(self, token: str, limit: int = STAND_INS) -> Start:
+    def start(self, token: str, limit: int = MAX_PIECES) -> Start:
         if token in self.editor.old:
             return Start([self.editor.old[token]], "spelling")
         draft = self.editor.new.get(token)
@@ -58,7 +58,8 @@ class _Finder:
             return Start([self.editor.old[draft.parts[0]]], "copy")
         if draft and draft.parts:
             parts = [
-                self.start(part, 1 if unicodedata.category(part[-1]) == "Mn" else IN_A_WORD) for part in draft.parts
+                self.start(part, 1 if unicodedata.category(part[-1]) == "Mn" else MAX_PIECES_IN_WORD)
+                for part in draft.parts
             ]
             bases = {"spelling" if part.basis == "copy" else part.basis for part in parts}
             pieces = [piece for part in parts for piece in part.pieces]
@@ -111,7 +112,7 @@ class _Finder:
     def _used_alike(self, character: str, token: str) -> Start:
         """Known characters of the same script, or else of any. Where the text shows too few, the rest are drawn."""
         known = self._known.get(script_of(character), self._any_known)
-        count = min(STAND_INS, (len(known) + 1) // 2)
+        count = min(MAX_PIECES, (len(known) + 1) // 2)
         alike = self._usage.closest(character, known, count)
         chosen = list(dict.fromkeys(alike + random.Random(token).sample(known, count)))[:count]
         return Start([self.editor.old[piece] for piece in chosen], "usage")

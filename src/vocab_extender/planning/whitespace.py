@@ -10,13 +10,13 @@ from collections.abc import Container
 
 from .._utils.exclusions import Exclusions
 from ..auditing.erasure import erases_layout
-from ..tokenizer.character_map import LITERALS, SYMBOLS, map_in, precompiled, with_rules
+from ..tokenizer.character_map import LITERALS, SYMBOLS, charsmap_of, precompiled, with_rules
 from ..tokenizer.components import Pipeline, Step, normalizer_of, replacing, replacing_literal
 from ..tokenizer.family import Added, Editor
 from ..tokenizer.unigram import UnigramFamily
 from ..tokenizer.view import TokenizerView
 from .learning_sample import LearningSample, count_pre_tokens
-from .phrases import cutting_out, decoder_for_markers, word_steps
+from .phrases import decoder_for_markers, keeping_matches, metaspace_and_pattern
 
 BREAKS = "\n\t\r\f"
 USUAL_RUNS = 2, 4, 8  # Runs of this many spaces get a token even if the text lacks them.
@@ -35,11 +35,11 @@ _AT_THE_START = r"(?<![\s\S])"
 def keeping_whitespace(view: TokenizerView, pipeline: Pipeline, excluded: Container[str]) -> Pipeline:
     if not erases_layout(view):
         return pipeline
-    if not (found := word_steps(pipeline["pre_tokenizer"])):
+    if not (found := metaspace_and_pattern(pipeline["pre_tokenizer"])):
         return pipeline | {"decoder": _without_word_spaces(pipeline["decoder"])}
     # With T5's steps, a word after an added token always begins with a space: `{a` would come back as `{ a`.
     is_stock = pipeline["pre_tokenizer"][0]["type"] == "WhitespaceSplit" and all(t.special for t in view.added)
-    if is_stock and isinstance(view.family, UnigramFamily) and (charsmap := map_in(pipeline["normalizer"])):
+    if is_stock and isinstance(view.family, UnigramFamily) and (charsmap := charsmap_of(pipeline["normalizer"])):
         return _in_the_map(pipeline, charsmap, [text for text in "\n\t\f" if text not in excluded])
     return _in_the_pre_tokenizer(view, pipeline, *found)
 
@@ -63,7 +63,7 @@ def _in_the_map(pipeline: Pipeline, charsmap: bytes, breaks: list[str]) -> Pipel
 
 def _in_the_pre_tokenizer(view: TokenizerView, pipeline: Pipeline, marking: Step, words: str) -> Pipeline:
     """The start of a text and of a line gets a `▁` that the decoder takes away again, so that words keep their ids."""
-    normalizer = _sparing_breaks([step for step in pipeline["normalizer"] if not _squeezes_spaces(step)])
+    normalizer = _hiding_breaks([step for step in pipeline["normalizer"] if not _squeezes_spaces(step)])
     normalizer.append(replacing(f"[^\\S{BREAKS} ]", " "))
     decoder = decoder_for_markers(pipeline["decoder"])
     # An added token that is cut out before the normalizer runs would hide the start of a line from it.
@@ -75,7 +75,7 @@ def _in_the_pre_tokenizer(view: TokenizerView, pipeline: Pipeline, marking: Step
         "normalizer": [*normalizer, replacing(f"{_AT_THE_START} ", "\v ")],
         "pre_tokenizer": [
             marking | {"prepend_scheme": "first", "split": False},
-            cutting_out(_BEFORE_WORDS + words),
+            keeping_matches(_BEFORE_WORDS + words),
         ],
         "decoder": decoder,
     }
@@ -108,7 +108,7 @@ def _squeezes_spaces(step: Step) -> bool:
     return step["type"] in ("Strip", "Replace") and normalizer_of([step])("  a  a  ") != "  a  a  "
 
 
-def _sparing_breaks(normalizer: list[Step]) -> list[Step]:
+def _hiding_breaks(normalizer: list[Step]) -> list[Step]:
     """The same steps, with the breaks hidden from them."""
     if normalizer_of(normalizer)(f"a{BREAKS}a") == f"a{BREAKS}a":
         return normalizer

@@ -83,7 +83,7 @@ class BpeEditor(Editor):
             return [word]
         return self._apply_merges(self.family.symbols(word, initial=initial))
 
-    def spares_clean_text(self, parts: Sequence[str]) -> bool:
+    def is_safe_to_join(self, parts: Sequence[str]) -> bool:
         return any(part in self.new for part in parts)
 
     def add_word(self, parts: Sequence[str], count: int, *, eager: bool) -> None:

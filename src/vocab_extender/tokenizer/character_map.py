@@ -15,7 +15,7 @@ LITERALS = {symbol: chr(0xFDE0 + index) for index, symbol in enumerate(SYMBOLS.v
 """Escapes for a `␤` and so on in the user's own text. They are Unicode noncharacters, meant for internal use."""
 
 
-def map_in(normalizer: list[Step]) -> bytes | None:
+def charsmap_of(normalizer: list[Step]) -> bytes | None:
     maps = [step["precompiled_charsmap"] for step in normalizer if step["type"] == "Precompiled"]
     return base64.b64decode(maps[0]) if maps and maps[0] else None
 
@@ -30,7 +30,7 @@ def symbols_in(decoder: list[Step]) -> dict[str, str]:
     return {text: symbol for text, symbol in (SYMBOLS | LITERALS).items() if swaps.get(text) == symbol}
 
 
-def in_symbols(white_space: str) -> str:
+def to_symbols(white_space: str) -> str:
     return white_space.translate(str.maketrans(SYMBOLS))
 
 

@@ -16,15 +16,15 @@ from ..errors import VocabExtenderError, warn
 from .components import PARTS, as_json, has_python, steps_of
 from .family import RESERVED
 from .record import KEY, Round, Trim, carried_over, inserted_ids, shifted_ids, tokenizer_record, with_trim
-from .reloading import can_be_generic, is_rebuilt_as_it_is, loads_the_same, make_generic
+from .reloading import can_be_generic, class_builds_same_steps, loads_the_same, make_generic
 from .renumbering import renumber_wrapper, renumbered_json
-from .saved_files import keep_files_in_step
+from .saved_files import update_files_on_save
 from .view import TokenizerView
 from .whisper import follow_languages, is_whisper
-from .wordpiece import MOST_BYTES
+from .wordpiece import MAX_UTF8_BYTES
 from .wordpiece_bytes import stored_components
 
-MOST_LISTED = 10_000  # The time that transformers takes to load the list grows with the square of its length.
+MAX_LISTED = 10_000  # The time that transformers takes to load the list grows with the square of its length.
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class TokenizerEdit:
         if is_whisper(self.old):
             follow_languages(wrapper, undo)
         if not self.old.is_mirror:
-            keep_files_in_step(wrapper, undo)
+            update_files_on_save(wrapper, undo)
 
     def _change_vocabulary(self, undo: Undo) -> None:
         backend, wrapper, new = self.old.backend, self.old.wrapper, self.new
@@ -82,18 +82,18 @@ class TokenizerEdit:
             if steps_of(component) != steps_of(getattr(backend, name)):
                 undo.set(backend, name, component)
         backend.add_tokens(list(new.extra))
-        listed = _to_list(self.old, new)
+        listed = _specials_to_list(self.old, new)
         if wrapper is not None and (listed or is_another):
             # Whisper takes the last special token in the list as the place where its timestamps begin.
             list_special_tokens(wrapper, listed, undo, by_id=is_whisper(new))
 
 
-def _to_list(old: TokenizerView, new: TokenizerView) -> list[str]:
+def _specials_to_list(old: TokenizerView, new: TokenizerView) -> list[str]:
     """The new special tokens for `all_special_tokens`. Those that are not listed still act as special."""
     known = {token.content for token in old.added if token.special}
     special = (token.content for token in new.added if token.special)
     texts = [text for text in special if text not in known and not text.startswith(RESERVED)]
-    return texts if len(texts) <= MOST_LISTED else []
+    return texts if len(texts) <= MAX_LISTED else []
 
 
 def tokenizer_edit(
@@ -111,9 +111,9 @@ def tokenizer_edit(
     can_be_saved = old.wrapper is not None and not old.has_python and not has_python(old.steps["decoder"])
     if not can_be_saved or (new is old and not (has_own_steps and config)):
         return edit
-    needs_same_cuts = has_own_steps or bool(_to_list(old, new))
+    needs_same_cuts = has_own_steps or bool(_specials_to_list(old, new))
     only_appends = new.tokenizer is old.tokenizer or old.is_mirror
-    if only_appends and not needs_same_cuts and is_rebuilt_as_it_is(old):
+    if only_appends and not needs_same_cuts and class_builds_same_steps(old):
         return edit
     if not can_be_generic(old.wrapper):
         generic_choices = [False]
@@ -125,20 +125,20 @@ def tokenizer_edit(
         # A vocabulary that is replaced whole need not be copied, which for a large one takes seconds.
         shortcut = {id(old.backend): copy.deepcopy(new.backend)} if old_ids else {}
         twin = TokenizerView(copy.deepcopy(old.wrapper, shortcut))
-        preview = twin if new is old else new.over(old, twin)
+        preview = twin if new is old else new.for_copy(old, twin)
         replace(edit, old=twin, new=preview, needs_generic_class=generic).commit(Undo())
         if loads_the_same(TokenizerView(twin.wrapper), config, same_cuts=needs_same_cuts and not old_ids):
             return replace(edit, needs_generic_class=generic)
     if old_ids and not loads_the_same(old, config, same_cuts=False):
         return edit  # It reloads with other ids even without the trim.
-    raise LoadsOtherwise(
+    raise ReloadMismatchError(
         f"Once saved, this {type(old.wrapper).__name__} would load with other ids, since AutoTokenizer rebuilds it "
         "for this kind of model. Leave out keep_marks, keep_whitespace, byte_fallback and any phrases in "
         "tokens, or use another model."
     )
 
 
-class LoadsOtherwise(VocabExtenderError):
+class ReloadMismatchError(VocabExtenderError):
     """transformers cannot store this change to the tokenizer."""
 
 
@@ -160,7 +160,7 @@ def state_before(view: TokenizerView, number: int) -> str:
     if view.byte_level and vocabulary["type"] == "WordPiece" and "ByteLevel" not in json.dumps(spec["pre_tokenizer"]):
         old = ((token, index) for token, index in vocabulary["vocab"].items() if index < first_id)
         vocabulary["vocab"] = {t if t in view.added_ids else view.readable(t): index for t, index in old}
-        vocabulary["max_input_chars_per_word"] //= MOST_BYTES
+        vocabulary["max_input_chars_per_word"] //= MAX_UTF8_BYTES
     if isinstance(vocabulary["vocab"], list):
         pieces = enumerate(vocabulary["vocab"][:first_id])
         vocabulary["vocab"] = [(placeholders.get(index, piece), score) for index, (piece, score) in pieces]

@@ -165,7 +165,7 @@ class Editor(ABC):
         self.revived: dict[str, None] = {}
         self.pipeline: tuple[tuple[str, str], ...] = ()
         self.byte_fallback = False
-        self.barred: Collection[str] = ()
+        self.taken_back: Collection[str] = ()
         """The tokens that an earlier fit took back, and that are not to be learned again."""
 
     def __contains__(self, token: str) -> bool:
@@ -191,7 +191,7 @@ class Editor(ABC):
         if token not in self:
             self.new[token] = Draft(count, tuple(parts))
 
-    def add_matched(self, token: Added, name: str = "", parts: Sequence[str] = ()) -> None:
+    def add_added_token(self, token: Added, name: str = "", parts: Sequence[str] = ()) -> None:
         """Add an added token. If the vocabulary holds its text already, it keeps that id."""
         if token.text in self.old and token.text not in self.added_ids:
             self.revived[token.text] = None
@@ -232,7 +232,7 @@ class Editor(ABC):
         """The word's tokens as things stand. A symbol that lacks a piece comes back alone."""
 
     @abstractmethod
-    def spares_clean_text(self, parts: Sequence[str]) -> bool:
+    def is_safe_to_join(self, parts: Sequence[str]) -> bool:
         """Whether joining these tokens is certain to leave the ids of all text without loss alone."""
 
     def add_word(self, parts: Sequence[str], count: int, *, eager: bool) -> None:

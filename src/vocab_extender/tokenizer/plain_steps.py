@@ -21,16 +21,16 @@ def has_plain_steps(view: TokenizerView) -> bool:
 
     This ignores marks that the train text lacked, text that is not composed, and words over WordPiece's limit.
     """
-    first, now = _first_steps(view), list(view.steps["normalizer"])
+    first, now = _original_steps(view), list(view.steps["normalizer"])
     if bert_flags(view):
         now[_keeping_marks(now)] = [step for step in first["normalizer"] if step["type"] == "BertNormalizer"]
     if _maps(now) != _maps(first["normalizer"]):  # Ignore the Replace steps that only repeat a changed map.
         now = [step for step in now if step in first["normalizer"] or "String" not in step.get("pattern", ())]
     same_cuts = first["pre_tokenizer"] in (view.word_steps, view.steps["pre_tokenizer"])
-    return same_cuts and _but_for_the_map(now) == _but_for_the_map(first["normalizer"])
+    return same_cuts and _without_map(now) == _without_map(first["normalizer"])
 
 
-def _first_steps(view: TokenizerView) -> Pipeline:
+def _original_steps(view: TokenizerView) -> Pipeline:
     replaced = (item for entry in reversed(view.rounds) for item in entry.pipeline.items())
     return view.steps | {name: steps_of(from_json(name, state)) for name, state in replaced}
 
@@ -47,5 +47,5 @@ def _maps(steps: list[Step]) -> list[Step]:
     return [step for step in steps if step["type"] == "Precompiled"]
 
 
-def _but_for_the_map(steps: list[Step]) -> list[Step]:
+def _without_map(steps: list[Step]) -> list[Step]:
     return [step for step in steps if step["type"] not in ("Precompiled", "NFC")]

@@ -15,7 +15,7 @@ from .._utils.characters import REPLACEMENT
 from .family import Editor, Family, Loss, VocabularyEdit
 from .python_tokenizers import pieces_of, shallow_copy
 
-BETWEEN = "\U0010fffe"
+SEPARATOR = "\U0010fffe"
 EVERYTHING = Regex(r"[\s\S]+")
 UNKNOWN_LETTER = "\U00010480"  # Of Osmanya, which no vocabulary of characters has.
 SUFFIXES = "</w>", "@@"
@@ -34,7 +34,7 @@ def mirror_of(wrapper: Any) -> Tokenizer:
         mirror = Tokenizer(models.BPE(ids, [], ignore_merges=True) if drops_text else models.WordLevel(ids, unk))
         writer = _WriteTokens(wrapper, ids, drops_text=drops_text)
     mirror.normalizer = normalizers.Normalizer.custom(writer)
-    mirror.pre_tokenizer = pre_tokenizers.Split(BETWEEN, "removed")
+    mirror.pre_tokenizer = pre_tokenizers.Split(SEPARATOR, "removed")
     if wrapper.unk_token in ids and not drops_text:  # Its own spelling in the text is no loss.
         mirror.add_special_tokens([AddedToken(unk, normalized=False)])
     return mirror
@@ -68,7 +68,7 @@ class _WriteWords:
         self.wrapper = shallow_copy(wrapper, **{splitter: _WholeWords()})
 
     def normalize(self, text: NormalizedString) -> None:
-        text.replace(EVERYTHING, BETWEEN.join(self.wrapper.tokenize(text.normalized)))
+        text.replace(EVERYTHING, SEPARATOR.join(self.wrapper.tokenize(text.normalized)))
 
 
 class _WriteTokens:
@@ -90,7 +90,7 @@ class _WriteTokens:
         if self.drops_text:  # A letter that the vocabulary lacks is tried in lower case.
             lowered = "".join(c if c in self.ids else c.lower() for c in text.normalized if not c.isspace())
             written += [character for character in lowered if character not in self.ids]
-        text.replace(EVERYTHING, BETWEEN.join(written))
+        text.replace(EVERYTHING, SEPARATOR.join(written))
 
     def _lost_runs(self, text: str, count: int) -> list[str]:
         """The text behind each of `count` UNK tokens, guessed from the characters that become UNK on their own."""
@@ -129,5 +129,5 @@ class ListEditor(Editor):
     def split(self, word: str, *, initial: bool = True) -> list[str]:
         return [word] if word in self else list(word)
 
-    def spares_clean_text(self, parts: Sequence[str]) -> bool:
+    def is_safe_to_join(self, parts: Sequence[str]) -> bool:
         return False

@@ -18,7 +18,7 @@ from ..results import NewToken
 KEPT, LAST_TEXT, END_OF_TURN = "kept", "last_text", "end_of_turn"
 KEY = "vocab_extender"
 VERSION = 1
-NEWEST = 2
+NEWEST_VERSION = 2
 """Written only if the record has `excluded`, `replaced` or `inserted`, so that earlier releases can read the rest."""
 SPELT = frozenset({"spelling", "meaning", "alias", "code"})
 """The bases of the new tokens that are not for lost text, so that the old tokenizer spelt them in pieces."""
@@ -140,7 +140,7 @@ def check_version(owner: str, version: int, newest: int = VERSION) -> None:
 def read_rounds(tokenizer_config: Mapping[str, Any]) -> tuple[Round, ...]:
     """The rounds in a tokenizer's `init_kwargs`, or in its saved form."""
     record = _record_in(tokenizer_config)
-    check_version("This tokenizer's extension record", record["version"], NEWEST)
+    check_version("This tokenizer's extension record", record["version"], NEWEST_VERSION)
     return tuple(
         Round(
             tuple(map(_read_token, entry["tokens"])),
@@ -162,7 +162,7 @@ def read_excluded(tokenizer_config: Mapping[str, Any]) -> tuple[str, ...]:
 
 def tokenizer_record(rounds: Sequence[Round], excluded: Sequence[str] = ()) -> dict[str, Any]:
     entries = list(map(_round_as_json, rounds))
-    version = NEWEST if excluded or any(entry.replaced or entry.inserted for entry in rounds) else VERSION
+    version = NEWEST_VERSION if excluded or any(entry.replaced or entry.inserted for entry in rounds) else VERSION
     return {"version": version, "rounds": entries} | ({"excluded": list(excluded)} if excluded else {})
 
 

@@ -62,7 +62,7 @@ def make_generic(wrapper: Any, undo: Undo) -> None:
     undo.set(wrapper, "__class__", PreTrainedTokenizerFast)
 
 
-def is_rebuilt_as_it_is(view: TokenizerView) -> bool:
+def class_builds_same_steps(view: TokenizerView) -> bool:
     """Loading a large vocabulary takes seconds. A class that takes one, and builds these same steps, needs no trial."""
     kind = type(view.wrapper)
     if "__init__" not in vars(kind) or not kind.__module__.startswith("transformers.models"):

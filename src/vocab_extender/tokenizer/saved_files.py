@@ -15,14 +15,14 @@ from ..results import write_text
 from .components import ADDED_FLAGS
 from .plain_steps import bert_flags
 from .record import KEY, tokens_of
-from .sentencepiece_file import brought_up_to_date
+from .sentencepiece_file import updated_model_file
 from .view import TokenizerView
-from .word_lists import WORD_LISTS, source_had, word_lists
+from .word_lists import WORD_LISTS, source_has_file, word_lists
 
 SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
 
 
-def keep_files_in_step(wrapper: Any, undo: Undo) -> None:
+def update_files_on_save(wrapper: Any, undo: Undo) -> None:
     """Make each save of this tokenizer also update the other files in the folder, before any upload."""
     if SAVES_TOKENIZER not in vars(wrapper):
         wrap_method(wrapper, SAVES_TOKENIZER, partial(_save, wrapper), undo)
@@ -32,7 +32,7 @@ def save_tokenizer(wrapper: Any, folder: Path) -> None:
     """Save the tokenizer and update the other files in the folder, even if it was extended in another process."""
     with Undo() as undo:
         if not TokenizerView(wrapper).is_mirror:
-            keep_files_in_step(wrapper, undo)
+            update_files_on_save(wrapper, undo)
         wrapper.save_pretrained(folder)
 
 
@@ -43,7 +43,7 @@ def warn_of_stale_files(view: TokenizerView) -> None:
     folder = Path(view.wrapper.name_or_path)
     names = [*SENTENCEPIECE_FILES, *WORD_LISTS.get(type(view.backend.model), ()), "tekken.json"]
     present = [name for name in names if (folder / name).is_file()]
-    if not present or not _is_as_loaded(view, folder):
+    if not present or not _holds_same_extension(view, folder):
         return
     with tempfile.TemporaryDirectory() as scratch:
         _write_sentencepiece(view, partial(Path, scratch))
@@ -56,7 +56,7 @@ def warn_of_stale_files(view: TokenizerView) -> None:
         )
 
 
-def _is_as_loaded(view: TokenizerView, folder: Path) -> bool:
+def _holds_same_extension(view: TokenizerView, folder: Path) -> bool:
     """Whether the folder holds this same extension, and the extension changed any ids."""
     try:
         record = json.loads((folder / "tokenizer_config.json").read_bytes()).get(KEY)
@@ -127,7 +127,7 @@ def added_tokens_json(view: TokenizerView) -> dict[str, dict[str, Any]]:
 def _write_word_lists(view: TokenizerView, path_of: Callable[[str], Path]) -> list[str]:
     """Write those that the source or the folder had, or put them aside if they would give other ids."""
     names = WORD_LISTS.get(type(view.backend.model), ())
-    if not any(path_of(name).exists() or source_had(view, name) for name in names):
+    if not any(path_of(name).exists() or source_has_file(view, name) for name in names):
         return []
     contents = word_lists(view)
     for name in names:
@@ -150,7 +150,7 @@ def _write_sentencepiece(view: TokenizerView, path_of: Callable[[str], Path]) ->
     source = next((path for path in (named, *beside, *in_folder) if path.suffix == ".model" and path.is_file()), None)
     if source is None:
         return []
-    content = brought_up_to_date(source.read_bytes(), view) if _sentencepiece_can_match(view) else None
+    content = updated_model_file(source.read_bytes(), view) if _sentencepiece_can_match(view) else None
     target = source if source in in_folder else path_of(source.name)
     if content is None:
         if (tokens_of(view.rounds) or view.trim) and target.exists():

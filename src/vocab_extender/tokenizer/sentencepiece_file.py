@@ -8,7 +8,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from .._utils.compat import state_of
-from .character_map import SYMBOLS, in_symbols, map_in, sentencepiece_proto, symbols_in, with_rules
+from .character_map import SYMBOLS, charsmap_of, sentencepiece_proto, symbols_in, to_symbols, with_rules
 from .components import steps_of
 from .record import tokens_of
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 
 
-def brought_up_to_date(content: bytes, view: "TokenizerView") -> bytes | None:
+def updated_model_file(content: bytes, view: "TokenizerView") -> bytes | None:
     """The file with a piece for each of today's tokens, or None if it is not this tokenizer's."""
     if (model := _parsed(content)) is None:
         return None
@@ -30,7 +30,7 @@ def brought_up_to_date(content: bytes, view: "TokenizerView") -> bytes | None:
         piece.piece = backend.id_to_token(index)
     white_space = _added_white_space(backend)
     if white_space:  # Undo the spelling that `_keep_white_space` gave these pieces in an earlier save.
-        texts = {f"▁{in_symbols(text)}": text for text in white_space}
+        texts = {f"▁{to_symbols(text)}": text for text in white_space}
         for piece in model.pieces:
             piece.piece = texts.get(piece.piece, piece.piece)
     if view.trim:
@@ -70,12 +70,12 @@ def _added_white_space(backend: Tokenizer) -> list[str]:
 
 def _keep_white_space(model: Any, backend: Tokenizer, added: list[str]) -> None:
     """SentencePiece has no added tokens, but its map takes the longest match as they do. Each becomes a word there."""
-    rules = {text: f" {in_symbols(text)} " for text in added}
-    charsmap = map_in(steps_of(backend.normalizer)) or model.normalizer_spec.precompiled_charsmap
+    rules = {text: f" {to_symbols(text)} " for text in added}
+    charsmap = charsmap_of(steps_of(backend.normalizer)) or model.normalizer_spec.precompiled_charsmap
     model.normalizer_spec.precompiled_charsmap = with_rules(charsmap, rules)
     for piece in model.pieces:
         if piece.piece in rules:
-            piece.piece, piece.type = f"▁{in_symbols(piece.piece)}", NORMAL
+            piece.piece, piece.type = f"▁{to_symbols(piece.piece)}", NORMAL
 
 
 def from_merges(backend: Tokenizer) -> bytes:

@@ -14,7 +14,7 @@ from .family import Editor, Family, Loss, VocabularyEdit
 
 UNK_PENALTY = 10.0  # `tokenizers` scores an unknown character this far below the worst piece.
 SCORE_STEP = 2.0**-40  # Sums of its multiples are exact, so that a tie stays a tie.
-NUDGE = 0.25  # Enough to beat the same text in more pieces, too little to change a clear choice.
+SCORE_BONUS = 0.25  # Enough to beat the same text in more pieces, too little to change a clear choice.
 
 
 class UnigramFamily(Family):
@@ -71,13 +71,13 @@ class UnigramFamily(Family):
     def extended(self, added: Mapping[str, int], edit: VocabularyEdit) -> Unigram:
         pieces = [(piece, score) for piece, score in self.spec["vocab"]]
         if edit.pipeline:  # It then loads through the generic class, which lets `tokenizers` read the scores.
-            pieces = [(piece, _readable(score)) for piece, score in pieces]
+            pieces = [(piece, _round_trip_safe(score)) for piece, score in pieces]
         above = [token for token in sorted(added, key=added.__getitem__) if added[token] >= len(pieces)]
-        new = [*((token, self.losing_score(token)) for token in above), *zip(edit.tokens, edit.scores, strict=True)]
-        pieces += [(piece, _readable(score)) for piece, score in new]
+        new = [*((token, self.penalty_score(token)) for token in above), *zip(edit.tokens, edit.scores, strict=True)]
+        pieces += [(piece, _round_trip_safe(score)) for piece, score in new]
         return Unigram(pieces, self.spec["unk_id"], self.byte_fallback or edit.byte_fallback)
 
-    def losing_score(self, token: str) -> float:
+    def penalty_score(self, token: str) -> float:
         return (self.floor - UNK_PENALTY) * len(token)
 
     @cached_property
@@ -129,10 +129,10 @@ class UnigramEditor(Editor):
         if token not in self:
             # A character that an old piece holds must score no better than UNK did, or old splits could change.
             harmless = len(token) == 1 and token not in self.alphabet
-            self.scores[token] = self.floor if harmless else self.family.losing_score(token)
+            self.scores[token] = self.floor if harmless else self.family.penalty_score(token)
         super().add(token, count, parts)
 
-    def add_winning(self, token: str) -> None:
+    def add_user_defined(self, token: str) -> None:
         """Add a piece that no other split beats, as SentencePiece scores a symbol of the user's."""
         self.add(token, 0)
         self.scores[token] = 0.0
@@ -155,7 +155,7 @@ class UnigramEditor(Editor):
             # `ab c` must not tie with `a bc`, or rounding would choose, and SentencePiece rounds in its own way.
             tie_breaker = 1 + crc32(token.encode()) / 2**32 / 2
             score = max(path / 2, self.floor) if eager else path
-            self.scores[token] = score + NUDGE * (len(parts) - 1) * tie_breaker
+            self.scores[token] = score + SCORE_BONUS * (len(parts) - 1) * tie_breaker
 
     def split(self, word: str, *, initial: bool = True) -> list[str]:
         # Viterbi: the best score and split of each prefix. Starts are negated, so that the longest piece wins a tie.
@@ -169,11 +169,11 @@ class UnigramEditor(Editor):
             best.append((score, [*best[-start][1], word[-start:end]]))
         return best[-1][1]
 
-    def spares_clean_text(self, parts: Sequence[str]) -> bool:
+    def is_safe_to_join(self, parts: Sequence[str]) -> bool:
         return not self.family.byte_fallback and not self.alphabet.issuperset(self.join(parts))
 
 
-def _readable(score: float) -> float:
+def _round_trip_safe(score: float) -> float:
     """The score or one just below it, which `tokenizers` reads from a file as it was written.
 
     It divides the digits by a power of ten, and that moves a quarter of all scores by one bit. `-------` would then be
@@ -182,4 +182,4 @@ def _readable(score: float) -> float:
     whole, _, fraction = repr(score).partition(".")
     if not fraction.isdigit() or float(int(whole + fraction)) / 10.0 ** len(fraction) == score:
         return score
-    return _readable((round(score / SCORE_STEP) - 1) * SCORE_STEP)
+    return _round_trip_safe((round(score / SCORE_STEP) - 1) * SCORE_STEP)

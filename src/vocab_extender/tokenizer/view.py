@@ -22,7 +22,7 @@ from .python_tokenizers import Storage, extended_copy, storage_of
 from .record import KEY, Round, Trim, first_ids, read_excluded, read_rounds, read_trim, shifted_ids, tokens_of
 from .renumbering import renumbered_json
 from .unigram import UnigramFamily
-from .wordpiece import MOST_BYTES, WordPieceFamily, cut_at
+from .wordpiece import MAX_UTF8_BYTES, WordPieceFamily, cutting_step
 from .wordpiece_bytes import planned_components
 
 FAMILIES: dict[type, Callable[..., Family]] = {
@@ -89,13 +89,14 @@ class TokenizerView:
         """The other characters that the vocabulary spells in its own way, such as `␤` for a line break."""
         self._to_symbols = str.maketrans(self.symbols)
         self._from_symbols = str.maketrans({symbol: text for text, symbol in self.symbols.items()})
-        self.word_steps = [step for step in self.steps["pre_tokenizer"] if step != cut_at(self.family.max_word_length)]
+        cut = cutting_step(self.family.max_word_length)
+        self.word_steps = [step for step in self.steps["pre_tokenizer"] if step != cut]
         """The pre-tokenizer's steps, without the one that cuts words over WordPiece's limit."""
         self.cuts_long_words = self.word_steps != self.steps["pre_tokenizer"]
 
     @cached_property
     def encoder(self) -> Tokenizer:
-        return self._around(self.family.vocabulary)
+        return self._tokenizer_with(self.family.vocabulary)
 
     @cached_property
     def splitter(self) -> Tokenizer:
@@ -104,13 +105,14 @@ class TokenizerView:
         Unigram fuses unknown characters and keeps their text, so one that knows nothing hands back
         exactly what the real vocabulary would be given.
         """
-        return self._around(models.Unigram([("\U0010ffff", 0.0)], 0, False))
+        return self._tokenizer_with(models.Unigram([("\U0010ffff", 0.0)], 0, False))
 
     @cached_property
     def lossless(self) -> bool:
         """Whether every byte has a token, so that no text can be lost."""
         family = self.family
-        if family.max_word_length and cut_at(family.max_word_length // MOST_BYTES) not in self.steps["pre_tokenizer"]:
+        cut = cutting_step(family.max_word_length // MAX_UTF8_BYTES)
+        if family.max_word_length and cut not in self.steps["pre_tokenizer"]:
             return False
         if family.byte_fallback:
             return all(family.has(byte_token(byte)) for byte in UTF8_BYTES)
@@ -165,7 +167,7 @@ class TokenizerView:
         return bool(self.trim) or any(entry.replaced or entry.inserted for entry in self.rounds)
 
     @cached_property
-    def named_before(self) -> set[str]:
+    def requested_words(self) -> set[str]:
         """The tokens of past extensions that begin a word and were asked for, not learned from the text."""
         return {
             t.text
@@ -187,10 +189,10 @@ class TokenizerView:
             return self
         if self._last_preview is None or edit != self._last_preview[0]:
             if self.is_mirror:
-                copy = extended_copy(self.wrapper, self.family.ids({}, edit.tokens), self.cutting_like(edit).extra)
+                copy = extended_copy(self.wrapper, self.family.ids({}, edit.tokens), self.preview_steps(edit).extra)
                 self._last_preview = edit, TokenizerView(copy)
             else:
-                appended = self.cutting_like(edit, self.family.extended(self.added_ids, edit))
+                appended = self.preview_steps(edit, self.family.extended(self.added_ids, edit))
                 self._last_preview = edit, self._in_own_ids(appended, edit) if edit.own_ids else appended
         return self._last_preview[1]
 
@@ -202,7 +204,7 @@ class TokenizerView:
         preview.model_writes = self.model_writes
         return preview
 
-    def cutting_like(self, edit: VocabularyEdit, vocabulary: models.Model | None = None) -> "TokenizerView":
+    def preview_steps(self, edit: VocabularyEdit, vocabulary: models.Model | None = None) -> "TokenizerView":
         """A preview of only how `edit` cuts text into pre-tokens, which needs no new vocabulary."""
         if vocabulary is None and not (edit.added or edit.pipeline):
             return self
@@ -223,7 +225,7 @@ class TokenizerView:
             self._last_preview = tokenizer_json, TokenizerView(backend)
         return self._last_preview[1]
 
-    def over(self, old: "TokenizerView", twin: "TokenizerView") -> "TokenizerView":
+    def for_copy(self, old: "TokenizerView", twin: "TokenizerView") -> "TokenizerView":
         """This previews a change to `old`. Return a preview of the same change to `twin`, which is a copy of `old`."""
         if self.tokenizer is not old.tokenizer:
             return self
@@ -251,7 +253,7 @@ class TokenizerView:
         return text if self.normalizer is None or self.is_mirror else self.normalizer.normalize_str(text)
 
     @property
-    def takes_words(self) -> bool:
+    def can_hold_words(self) -> bool:
         """Whether a token of several characters can go into the vocabulary, and need not be an added token."""
         return not self.is_mirror or self.family.greedy
 
@@ -315,7 +317,7 @@ class TokenizerView:
         """The byte tokens that spell a symbol without a piece, if the vocabulary has them."""
         return byte_tokens(symbol) if self.family.falls_back(symbol) else []
 
-    def _around(self, vocabulary: models.Model) -> Tokenizer:
+    def _tokenizer_with(self, vocabulary: models.Model) -> Tokenizer:
         # Sharing the components is the one way to copy a tokenizer that has Python ones.
         tokenizer = Tokenizer(vocabulary)
         tokenizer.normalizer, tokenizer.pre_tokenizer = self.normalizer, self.pre_tokenizer

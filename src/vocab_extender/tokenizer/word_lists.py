@@ -31,7 +31,7 @@ def word_lists(view: TokenizerView) -> dict[str, str]:
     return files if set("".join(lines)).isdisjoint(forbidden) else {}
 
 
-def source_had(view: TokenizerView, name: str) -> bool:
+def source_has_file(view: TokenizerView, name: str) -> bool:
     """Whether the tokenizer came with this file. With kept marks assume so, as the generic class never downloads it."""
     source, named = view.wrapper.name_or_path, view.wrapper.init_kwargs
     if bert_flags(view) or any(Path(str(named.get(key))).name == name for key in ("vocab_file", "merges_file")):

@@ -11,7 +11,7 @@ from .byte_level import bytes_to_symbols
 from .components import Step, splitting
 from .family import BYTE_TOKEN, Editor, Family, Loss, VocabularyEdit
 
-MOST_BYTES = 4  # Of one character.
+MAX_UTF8_BYTES = 4  # Of one character.
 
 
 class WordPieceFamily(Family):
@@ -54,7 +54,7 @@ class WordPieceFamily(Family):
             return self._build(self.ids(added, edit.tokens))
         old = {token if token in added else _in_bytes(token): index for token, index in self.ids(added).items()}
         new = {token: index for index, token in enumerate(edit.tokens, max(old.values()) + 1)}
-        return self._build(old | new, MOST_BYTES)
+        return self._build(old | new, MAX_UTF8_BYTES)
 
 
 class WordPieceEditor(Editor):
@@ -68,7 +68,7 @@ class WordPieceEditor(Editor):
     def split(self, word: str, *, initial: bool = True) -> list[str]:
         return [token for _, token in _match(word, self.family.prefix, self.__contains__, initial)]
 
-    def spares_clean_text(self, parts: Sequence[str]) -> bool:
+    def is_safe_to_join(self, parts: Sequence[str]) -> bool:
         # The new piece also matches the start of longer words. Those were lost at the same character, unless an
         # old piece covered that character and went on past the new piece's end.
         for index, part in enumerate(parts):
@@ -87,7 +87,7 @@ class WordPieceEditor(Editor):
         return sorted(self.old)
 
 
-def cut_at(length: int) -> Step:
+def cutting_step(length: int) -> Step:
     """The pre-tokenizer's step that cuts a word into parts that are not too long."""
     return splitting(f"[\\s\\S]{{1,{length}}}")
 

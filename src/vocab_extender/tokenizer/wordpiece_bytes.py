@@ -15,7 +15,7 @@ from tokenizers.pre_tokenizers import BertPreTokenizer
 
 from .byte_level import bytes_to_symbols
 from .components import Pipeline, Step, as_json, from_json, regex_of, replacing_literal, splitting
-from .wordpiece import cut_at
+from .wordpiece import cutting_step
 
 BYTE_LEVEL: Step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 _BERT: Step = {"type": "BertPreTokenizer"}
@@ -28,14 +28,14 @@ def planned_components(steps: Pipeline) -> dict[str, Any]:
     normalizer, limit = steps["normalizer"], _word_limit(steps["pre_tokenizer"])
     if not limit or normalizer[-len(_SPELLING) :] != _SPELLING:
         return {}
-    return _components(normalizer[: -len(_SPELLING)], [_BERT, cut_at(limit), BYTE_LEVEL])
+    return _components(normalizer[: -len(_SPELLING)], [_BERT, cutting_step(limit), BYTE_LEVEL])
 
 
 def stored_components(steps: Pipeline, added: Sequence[AddedToken]) -> dict[str, Any]:
     """The reverse of `planned_components`. Empty if the pre-tokenizer is not BERT's or an added token would change."""
     limit = _word_limit(steps["pre_tokenizer"])
     needs_characters = any(token.normalized and (token.single_word or not token.content.isascii()) for token in added)
-    if needs_characters or steps["pre_tokenizer"] != [_BERT, cut_at(limit), BYTE_LEVEL]:
+    if needs_characters or steps["pre_tokenizer"] != [_BERT, cutting_step(limit), BYTE_LEVEL]:
         return {}
     cut = splitting(f"(?:[^{_CONTINUING}][{_CONTINUING}]*){{1,{limit}}}")
     return _components([*steps["normalizer"], *_SPELLING], [*_finding_words(), cut])
