@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 import transformers
@@ -19,7 +19,7 @@ from .._utils.compat import is_sharded, unwrapped_path, wrap_method
 from .._utils.undo import Undo
 from ..errors import VocabExtenderError
 from ..tokenizer.record import KEY
-from .layers import input_height, is_tied
+from .layers import input_height
 
 HOW_TO_LOAD = """# How to load this adapter
 
@@ -44,10 +44,26 @@ whose new rows go before its special tokens.
 NOT_AUTO = "(see HOW_TO_LOAD: AutoPeftModel would resize this model wrongly)"
 
 
-def finish_each_save(
-    model: Any, size: int, base_height: int | None, biases: list[torch.Tensor], undo: Undo, *, saves_only_rows: bool
-) -> None:
-    """From now on this one model completes each of its saves. Once loaded, its matrices will have `size` rows."""
+class SaveExtras(TypedDict):
+    """What each save of an adapter must add. The model holds it, as a dict that unpickles without this package."""
+
+    biases: dict[str, torch.Tensor]
+    outgrew_base: bool  # The base model may lack some of the adapter's rows.
+    resize_is_wrong: bool  # `resize_token_embeddings` would damage the base model.
+    saves_base: bool  # The grown base model goes into the adapter's folder.
+
+
+def frozen_biases(model: Any, biases: list[torch.Tensor], size: int) -> dict[str, torch.Tensor]:
+    """Copies of the first `size` entries of those that do not train, by name. The model may be sharded when saved."""
+    return {
+        unwrapped_path(name): tensor.detach()[..., :size].cpu().clone()
+        for name, tensor in peft_internals.base_of(model).state_dict(keep_vars=True).items()
+        if any(tensor is bias for bias in biases) and not (tensor.requires_grad or tensor.is_meta or is_sharded(tensor))
+    }
+
+
+def finish_each_save(model: Any, extras: SaveExtras, undo: Undo, *, saves_only_rows: bool) -> None:
+    """Wrap this one model's `save_pretrained`, so that it also writes `extras`."""
     undo.remember(model)
     if peft_internals.base_of(model) is not model and saves_only_rows and "save_pretrained" not in vars(model):
         # Seeing a changed vocab_size, PEFT would save both matrices whole.
@@ -56,19 +72,7 @@ def finish_each_save(
         if hasattr(type(model), "get_adapter_state_dict"):
             wrap_method(model, "get_adapter_state_dict", partial(_adapter_tensors, saves_only_rows), undo)
         wrap_method(model, "save_pretrained", partial(_save, model), undo)
-    tensors = peft_internals.base_of(model).state_dict(keep_vars=True)
-    # They are frozen, so a copy stays true, and is at hand when the model has been sharded.
-    kept = {
-        unwrapped_path(name): tensor.detach()[..., :size].cpu().clone()
-        for name, tensor in tensors.items()
-        if any(tensor is bias for bias in biases) and not (tensor.requires_grad or tensor.is_meta or is_sharded(tensor))
-    }
-    has_own_head = model.get_output_embeddings() is not None and not is_tied(model)
-    vars(model)[KEY] = {
-        "biases": kept,
-        "outgrew_base": base_height is None or size > base_height,
-        "resize_is_wrong": has_own_head and getattr(model.config, "tie_word_embeddings", False),
-    }
+    vars(model)[KEY] = extras
 
 
 def save_base_with_adapter(whole: Any, model: Any, undo: Undo) -> None:
@@ -91,42 +95,36 @@ def save_base_with_adapter(whole: Any, model: Any, undo: Undo) -> None:
             vars(model)[KEY]["saves_base"] = True
 
 
-def _adapter_tensors(only_rows: bool, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, torch.Tensor]:
+def _adapter_tensors(
+    only_rows: bool, original: Callable[..., Any], *args: Any, **kwargs: Any
+) -> dict[str, torch.Tensor]:
     """After `add_adapter`, transformers saves these itself, and fails on those that tied layers share."""
-    tensors = stock(*args, **kwargs).items()
+    tensors = original(*args, **kwargs).items()
     return {key: value.clone() for key, value in tensors if not (only_rows and "token_adapter.base_layer" in key)}
 
 
 def _save(model: Any, save: Callable[..., object], save_directory: Any, *args: Any, **kwargs: Any) -> object:
-    result, extras, name = (
-        save(save_directory, *args, **kwargs),
-        vars(model)[KEY],
-        peft_internals.active_adapter(model)[0],
-    )
-    folder = (
-        Path(save_directory, name)
-        if Path(save_directory, name).is_dir() and name != "default"
-        else Path(save_directory)
-    )
+    result = save(save_directory, *args, **kwargs)
+    extras: SaveExtras = vars(model)[KEY]
+    base, name, folder = peft_internals.base_of(model), peft_internals.active_adapter(model)[0], Path(save_directory)
+    if name != "default" and (folder / name).is_dir():
+        folder /= name
     if not kwargs.get("is_main_process", True) or not (folder / "adapter_config.json").is_file():
         return result
-    if extras["biases"]:
-        names = {f"base_model.model.{key}": unwrapped_path(key) for key in peft_internals.base_of(model).state_dict()}
-        _add_tensors(
-            folder, {key: extras["biases"][plain].clone() for key, plain in names.items() if plain in extras["biases"]}
-        )
-    if extras.get("saves_base"):
-        _save_base(peft_internals.base_of(model), folder)
+    if biases := extras["biases"]:
+        names = {f"base_model.model.{key}": unwrapped_path(key) for key in base.state_dict()}
+        _add_tensors(folder, {key: biases[plain].clone() for key, plain in names.items() if plain in biases})
+    if extras["saves_base"]:
+        _save_base(base, folder)
     elif extras["outgrew_base"]:
         (folder / "HOW_TO_LOAD.md").write_text(HOW_TO_LOAD, encoding="utf-8")
-        if extras.get("resize_is_wrong"):
-            _stop_auto_loading(peft_internals.base_of(model), folder / "adapter_config.json")
+        if extras["resize_is_wrong"]:
+            _stop_auto_loading(base, folder / "adapter_config.json")
     return result
 
 
 def _stop_auto_loading(base: PreTrainedModel, path: Path) -> None:
-    """Flan-T5's config says "tied", so `AutoPeftModel` puts the embeddings in the place of its head as it resizes.
-    And it would put Whisper's new rows last.
+    """Make `AutoPeftModel` fail, since its resize would overwrite Flan-T5's head and put Whisper's new rows last.
 
     Without a task, that loader must import the library that the config names, and its error shows our text instead.
     `PeftModel.from_pretrained` needs neither.
@@ -153,8 +151,9 @@ def _save_base(base: PreTrainedModel, folder: Path) -> None:
     with torch.device("meta"):
         plain = type(base)(config)
     state = {unwrapped_path(name): value for name, value in base.state_dict().items() if "modules_to_save" not in name}
-    for name, layer in base.named_modules() if getattr(base, "is_quantized", False) else ():
-        if isinstance(layer, nn.Linear) and type(layer) is not nn.Linear:
-            state[f"{unwrapped_path(name)}.weight"] = dequantize_module_weight(layer).to(base.dtype)
+    if getattr(base, "is_quantized", False):
+        for name, layer in base.named_modules():
+            if isinstance(layer, nn.Linear) and type(layer) is not nn.Linear:
+                state[f"{unwrapped_path(name)}.weight"] = dequantize_module_weight(layer).to(base.dtype)
     plain.load_state_dict({name: state[name] for name in plain.state_dict()}, assign=True)
     plain.save_pretrained(folder)

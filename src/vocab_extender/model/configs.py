@@ -14,7 +14,7 @@ from ..errors import VocabExtenderError
 from ..options import AnyModel
 from ..tokenizer.record import shifted_ids
 from ..tokenizer.whisper import listed_languages
-from .layers import input_height, input_layer, is_embedding, plain_layers
+from .layers import input_height, is_embedding, plain_input_layer
 
 _NAMES_IDS = re.compile(r"_(id|ids|index|idx|token)$")
 _TOKEN_FIELD = re.compile(
@@ -30,7 +30,7 @@ LEAST_TOKEN_ID = 2048
 _OFFSET = re.compile(r"vocab_offset|(image|audio)_token_offset")
 Field = tuple[object, str, Any]
 """An owner, the name of its attribute, and the value."""
-HIGHEST_ID = 2
+POOL_AT_HIGHEST_ID = 2
 """As an `eos_token_id`, this tells CLIP and its relatives to pool at the highest id in the text."""
 
 
@@ -44,7 +44,7 @@ def configs_of(owner: nn.Module | PretrainedConfig) -> list[PretrainedConfig]:
 
 def size_fields(model: AnyModel) -> set[tuple[str, int]]:
     """The names and values of the config fields that hold this vocabulary's size, and not that of audio or images."""
-    layer = plain_layers(input_layer(model))[0]
+    layer = plain_input_layer(model)
     holders = [module for module in model.modules() if "config" in vars(module) and layer in module.modules()]
     nearest = vars(holders[-1].config) if holders else {}
     # Some count the rows without the matrix's padding, as Inkling's `unpadded_vocab_size` does.
@@ -64,10 +64,12 @@ def size_fields(model: AnyModel) -> set[tuple[str, int]]:
 
 def named_ids(model: AnyModel) -> dict[int, str]:
     """The ids that the model gives a meaning of its own, such as BLIP's start token, each with its field."""
-    settings = [*configs_of(model), *filter(None, [getattr(model, "generation_config", None)])]
+    configs: list[Any] = configs_of(model)
+    if generation_config := getattr(model, "generation_config", None):
+        configs.append(generation_config)
     return {
         index: name
-        for config in settings
+        for config in configs
         for name, value in vars(config).items()
         if _NAMES_IDS.search(name)
         for index in (value if isinstance(value, list | tuple) else [value])
@@ -76,13 +78,17 @@ def named_ids(model: AnyModel) -> dict[int, str]:
 
 
 def size_after_trim(size: int, old_ids: Sequence[int], num_dropped: int) -> int:
-    """A size counts the ids below it, and any rows that the class keeps after the vocabulary."""
+    """The value of a config's size field after a trim. It may count the first ids only, or rows past the tokens."""
     return max(size - num_dropped, bisect_left(old_ids, size))
 
 
 def vocabulary_size(model: AnyModel) -> int:
     """The rows for tokens. A class may keep more of its own after them."""
-    return min(max((value for _, value in size_fields(model)), default=input_height(model)), input_height(model))
+    return min(_size_in_config(model), input_height(model))
+
+
+def _size_in_config(model: AnyModel) -> int:
+    return max((value for _, value in size_fields(model)), default=input_height(model))
 
 
 def config_ids(model: AnyModel, size: int) -> set[int]:
@@ -94,12 +100,23 @@ def held_ids(fields: Iterable[Field], size: int) -> set[int]:
     """The ids that `fields` name, but not the padding that is suppressed after a vocabulary of `size`."""
     found: set[int] = set()
     for _, name, value in fields:
-        ids: list[int] = []
-        _mapped(name, value, lambda index, ids=ids: ids.append(index) or index)  # type: ignore[misc]
+        ids = _ids_in(name, value)
         found.update(index for index in ids if index < size or name != "suppress_tokens")
-        if _ID_FIELD.fullmatch(name) and not _TOKEN_FIELD.fullmatch(name):  # An id stays if all before it do.
+        if _ID_FIELD.fullmatch(name) and not _TOKEN_FIELD.fullmatch(name):
+            # It may be no token's id, and so must not change. Keeping all lower ids sees to that.
             found.update(range(max((index for index in ids if index < LEAST_TOKEN_ID), default=0)))
     return found
+
+
+def _ids_in(name: str, value: Any) -> list[int]:
+    ids: list[int] = []
+
+    def collect(index: int) -> int:
+        ids.append(index)
+        return index
+
+    _map_ids(name, value, collect)
+    return ids
 
 
 def renumbered(fields: Iterable[Field], old_ids: Sequence[int | None], size: int) -> list[Field]:
@@ -109,7 +126,7 @@ def renumbered(fields: Iterable[Field], old_ids: Sequence[int | None], size: int
     def new_id(index: int) -> int | None:
         return index - size + len(old_ids) if index >= size else new_ids.get(index)
 
-    return [(owner, name, _mapped(name, value, new_id)) for owner, name, value in fields]
+    return [(owner, name, _map_ids(name, value, new_id)) for owner, name, value in fields]
 
 
 def model_fields(model: AnyModel) -> list[Field]:
@@ -117,8 +134,9 @@ def model_fields(model: AnyModel) -> list[Field]:
     fields, size = _id_fields(model), vocabulary_size(model)
     named = {index for _, _, index in fields if type(index) is int}
     for module in model.modules():  # Modules copy ids from their configs. Only a token matrix's padding is a token.
-        is_other_matrix = is_embedding(module) and len(module.get_parameter("weight")) < size
-        for name, value in vars(module).items() if not is_other_matrix else ():
+        if is_embedding(module) and len(module.get_parameter("weight")) < size:
+            continue
+        for name, value in vars(module).items():
             if type(value) is not int or value not in named:
                 continue
             is_high_id = _ID_FIELD.fullmatch(name) and value >= LEAST_TOKEN_ID
@@ -131,12 +149,13 @@ def shifted_fields(fields: Iterable[Field], size: int, inserted: Mapping[int, st
     """The fields once these tokens stand among the `size` old ones. One among Whisper's languages is a language."""
     old_ids = {new: old for old, new in enumerate(shifted_ids(size, inserted))}
     fields = renumbered(fields, [old_ids.get(index) for index in range(size + len(inserted))], size)
-    for _, name, languages in fields:
-        for index, text in inserted.items() if name == "lang_to_id" else ():
+    for languages in (value for _, name, value in fields if name == "lang_to_id"):
+        for index, text in inserted.items():
             if index > min(languages.values()):
+                languages[text] = index
                 # `generate` takes a bare code only if transformers lists it, or if it is a key here.
-                code = text.strip("<|>")
-                languages |= {text: index} | ({} if code in listed_languages() else {code: index})
+                if (code := text.strip("<|>")) not in listed_languages():
+                    languages[code] = index
     return fields
 
 
@@ -156,7 +175,7 @@ def _are_ids(value: object, size: int) -> bool:
 
 
 def _id_fields(model: AnyModel) -> list[Field]:
-    """A part with a vocabulary of its own, as of sounds, has ids of its own."""
+    """The configs' fields that hold token ids. A config of another vocabulary, as of sounds, is left out."""
     sizes = {value for _, value in size_fields(model)}
     configs: list[Any] = [
         config for config in configs_of(model) if (vars(config).get("vocab_size") or 0) in {0, *sizes}
@@ -171,45 +190,35 @@ def _names_ids(name: object, value: object) -> bool:
     return isinstance(value, dict) and any(_names_ids(*item) for item in value.items())
 
 
-def _mapped(name: str, value: Any, new_id: Callable[[int], int | None]) -> Any:
+def _map_ids(name: str, value: Any, new_id: Callable[[int], int | None]) -> Any:
     """The value of a field with each id replaced. One that has no new id goes from its list."""
     if isinstance(value, dict) and not _TOKEN_FIELD.fullmatch(name):  # Settings for each task, and the like.
-        return {key: _mapped(key, item, new_id) if _names_ids(key, item) else item for key, item in value.items()}
+        return {key: _map_ids(key, item, new_id) if _names_ids(key, item) else item for key, item in value.items()}
     if name == "forced_decoder_ids":
-        return [[place, _mapped("token_id", index, new_id)] for place, index in value]
+        return [[place, _map_ids("token_id", index, new_id)] for place, index in value]
     if name == "sequence_bias":
         pairs = [
-            (_mapped("token_ids", ids, new_id), bias)
+            (_map_ids("token_ids", ids, new_id), bias)
             for ids, bias in (value.items() if isinstance(value, dict) else value)
         ]
         return dict(pairs) if isinstance(value, dict) else list(map(list, pairs))
     if isinstance(value, dict):
-        return {key: _mapped(name, item, new_id) for key, item in value.items()}
+        return {key: _map_ids(name, item, new_id) for key, item in value.items()}
     if torch.is_tensor(value) and value.dtype in (torch.int32, torch.int64):
-        return value.new_tensor(_mapped(name, value.tolist(), new_id))
+        return value.new_tensor(_map_ids(name, value.tolist(), new_id))
     if isinstance(value, list | tuple):
-        return type(value)(new for item in value if (new := _mapped(name, item, new_id)) is not None)
+        return type(value)(new for item in value if (new := _map_ids(name, item, new_id)) is not None)
     return new_id(value) if type(value) is int and value >= 0 else value
 
 
 def rows_after_vocabulary(model: AnyModel) -> int:
     """How many rows the class keeps for itself and finds by `vocab_size`, so that they must move with it."""
-    size = max((value for _, value in size_fields(model)), default=input_height(model))
+    size = _size_in_config(model)
     return 0 if max(named_ids(model), default=0) >= size else max(input_height(model) - size, 0)
 
 
-def suppressed_ids(model: AnyModel, size: int, padding: range) -> list[int] | None:
-    """What `generate` must not write once there are `size` tokens and this `padding`, or None for no change."""
-    if (settings := getattr(model, "generation_config", None)) is None:
-        return None
-    old, index = list(settings.suppress_tokens or ()), input_height(model)
-    while index - 1 in old:  # The earlier padding.
-        index -= 1
-    new = [*(other for other in old if not index <= other < size), *padding]
-    return None if new == old else new
-
-
 def check_id_ranges(model: AnyModel, highest_id: int) -> None:
+    """Raise if ids up to `highest_id` reach those that the model keeps for images or sounds."""
     for config in configs_of(model):
         values = vars(config)
         offsets = [value for name, value in values.items() if _OFFSET.fullmatch(name) and type(value) is int and value]
@@ -225,8 +234,11 @@ def pooling_fixes(model: AnyModel, end_id: int | None) -> list[tuple[object, str
     """A model that finds the end of the text by its highest id would stop at a new token. Tell it the real id."""
     fixes: list[tuple[object, str, object]] = []
     for module in model.modules():
-        if pools_at_highest_id(type(module).forward) and vars(module).get("eos_token_id", HIGHEST_ID) == HIGHEST_ID:
-            if "eos_token_id" not in vars(module) or end_id in (None, HIGHEST_ID):
+        if (
+            pools_at_highest_id(type(module).forward)
+            and vars(module).get("eos_token_id", POOL_AT_HIGHEST_ID) == POOL_AT_HIGHEST_ID
+        ):
+            if "eos_token_id" not in vars(module) or end_id in (None, POOL_AT_HIGHEST_ID):
                 raise VocabExtenderError(
                     f"{type(module).__name__} takes the highest id in a text for its end, so it would ignore all that "
                     "follows a new token. Fine-tune this model with the tokens that it has."

@@ -17,7 +17,6 @@ from .configs import (
     renumbered,
     rows_after_vocabulary,
     shifted_fields,
-    suppressed_ids,
     vocabulary_size,
 )
 from .frozen_rows import FROZEN, is_frozen, watch_for_adapter
@@ -39,30 +38,29 @@ class ModelEdit:
         self.model, self.plan, self.trains = model, plan, trains
         old_height = input_height(model) - plan.num_dropped
         height = max(old_height + len(plan.inserted), plan.size)
-        padding = range(height, height + -height % (plan.multiple or 1))
-        self.layout = _layout(model, plan, padding)
+        self.padding = range(height, height + -height % (plan.multiple or 1))
+        self.reused_padding = _reused_padding(model, plan)
+        self.layout = _layout(model, plan, self.padding)
         tensors = self.layout.tensors
-        self.suppressed = None if plan.old_ids or plan.inserted else suppressed_ids(model, plan.size, padding)
-        self.padding = padding
         self.adapter = None
         if trains and has_adapter(model):
             appended = range(old_height + len(plan.inserted), plan.size) if tensors else ()
             ids = {token.id for token in plan.tokens}.union(appended)
             self.adapter = adapter_edit(model, plan, ids, tensors)
         num_trailing = rows_after_vocabulary(model) if tensors else 0
-        self.grown = [
-            (item.tensor, _picked(item, plan) if plan.old_ids else _grown(item, plan, num_trailing)) for item in tensors
-        ]
+        if plan.old_ids:
+            self.grown = [(item.tensor, _trimmed(item, plan)) for item in tensors]
+        else:
+            self.grown = [(item.tensor, _grown(item, plan, num_trailing)) for item in tensors]
         self.restarted = _restarted(model, plan.empty)
         self.num_new_parameters = sum(new.numel() - old.numel() for old, new in self.grown)
         if rows is not None:
             self._start_from(rows)
-        matrices = (item.tensor for item in tensors if item.tensor is getattr(item.owner, "weight", None))
-        is_stuck = (plan.start and not all(m.requires_grad for m in matrices)) or (
-            plan.untrained_markers and is_frozen(model)
-        )
-        if is_stuck and trains and not self.adapter:
-            warn(FROZEN)
+        if trains and not self.adapter:
+            matrices = (item.tensor for item in tensors if item.tensor is getattr(item.owner, "weight", None))
+            new_rows_are_frozen = plan.start and not all(matrix.requires_grad for matrix in matrices)
+            if new_rows_are_frozen or (plan.untrained_markers and is_frozen(model)):
+                warn(FROZEN)
 
     def _start_from(self, rows: Rows) -> None:
         """A reference model may be of another width than the one that `rows` come from. It then keeps the means."""
@@ -80,31 +78,49 @@ class ModelEdit:
             setattr(owner, name, value)
 
     def commit(self, undo: Undo) -> None:
+        plan, config = self.plan, self.model.config
         self.grow(undo)
-        if self.suppressed is not None:
-            undo.set(self.model.generation_config, "suppress_tokens", self.suppressed or None)
-        elif self.plan.inserted and self.padding and self.model.can_generate():  # The others have moved just now.
-            settings = self.model.generation_config
-            undo.set(settings, "suppress_tokens", [*(settings.suppress_tokens or ()), *self.padding])
-        if self.plan.stop_id is not None:
-            stop_at(self.model, self.plan.stop_id, undo)
+        if not plan.old_ids:
+            self._suppress_padding(undo)
+        if plan.stop_id is not None:
+            stop_at(self.model, plan.stop_id, undo)
         for matrix, ids, values in self.restarted:
             undo.callback(matrix.data.__setitem__, ids, matrix.data[ids])
             matrix.data[ids] = values
-        plan, config = self.plan, self.model.config
         if plan.tokens or plan.untrained or plan.trim or hasattr(config, KEY):
             untrained = plan.untrained | read_untrained(config)
             if plan.old_ids:
                 untrained = frozenset(new for new, old in enumerate(plan.old_ids) if old in untrained)
             elif plan.inserted:
-                untrained = frozenset(map(shifted_ids(plan.size, plan.inserted).__getitem__, untrained))
+                new_ids = shifted_ids(plan.size, plan.inserted)
+                untrained = frozenset(new_ids[index] for index in untrained)
             setattr(config, KEY, with_trim(model_record(plan.tokens, untrained), plan.trim))
         if plan.old_ids:  # An adapter would name the model that this was loaded from as its base.
             config.name_or_path = vars(self.model)["name_or_path"] = ""
         if self.adapter:
             self.adapter.commit(undo)
-        elif (self.plan.start or self.plan.untrained_markers) and self.trains:
-            watch_for_adapter(self.model, plan.start | plan.untrained_markers)
+        elif self.trains and (ids_to_train := plan.start | plan.untrained_markers):
+            watch_for_adapter(self.model, ids_to_train)
+
+    def _suppress_padding(self, undo: Undo) -> None:
+        """Keep `generate` from writing the new padding, and let it write the tokens that replace earlier padding."""
+        if (settings := getattr(self.model, "generation_config", None)) is None:
+            return
+        old = list(settings.suppress_tokens or ())
+        new = [*(index for index in old if index not in self.reused_padding), *self.padding]
+        if new != old:
+            undo.set(settings, "suppress_tokens", new or None)
+
+
+def _reused_padding(model: AnyModel, plan: RowPlan) -> range:
+    """The ids of tokens that take the place of earlier padding, which is the run of suppressed ids at the end."""
+    if plan.inserted:  # The padding moves along, and stays padding.
+        return range(0)
+    suppressed = getattr(getattr(model, "generation_config", None), "suppress_tokens", None) or ()
+    first = input_height(model)
+    while first - 1 in suppressed:
+        first -= 1
+    return range(first, plan.size)
 
 
 def stop_at(model: AnyModel, index: int, undo: Undo) -> None:
@@ -131,14 +147,13 @@ def _restarted(model: AnyModel, ids: frozenset[int]) -> list[tuple[torch.Tensor,
 
 
 def _layout(model: AnyModel, plan: RowPlan, padding: range) -> Layout:
+    """The tensors and attributes that `plan` changes. `padding` ends at the new height, even if it is empty."""
     if plan.old_ids:
         layout = layout_for(model, 0, plan.num_dropped, plan.old_ids)
-        return Layout(
-            layout.tensors, layout.sizes + renumbered(model_fields(model), plan.old_ids, vocabulary_size(model))
-        )
+        fields = renumbered(model_fields(model), plan.old_ids, vocabulary_size(model))
+        return Layout(layout.tensors, layout.sizes + fields)
     if plan.inserted:
-        size = padding.stop if padding else max(plan.size, input_height(model) + len(plan.inserted))
-        layout = check_can_grow(model, size, plan.end_id)
+        layout = check_can_grow(model, padding.stop, plan.end_id)
         texts = {token.id: token.text for token in plan.tokens if token.id in plan.start}
         return Layout(layout.tensors, layout.sizes + shifted_fields(model_fields(model), vocabulary_size(model), texts))
     if plan.start and not (padding or plan.num_dropped) and max(plan.start) < plan.first_ids[0]:  # Reserved ids.
@@ -154,8 +169,8 @@ def _layout(model: AnyModel, plan: RowPlan, padding: range) -> Layout:
     return Layout([], [])
 
 
-def _picked(item: TokenTensor, plan: RowPlan) -> torch.Tensor:
-    """Any rows that the class keeps after the vocabulary follow it. A shorter tensor must not be read past its end."""
+def _trimmed(item: TokenTensor, plan: RowPlan) -> torch.Tensor:
+    """The tensor's rows for the kept ids, and then any that the class keeps after the vocabulary."""
     old, end = item.tensor.detach(), plan.size + plan.num_dropped
     ids = torch.tensor([*plan.old_ids, *range(end, end + item.length - plan.size)][: item.length], device=old.device)
     if (ids[: plan.size] >= old.shape[item.axis]).any() or item.length < plan.size:
@@ -168,7 +183,7 @@ def _picked(item: TokenTensor, plan: RowPlan) -> torch.Tensor:
 
 @torch.no_grad()
 def _grown(item: TokenTensor, plan: RowPlan, num_trailing: int) -> torch.Tensor:
-    """The last `num_trailing` rows are the class's own, which it expects just after the vocabulary."""
+    """The tensor with its new rows. The last `num_trailing` rows are the class's own, and stay last."""
     old = item.tensor.detach().movedim(item.axis, 0)[: item.length]
     if plan.inserted:
         old = _with_gaps(old, plan.inserted)
@@ -183,10 +198,8 @@ def _grown(item: TokenTensor, plan: RowPlan, num_trailing: int) -> torch.Tensor:
         new[-num_trailing:] = old[-num_trailing:]
     for entry, size in zip(plan.rounds, plan.first_ids, strict=True):  # Pieces may be tokens of an earlier round.
         if tokens := [token for token in entry.tokens if token.id in plan.start]:
-            rows = starting_rows(
-                matrix[: plan.size if entry.inserted else size], tokens, item.feeds_output, plan.first_ids[0]
-            )
-            matrix[[token.id for token in tokens]] = rows
+            known = matrix[: plan.size if entry.inserted else size]
+            matrix[[token.id for token in tokens]] = starting_rows(known, tokens, item.feeds_output, plan.first_ids[0])
     return new.movedim(0, item.axis).contiguous()
 
 

@@ -6,7 +6,7 @@ from typing import Any, cast
 from torch import nn
 from transformers import PreTrainedModel
 
-from .._utils.compat import uncompiled
+from .._utils.compat import uncompiled, unwrapped_path
 from ..errors import VocabExtenderError
 from ..options import AnyModel
 from .static_encoder import StaticModel, is_static
@@ -24,7 +24,8 @@ def text_model(model: Any) -> AnyModel:
 
 
 def unwrapped(model: Any) -> Any:
-    return uncompiled(getattr(model, "model_body", model))  # SetFit's.
+    """The model without a wrapper of `torch.compile` or of SetFit."""
+    return uncompiled(getattr(model, "model_body", model))
 
 
 def outer_modules(whole: Any, model: AnyModel) -> list[nn.Module]:
@@ -39,7 +40,7 @@ def is_tied(model: AnyModel) -> bool:
     """Whether the output layer shares its matrix with the input embeddings."""
     # The config is no guide: Flan-T5 claims tied weights and ships separate ones.
     head = model.get_output_embeddings()
-    return head is not None and plain_layers(head)[0].weight is plain_layers(input_layer(model))[0].weight
+    return head is not None and plain_layers(head)[0].weight is plain_input_layer(model).weight
 
 
 def plain_layers(module: nn.Module) -> list[Any]:
@@ -60,7 +61,7 @@ def input_layer(model: AnyModel) -> nn.Module:
     for part in model.modules() if is_one_model else ():
         with suppress(AttributeError, NotImplementedError, ValueError):
             layer = cast("AnyModel", part).get_input_embeddings()
-            if any(map(is_embedding, plain_layers(layer)[:1])):
+            if (inner := plain_layers(layer)) and is_embedding(inner[0]):
                 return layer
     # Some classes do not say. Then it is the only embedding that is as high as the text's vocabulary.
     if isinstance(model, PreTrainedModel):
@@ -68,7 +69,7 @@ def input_layer(model: AnyModel) -> nn.Module:
         found = [part for part in model.modules() if isinstance(part, nn.Embedding) and part.num_embeddings == size]
         if len(found) == 1:
             return found[0]
-        if not found and getattr(getattr(model, "lm_head", None), "out_features", None) == size is not None:
+        if not found and size is not None and getattr(getattr(model, "lm_head", None), "out_features", None) == size:
             return model.lm_head  # A speech model with a CTC head has no other rows.
     raise VocabExtenderError(
         f"The model is a {type(model).__name__} without token embeddings that get_input_embeddings() returns. "
@@ -76,7 +77,20 @@ def input_layer(model: AnyModel) -> nn.Module:
     )
 
 
+def plain_input_layer(model: AnyModel) -> Any:
+    """The token embeddings without any wrapper of PEFT's."""
+    return plain_layers(input_layer(model))[0]
+
+
+def embedding_paths(model: AnyModel, within: nn.Module | None = None) -> list[str]:
+    """The paths of all embeddings that hold the input matrix, as T5's encoder and decoder each have one."""
+    matrix = plain_input_layer(model).weight
+    parts = (model if within is None else within).named_modules(remove_duplicate=False)
+    paths = (unwrapped_path(path) for path, part in parts if is_embedding(part) and part.weight is matrix)
+    return list(dict.fromkeys(paths))
+
+
 def input_height(model: AnyModel) -> int:
     """The number of input rows, which a sharded or offloaded layer knows as well."""
-    layer = plain_layers(input_layer(model))[0]
+    layer = plain_input_layer(model)
     return int(getattr(layer, "num_embeddings", None) or len(layer.weight))

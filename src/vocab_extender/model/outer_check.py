@@ -12,7 +12,7 @@ from .._utils.undo import Undo
 from ..errors import VocabExtenderError, warn
 from ..options import AnyModel
 from ..tokenizer.view import TokenizerView
-from .layers import input_height, input_layer, outer_modules, plain_layers, unwrapped
+from .layers import input_height, outer_modules, plain_input_layer, unwrapped
 
 Outputs = dict[tuple[str | None, str], torch.Tensor]
 """By the task that was run, and the output's name."""
@@ -27,11 +27,13 @@ def inputs_of(whole: Any, model: AnyModel, view: TokenizerView, texts: Sequence[
     if not _tokenizes(whole):
         ids = torch.tensor([view.wrapper(" ".join(texts)).input_ids], dtype=torch.long)
         accepted = inspect.signature(whole.forward).parameters
-        return {None: {"input_ids": ids} | ({"attention_mask": ids * 0 + 1} if "attention_mask" in accepted else {})}
+        mask = {"attention_mask": torch.ones_like(ids)} if "attention_mask" in accepted else {}
+        return {None: {"input_ids": ids} | mask}
     examples = list(texts) if hasattr(whole, "encode") else [(text, text) for text in texts]
     routes = [name for module in modules for name in getattr(module, "sub_modules", ())]
     found = {}
-    for task in dict.fromkeys([*routes, "query", "document"] if hasattr(whole, "encode") else routes or [None]):
+    tasks = [*routes, "query", "document"] if hasattr(whole, "encode") else routes
+    for task in dict.fromkeys(tasks or [None]):
         with Undo() as undo, suppress(Exception):  # A route may be for images, or not exist.
             undo.remember(*modules)
             preprocess = whole.preprocess if hasattr(whole, "preprocess") else whole.tokenize
@@ -41,7 +43,7 @@ def inputs_of(whole: Any, model: AnyModel, view: TokenizerView, texts: Sequence[
 
 @torch.no_grad()
 def outputs_of(whole: Any, model: AnyModel, view: TokenizerView, texts: Sequence[str]) -> Outputs:
-    """Those of each task that runs. The object is left as it was."""
+    """The outputs of `whole` for `texts`, for each task that runs. The object is left as it was."""
     whole, outputs = unwrapped(whole), Outputs()
     for task, inputs in inputs_of(whole, model, view, texts).items():
         # On a GPU, an id without a row would end the process.
@@ -53,7 +55,7 @@ def outputs_of(whole: Any, model: AnyModel, view: TokenizerView, texts: Sequence
             for module in whole.modules():
                 undo.set(module, "training", False)
             torch.default_generator.manual_seed(0)
-            device = plain_layers(input_layer(model))[0].weight.device
+            device = plain_input_layer(model).weight.device
             batch = {name: value.to(device) if torch.is_tensor(value) else value for name, value in inputs.items()}
             result = whole(batch, **{"task": task} if task else {}) if _tokenizes(whole) else whole(**batch)
             outputs |= {(task, name): value.float().cpu() for name, value in _results(result)}
@@ -65,7 +67,7 @@ def _tokenizes(whole: Any) -> bool:
 
 
 def _results(result: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    """Not the ids, which a trim changes."""
+    """The floats and masks in a result, by name. Ids are left out, since a trim changes them."""
     if not isinstance(result, Mapping):
         result = dict(enumerate(result if isinstance(result, tuple | list) else [result]))
     for name, value in result.items():
@@ -74,7 +76,7 @@ def _results(result: Any) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def check_runs(whole: Any, before: Outputs, after: Outputs) -> None:
-    """After an extension the old ids mean what they did, so only a size can be wrong."""
+    """Raise if a task no longer runs, or if two routes' vectors no longer have the same length."""
     if not before.keys() <= after.keys():
         raise _cannot_follow(whole, "fails on the new vocabulary")
     for one, other in combinations([key for key in before if key[1] == VECTOR], 2):
@@ -86,8 +88,10 @@ def check_runs(whole: Any, before: Outputs, after: Outputs) -> None:
 
 
 def check_same_outputs(whole: Any, before: Outputs, after: Outputs, old_ids: Sequence[int]) -> None:
+    """Raise if a trim has changed the outputs by more than rounding."""
     check_runs(whole, before, after)
-    tolerance = max([1e-4, *(10 * torch.finfo(p.dtype).eps for p in _parameters(whole) if p.is_floating_point())])
+    parameters = model.parameters() if isinstance(model := unwrapped(whole), torch.nn.Module) else ()
+    tolerance = max([1e-4, *(10 * torch.finfo(p.dtype).eps for p in parameters if p.is_floating_point())])
     for key, was in before.items():
         now = after[key]
         if was.shape != now.shape and was.shape[-1] > max(old_ids):  # An entry for each token, maybe normalized.
@@ -99,10 +103,6 @@ def check_same_outputs(whole: Any, before: Outputs, after: Outputs, old_ids: Seq
             "This model's vectors have an entry for each token, and have lost those of the removed tokens. Scores "
             "may change, so measure them, and encode your documents again."
         )
-
-
-def _parameters(whole: Any) -> Iterator[torch.Tensor]:
-    return whole.parameters() if isinstance(whole := unwrapped(whole), torch.nn.Module) else iter(())
 
 
 def _standardized(values: torch.Tensor) -> torch.Tensor:

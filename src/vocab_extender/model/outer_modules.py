@@ -19,7 +19,7 @@ from ..tokenizer.edit import tokenizer_edit
 from ..tokenizer.record import tokens_of
 from ..tokenizer.view import TokenizerView
 from .configs import held_ids, id_attributes, renumbered, vocabulary_size
-from .layers import input_height, input_layer, outer_modules, plain_layers, unwrapped
+from .layers import input_height, outer_modules, plain_input_layer, unwrapped
 from .outer_check import check_runs, check_same_outputs, outputs_of
 
 CACHES = "_cache", "_prompt_length_mapping"
@@ -51,9 +51,9 @@ def syncing_outer_modules(
         return
     modules, tokenizers = outer_modules(whole, model), _other_tokenizers(holders, view)
     for other in tokenizers:
-        _check_alike(other, view, plan)
+        _check_same_vocabulary(other, view, plan)
     old_size, old_height = vocabulary_size(model), input_height(model)
-    tables = _tables(modules, range(min([view.size, *plan.first_ids]), max(view.size, old_height) + 1))
+    tables = _token_weights(modules, range(min([view.size, *plan.first_ids]), max(view.size, old_height) + 1))
     fields = id_attributes(holders, view.size) if plan.old_ids else []
     before = outputs_of(whole, model, view, texts or ["a"])
 
@@ -66,15 +66,15 @@ def syncing_outer_modules(
             tokenizer_edit(other, new, new.rounds, new.excluded, model.config, new.trim, plan.old_ids).commit(undo)
     for owner, name, value in renumbered(fields, plan.old_ids, old_size):
         setattr(owner, name, value)
-    if old_height != plain_layers(input_layer(model))[0].weight.shape[-1]:  # Else we cannot tell the two sizes apart.
+    if old_height != plain_input_layer(model).weight.shape[-1]:  # Else we cannot tell the two sizes apart.
         for module in set(modules) - {module for module, _ in tables}:
-            _resize(module, old_height, input_height(model))
+            _set_size_attributes(module, old_height, input_height(model))
     for module, table in tables:
         kept = [index for index in plan.old_ids if index < len(table)]
-        values = table.detach()[kept] if plan.old_ids else _grown(table, new, plan.start)
-        _resize(module, len(table), len(values))
+        values = table.detach()[kept] if plan.old_ids else _grown_weights(table, new, plan.start)
+        _set_size_attributes(module, len(table), len(values))
         replace_data(table, values, undo)
-    _look_up_again(unwrapped(whole), modules)
+    _reset_caches(unwrapped(whole), modules)
 
     if plan.old_ids:
         check_same_outputs(whole, before, outputs_of(whole, model, new, texts or ["a"]), plan.old_ids)
@@ -90,16 +90,16 @@ def _holders(whole: Any, model: AnyModel, view: TokenizerView) -> list[Any]:
 
 
 def _other_tokenizers(holders: list[Any], view: TokenizerView) -> list[TokenizerView]:
-    """Each route of a `Router` loads a tokenizer of its own."""
-    values = (
-        v for h in holders for v in (vars(h).values() if isinstance(h, nn.Module) else [vars(h).get("tokenizer")])
-    )
+    """The holders' tokenizers other than `view`'s. Each route of a `Router` loads its own."""
+    values: list[object] = []
+    for holder in holders:
+        values += vars(holder).values() if isinstance(holder, nn.Module) else [vars(holder).get("tokenizer")]
     held = {id(value): value for value in values if isinstance(value, PreTrainedTokenizerBase)}
     return [TokenizerView(tokenizer) for tokenizer in held.values() if tokenizer is not view.wrapper]
 
 
-def _check_alike(other: TokenizerView, view: TokenizerView, plan: RowPlan) -> None:
-    """It may lack an earlier extension, which it then gets too."""
+def _check_same_vocabulary(other: TokenizerView, view: TokenizerView, plan: RowPlan) -> None:
+    """`other` must be the same as `view`, except that it may lack an earlier extension, which it then gets too."""
     if other.fingerprint == view.fingerprint:
         return
     shared = range(min([other.size, *(token.id for token in plan.tokens)]))
@@ -111,7 +111,7 @@ def _check_alike(other: TokenizerView, view: TokenizerView, plan: RowPlan) -> No
         )
 
 
-def _tables(modules: list[nn.Module], lengths: range) -> list[tuple[nn.Module, torch.Tensor]]:
+def _token_weights(modules: list[nn.Module], lengths: range) -> list[tuple[nn.Module, torch.Tensor]]:
     """One weight for each token, in a module that tokenizes by itself, as `SparseStaticEmbedding` does."""
     return [
         (module, tensor)
@@ -122,7 +122,7 @@ def _tables(modules: list[nn.Module], lengths: range) -> list[tuple[nn.Module, t
     ]
 
 
-def _grown(table: torch.Tensor, view: TokenizerView, start: Container[int]) -> torch.Tensor:
+def _grown_weights(table: torch.Tensor, view: TokenizerView, start: Container[int]) -> torch.Tensor:
     """Such weights say how rare a token is. A new one is as rare as its rarest piece, or else as most tokens are."""
     old, markers = table.detach(), set(view.added_ids.values())
     usual = old[old != 0].median() if old.any() else 0
@@ -134,14 +134,14 @@ def _grown(table: torch.Tensor, view: TokenizerView, start: Container[int]) -> t
     return new
 
 
-def _resize(module: nn.Module, old: int, new: int) -> None:
+def _set_size_attributes(module: nn.Module, old: int, new: int) -> None:
     for name, value in list(vars(module).items()):
         if type(value) is int and value == old and ("dimension" in name or "vocab_size" in name):
             setattr(module, name, new)
 
 
-def _look_up_again(whole: Any, modules: list[nn.Module]) -> None:
-    """As loading would. A ColBERT skip list then finds a word that has only now become a token."""
+def _reset_caches(whole: Any, modules: list[nn.Module]) -> None:
+    """Forget what was tokenized, as loading would. A ColBERT skip list then finds words that have become tokens."""
     for module in modules:
         for name, value in list(vars(module).items()):
             if name.endswith(CACHES) and type(value) is dict:

@@ -32,9 +32,9 @@ def plan_rows(plan: PlanData, view: TokenizerView, model: AnyModel | None, optio
         return plan
     plan = _around_reserved_ids(plan, named_ids(model))
     if plan.replacement and plan.replacement.old_ids:
-        rows = _renumbering(model, view, plan.replacement)
+        rows = _rows_for_trim(model, view, plan.replacement)
     elif plan.replacement:
-        rows = _replacing(model, view, plan.replacement)
+        rows = _rows_for_checkpoint(model, view, plan.replacement)
     else:
         rows = rows_for(model, view, plan.rounds_after(view))
     return replace(plan, rows=replace(rows, multiple=options["pad_to_multiple_of"]))
@@ -42,7 +42,7 @@ def plan_rows(plan: PlanData, view: TokenizerView, model: AnyModel | None, optio
 
 def rows_for(model: AnyModel, view: TokenizerView, rounds: tuple[Round, ...]) -> RowPlan:
     """What gives the model a row for each token of `rounds`, of which `view` may lack the last."""
-    rows = _starting_nothing(view, rounds)
+    rows = _base_row_plan(view, rounds)
     check_match(model, view, rounds, rows.size, final=True)
     unrecorded = ids_without_record(model, rounds)
     if inserted_ids(rounds):
@@ -50,12 +50,11 @@ def rows_for(model: AnyModel, view: TokenizerView, rounds: tuple[Round, ...]) ->
     # An id that the tokenizer had before this plan may have been trained by code that leaves no record, such as PEFT's.
     height = input_height(model)
     existing = [token.id for token in tokens_of(view.rounds) if token.id in unrecorded and token.id < height]
-    kept, named = (
-        set(existing) - _never_trained(model, existing) - _placeholders(model, view, existing),
-        named_ids(model),
-    )
+    kept = set(existing) - _never_trained(model, existing) - _untrained_reused_ids(model, view, existing)
+    named = named_ids(model)
     # A config may name a new marker whose row is trained, as the end of a text. It never names another new token.
-    for index in sorted((named.keys() & unrecorded) - (kept & rows.added_ids)):
+    if clashes := (named.keys() & unrecorded) - (kept & rows.added_ids):
+        index = min(clashes)
         raise VocabExtenderError(
             f"The tokenizer was extended without this model, and gave away id {index}, which is the model's "
             f"{named[index]}. Load the original tokenizer, and extend the two together."
@@ -71,7 +70,7 @@ def rows_for(model: AnyModel, view: TokenizerView, rounds: tuple[Round, ...]) ->
 def _inserted_earlier(
     model: AnyModel, view: TokenizerView, rounds: Sequence[Round], unrecorded: frozenset[int]
 ) -> frozenset[int]:
-    """Those that the model has rows for, though it has no record of them. Its configs show whether its ids moved."""
+    """Whisper's unrecorded new ids that the model has rows for. Its configs show whether its ids have moved."""
     earlier = unrecorded.intersection(inserted_ids(rounds[: len(view.rounds)]))
     if not earlier or read_model_record(model.config)[0] or input_height(model) < view.size:
         return frozenset()
@@ -85,6 +84,7 @@ def _inserted_earlier(
 
 
 def ids_without_record(model: AnyModel, rounds: Sequence[Round]) -> frozenset[int]:
+    """The ids of the new tokens that the model's record does not count."""
     return frozenset(token.id for token in tokens_of(rounds)[read_model_record(model.config)[0] :])
 
 
@@ -102,12 +102,12 @@ def check_match(model: AnyModel, view: TokenizerView, rounds: Sequence[Round], s
             f"The model has rows for {recorded:,} new tokens, and with this tokenizer and data those ids would mean "
             "other tokens. Load the tokenizer that was saved with the model."
         )
-    to_come = ids_without_record(model, rounds)
-    lacks_ordinary_rows = set(range(height, size)) - to_come - set(view.added_ids.values())
-    if lacks_ordinary_rows and size - height - len(to_come) > MOST_WITHOUT_ROWS:
+    unrecorded = ids_without_record(model, rounds)
+    lacks_ordinary_rows = set(range(height, size)) - unrecorded - set(view.added_ids.values())
+    if lacks_ordinary_rows and size - height - len(unrecorded) > MOST_WITHOUT_ROWS:
         raise VocabExtenderError(
-            f"The model does not match its tokenizer: it has {height:,} rows for {size - len(to_come):,} tokens. Load "
-            "both from the same place."
+            f"The model does not match its tokenizer: it has {height:,} rows for {size - len(unrecorded):,} tokens. "
+            "Load both from the same place."
         )
     if height - size - max(recorded - len(tokens), 0) > max(1024, height // 25):
         raise VocabExtenderError(
@@ -116,7 +116,8 @@ def check_match(model: AnyModel, view: TokenizerView, rounds: Sequence[Round], s
         )
 
 
-def _starting_nothing(view: TokenizerView, rounds: tuple[Round, ...]) -> RowPlan:
+def _base_row_plan(view: TokenizerView, rounds: tuple[Round, ...]) -> RowPlan:
+    """A plan in which no row starts yet."""
     loaded_with = repr(view.wrapper.init_kwargs)
     return RowPlan(
         rounds,
@@ -129,24 +130,23 @@ def _starting_nothing(view: TokenizerView, rounds: tuple[Round, ...]) -> RowPlan
     )
 
 
-def _renumbering(model: AnyModel, view: TokenizerView, replacement: Replacement) -> RowPlan:
+def _rows_for_trim(model: AnyModel, view: TokenizerView, replacement: Replacement) -> RowPlan:
     """A tokenizer's last ids may have no rows, and then still have none."""
     old_size = vocabulary_size(model)
     old_ids = tuple(index for index in replacement.old_ids if index < old_size)
     end_id = old_ids.index(view.wrapper.eos_token_id) if view.wrapper.eos_token_id in old_ids else None
-    dropped = old_size - len(old_ids)
     return RowPlan(
         replacement.rounds,
-        len(old_ids),
-        frozenset(),
+        size=len(old_ids),
+        start=frozenset(),
         end_id=end_id,
-        num_dropped=dropped,
+        num_dropped=old_size - len(old_ids),
         old_ids=old_ids,
         trim=replacement.trim,
     )
 
 
-def _replacing(model: AnyModel, view: TokenizerView, replacement: Replacement) -> RowPlan:
+def _rows_for_checkpoint(model: AnyModel, view: TokenizerView, replacement: Replacement) -> RowPlan:
     """The checkpoint will overwrite the values, so what counts is that the shapes become its own."""
     ours, theirs = (set(tokens_of(rounds)) for rounds in (view.rounds, replacement.rounds))
     first = min(
@@ -155,20 +155,22 @@ def _replacing(model: AnyModel, view: TokenizerView, replacement: Replacement) -
     start = frozenset(token.id for token in theirs if token.id >= first)
     size, height = max(start, default=first - 1) + 1, input_height(model)
     wanted = replacement.height or (size if height == view.size else height)
-    rows = _starting_nothing(view, replacement.rounds)
+    rows = _base_row_plan(view, replacement.rounds)
     return replace(rows, size=size, start=start, replaced_from=first, num_dropped=max(height - wanted, 0))
 
 
-def _placeholders(model: AnyModel, view: TokenizerView, ids: list[int]) -> set[int]:
+def _untrained_reused_ids(model: AnyModel, view: TokenizerView, ids: list[int]) -> set[int]:
     """The reused ids whose rows are still untrained. A code starts as the mean row, so its row shows nothing."""
     reused = {t.id for entry in view.rounds if entry.replaced for t in entry.tokens if t.pieces}.intersection(ids)
     return reused & untrained_rows(model, view.size, ()).inputs if reused else reused
 
 
 def _never_trained(model: AnyModel, ids: list[int]) -> set[int]:
-    """Those whose rows, in every matrix, are zeros or the mean row, where a stock resize leaves them."""
+    """The ids whose rows, in every matrix, are zeros or the mean row, as `resize_token_embeddings` leaves them."""
     matrices = [t.detach() for tensors in tensors_by_role(model).values() for t in tensors if t.dim() == 2]
-    if not ids or any(m.is_meta or is_sharded(m) or not m.is_floating_point() or len(m) <= max(ids) for m in matrices):
+    if not ids or not matrices:
+        return set()
+    if any(m.is_meta or is_sharded(m) or not m.is_floating_point() or len(m) <= max(ids) for m in matrices):
         return set()
     is_blank = torch.ones(len(ids), dtype=torch.bool)
     for matrix in matrices:
@@ -176,7 +178,7 @@ def _never_trained(model: AnyModel, ids: list[int]) -> set[int]:
         usual_length = matrix[:: len(matrix) // 1000 + 1].float().norm(dim=1).mean()
         tolerance = UNTRAINED_DISTANCE * usual_length + torch.finfo(matrix.dtype).eps * mean.norm()
         is_blank &= (((rows - mean).norm(dim=1) <= tolerance) | ~rows.any(dim=1)).cpu()
-    return {index for index, blank in zip(ids, is_blank.tolist(), strict=True) if blank and matrices}
+    return {index for index, blank in zip(ids, is_blank.tolist(), strict=True) if blank}
 
 
 def _around_reserved_ids(plan: PlanData, reserved: Container[int]) -> PlanData:

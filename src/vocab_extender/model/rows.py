@@ -55,7 +55,7 @@ def moved_by_adapter(model: AnyModel) -> set[int]:
 
 
 def tensors_by_role(model: AnyModel) -> dict[str, list[torch.Tensor]]:
-    """A role has several where PEFT keeps a copy of a layer."""
+    """The tensors under `input`, `output` and `bias`. A role has several where PEFT keeps a copy of a layer."""
     head = model.get_output_embeddings()
     outputs = [] if head is None else plain_layers(head)
     found = {

@@ -1,5 +1,6 @@
 """Where new rows start: the mean of their pieces' rows, or of all rows for a token without pieces."""
 
+import math
 import zlib
 from collections.abc import Iterator, Sequence
 
@@ -11,7 +12,7 @@ from ..results import NewToken
 
 # docs/reference/models.md gives the reasons for these.
 SIZE = 0.9  # Of an old row's distance from the mean row.
-SPREAD = 1.25  # Of the stand-ins' distance from their mean.
+SPREAD = 1.25  # Of the distance of a token's pieces from their mean.
 OFFSET = 0.05  # Of a row's own size. Less would not survive rounding to bfloat16.
 MIXED_ROWS = 512
 BLOCK_ROWS = 1024
@@ -43,19 +44,18 @@ def _from_pieces(
     rows, spreads = _means_and_spreads(old, tokens)
     is_bias = old.shape[1] == 1
     if feeds_output:
-        # A plain mean makes a new token as likely as its stand-ins, and together they would crowd out old ones.
+        # A plain mean makes a new token as likely as its pieces, and together they would crowd out old ones.
         rows = (rows + centre) / 2
         if not is_bias and (lost := [i for i, token in enumerate(tokens) if token.basis in ("description", "usage")]):
-            rows[lost] = centre + _filled_out(rows[lost] - centre, old, centre, [tokens[i] for i in lost])
+            rows[lost] = centre + _lengthened(rows[lost] - centre, old, centre, [tokens[i] for i in lost])
     elif alike := [i for i, token in enumerate(tokens) if token.basis == "usage"]:
-        rows[alike] = (rows[alike] + centre) / 2 + SPREAD * spreads[alike] * _apart(
-            rows[alike], [tokens[i] for i in alike]
-        )
+        steps = _separating_steps(rows[alike], [tokens[i] for i in alike])
+        rows[alike] = (rows[alike] + centre) / 2 + SPREAD * spreads[alike] * steps
     if not is_bias:
         # The model could not tell equal rows apart, such as those of `x` and `##x`.
         sizes = rows.square().mean(dim=1, keepdim=True).sqrt()
         offsets = OFFSET * sizes.where(sizes > 0, 1) * _noise([t.text for t in tokens], rows.shape[1], rows.device)
-        rows = (rows + offsets).where(_repeated(old[first_new:], rows), rows)
+        rows = torch.where(_is_duplicate(old[first_new:], rows), rows + offsets, rows)
     if copies := [i for i, token in enumerate(tokens) if token.basis in ("copy", "alias")]:
         originals = torch.tensor([tokens[i].pieces[0] for i in copies], device=old.device)
         rows[copies] = old[originals].float()
@@ -77,7 +77,7 @@ def padding_row(old: torch.Tensor) -> torch.Tensor:
     return old.min() if old.shape[1] == 1 else mean_row(old).to(old.dtype)
 
 
-def _repeated(earlier: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+def _is_duplicate(earlier: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     """A mask of the rows that are, or in half precision would be, the same as one before them."""
     # On the CPU, since MPS cannot compare whole rows.
     groups = torch.cat([earlier.float(), rows]).cpu().bfloat16().float().unique(dim=0, return_inverse=True)[1]
@@ -97,7 +97,7 @@ def _means_and_spreads(old: torch.Tensor, tokens: Sequence[NewToken]) -> tuple[t
     return means, variances.sum(dim=1, keepdim=True).clamp(min=0).sqrt()
 
 
-def _filled_out(
+def _lengthened(
     offsets: torch.Tensor, old: torch.Tensor, centre: torch.Tensor, tokens: Sequence[NewToken]
 ) -> torch.Tensor:
     """A short output row cannot outscore full ones, so the model would be slow to write its token.
@@ -105,15 +105,14 @@ def _filled_out(
     The missing length is a random mix of old rows. Plain noise would also point where no old row does, and the
     hidden states can be so large there that the new tokens would take most of the probability.
     """
-    sample = old[:: -(-len(old) // MIXED_ROWS)].float() - centre
+    sample = old[:: math.ceil(len(old) / MIXED_ROWS)].float() - centre
     missing = (SIZE * sample.norm(dim=1).mean()).square() - offsets.square().sum(dim=1, keepdim=True)
-    return offsets + missing.clamp(min=0).sqrt() * functional.normalize(
-        _noise([t.text for t in tokens], len(sample), old.device) @ sample
-    )
+    mixes = _noise([token.text for token in tokens], len(sample), old.device) @ sample
+    return offsets + missing.clamp(min=0).sqrt() * functional.normalize(mixes)
 
 
-def _apart(means: torch.Tensor, tokens: Sequence[NewToken]) -> torch.Tensor:
-    """Means of many stand-ins are nearly all the same, and the model would be slow to tell them apart.
+def _separating_steps(means: torch.Tensor, tokens: Sequence[NewToken]) -> torch.Tensor:
+    """Means of many pieces are nearly all the same, and the model would be slow to tell them apart.
 
     Each gets one step away from the others, which tokens that are used alike share, and one step at random.
     """

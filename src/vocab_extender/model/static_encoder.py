@@ -10,7 +10,7 @@ from .._utils.compat import share_backend
 
 
 class StaticModel(nn.Module):
-    """It shares both with the user's `StaticEmbedding`. The two are only saved together, so they need no records."""
+    """Shares the matrix and the tokenizer of the user's `StaticEmbedding`. That saves both, so it needs no record."""
 
     def __init__(self, module: Any) -> None:
         super().__init__()

@@ -24,7 +24,7 @@ TWO_STEPS = (
     "Change a plainly loaded copy and save it first, as with `vocab-extender extend DATA --model NAME --output DIR`, "
     "then load DIR in this way."
 )
-PROBE = 1024  # More than any padding that a class adds to its matrices.
+EXTRA_ROWS = 1024  # More than any padding that a class adds to its matrices.
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +56,7 @@ def layout_for(model: AnyModel, size: int, num_dropped: int = 0, old_ids: Sequen
     if head is not None and not outputs and getattr(head, "out_features", None) == height:
         raise VocabExtenderError(f"The model's output layer is a {type(head).__name__}, which cannot grow. {TWO_STEPS}")
     for layer in inputs + outputs:
-        _check_plain(layer, layer.weight)
+        _check_can_change(layer, layer.weight)
     fields = {field: max(size_after_trim(field[1], old_ids, num_dropped), size) for field in size_fields(model)}
     new_height = max(height - num_dropped, size)
     sizes: list[tuple[object, str, object]] = [
@@ -93,9 +93,9 @@ def _by_comparison(
 
     `fields` has the new value for each config field, by its name and old value.
     """
-    old = _built(module, {})
-    larger = old and _built(module, {field: field[1] + PROBE for field in fields})
-    new = larger and _built(module, fields)
+    old = _weightless_modules(module, {})
+    larger = old and _weightless_modules(module, {field: field[1] + EXTRA_ROWS for field in fields})
+    new = larger and _weightless_modules(module, fields)
     if not (old and larger and new):
         for child in module.children():
             yield from _by_comparison(child, fields, sizes)
@@ -104,26 +104,27 @@ def _by_comparison(
         if (path := unwrapped_path(path)) not in old or path not in larger or path not in new:
             continue
         for name, value in vars(new[path]).items():
-            if type(value) is int and value != vars(old[path]).get(name) == vars(live).get(name):
+            old_value = vars(old[path]).get(name)
+            if type(value) is int and value != old_value and vars(live).get(name) == old_value:
                 sizes.append((live, name, value))
-        was, probed, wanted = (_tensors_of(twin[path]) for twin in (old, larger, new))
+        was, probed, wanted = (_tensors_of(modules[path]) for modules in (old, larger, new))
         for name, tensor in _tensors_of(live).items():
             if name not in was or was[name].shape == probed[name].shape:
                 continue
             growth = [after - before for before, after in zip(was[name].shape, probed[name].shape, strict=True)]
             axis = growth.index(max(growth))
-            if sum(growth) >= 2 * PROBE:
+            if sum(growth) >= 2 * EXTRA_ROWS:
                 raise VocabExtenderError(
                     f"The model's {path}.{name} has several entries for each token, in an order that only its own "
                     "code knows, so it cannot be given new ones. Fine-tune this model with the tokens that it has."
                 )
-            _check_plain(live, tensor)
+            _check_can_change(live, tensor)
             if tensor.shape == was[name].shape:
                 yield TokenTensor(live, tensor, axis, wanted[name].shape[axis])
 
 
-def _built(module: nn.Module, sizes: dict[tuple[str, int], int]) -> dict[str, nn.Module]:
-    """The modules of a weightless twin with these config values, or none if the class needs more than a config."""
+def _weightless_modules(module: nn.Module, sizes: dict[tuple[str, int], int]) -> dict[str, nn.Module]:
+    """The modules of a copy without weights and with these config values. Empty if the class cannot be built."""
     if not isinstance(module, PreTrainedModel):
         return {}
     try:
@@ -140,7 +141,7 @@ def _tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
     return dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False))
 
 
-def _check_plain(layer: nn.Module, weight: Any) -> None:
+def _check_can_change(layer: nn.Module, weight: Any) -> None:
     is_matrix = weight is getattr(layer, "weight", None)
     if is_sharded(weight) or (is_matrix and weight.dim() != 2):
         state = "already sharded across processes"

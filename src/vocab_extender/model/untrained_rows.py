@@ -8,23 +8,22 @@ from torch.nn import functional
 
 from .._utils.compat import is_sharded
 from ..options import AnyModel
-from .layers import input_layer, plain_layers
+from .layers import plain_input_layer
 from .rows import tensors_by_role
 from .starting_rows import blocks_of, mean_row
 
 # A row's gap is one minus its cosine with the most similar other row.
 WIDEST_GAP = 0.02  # Untrained rows were seen up to 0.014, and trained ones from 0.047.
 SURE_GAP = 0.003
-MOVED_FACTOR = (
-    5  # A row with this many times the usual gap of the copies has left them, as a chat model's markers have.
-)
+# A row with this many times the usual gap of the copies has been trained since, as a chat model's markers have.
+MOVED_FACTOR = 5
 CHANCE = 1e-3  # In a narrow matrix, rows are near by chance. This is how often that may flag one.
 EMPTY_LENGTH = 1e-3  # Of the median row's.
 SKETCH_WIDTH, SORTINGS, SORTING_BITS = 64, 16, 24
 
 
 class Untrained(NamedTuple):
-    """The ids whose rows are untrained, in each matrix and as far as they are `empty` in one."""
+    """The ids of the untrained rows in each matrix. `empty` has those whose row is about zero in either."""
 
     inputs: frozenset[int] = frozenset()
     outputs: frozenset[int] = frozenset()
@@ -33,17 +32,13 @@ class Untrained(NamedTuple):
 
 @torch.no_grad()
 def untrained_rows(model: AnyModel, size: int, ignored: Collection[int]) -> Untrained:
-    """Of the first `size` rows. Those of `ignored` are ours, and may be copies on purpose."""
+    """Find them among the first `size` rows. We made the rows of `ignored`, which may be copies on purpose."""
     matrices = {role: held[-1] for role, held in tensors_by_role(model).items() if role != "bias"}
     if not all(map(is_readable, matrices.values())):
         return Untrained()
     inputs, outputs = matrices["input"], matrices.get("output")
     ids = torch.tensor(sorted(set(range(min(size, len(inputs)))) - set(ignored)), dtype=torch.long)
-    empty = {
-        index
-        for index in empty_rows(inputs)
-        if index != getattr(plain_layers(input_layer(model))[0], "padding_idx", None)
-    }
+    empty = empty_rows(inputs) - {getattr(plain_input_layer(model), "padding_idx", None)}
     found = frozenset(empty | _near_copies(inputs, ids))
     if outputs is None or outputs is inputs or len(outputs) != len(inputs):
         return Untrained(found, frozenset(), frozenset(empty))
@@ -72,7 +67,7 @@ def _near_copies(matrix: torch.Tensor, ids: torch.Tensor) -> set[int]:
 
 
 def _gaps(matrix: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-    """Exact where they are small. The mean row counts as another row, since a stock resize copies it.
+    """The gap of each of these rows, exact if it is small. The mean row counts as a row, since a resize copies it.
 
     Comparing all pairs would take hours. So rows are sorted by the signs of random projections, which near copies
     share, and each is compared with its neighbour in several such orders.

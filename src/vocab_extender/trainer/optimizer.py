@@ -6,12 +6,12 @@ from torch import nn
 from .._utils.peft_internals import TRAINED_ROWS
 from .._utils.undo import Undo
 from ..errors import VocabExtenderError
-from ..model.layers import input_layer, plain_layers
+from ..model.layers import plain_input_layer
 from ..options import AnyModel
 
 
 def check_optimizer(optimizer: torch.optim.Optimizer, model: AnyModel) -> None:
-    weight = plain_layers(input_layer(model))[0].weight
+    weight = plain_input_layer(model).weight
     if weight.requires_grad and not any(held is weight for group in optimizer.param_groups for held in group["params"]):
         raise VocabExtenderError(
             "Your optimizer does not hold the embeddings, so the rows of the new tokens cannot train. Add "
