@@ -83,7 +83,7 @@ def backend_of(wrapper: BaseTokenizer) -> Tokenizer:
 
 
 def share_backend(wrapper: Any, backend: Tokenizer) -> None:
-    """The constructor would copy it."""
+    """Give the wrapper this very backend. Its constructor would make a copy."""
     wrapper._tokenizer = backend
 
 
@@ -92,7 +92,7 @@ def lend_backend(wrapper: Any, backend: Tokenizer, undo: Undo) -> None:
 
 
 def uncompiled(model: Any) -> Any:
-    return vars(model).get("_modules", {}).get("_orig_mod", model) if hasattr(model, "__dict__") else model
+    return getattr(model, "__dict__", {}).get("_modules", {}).get("_orig_mod", model)
 
 
 def state_of(part: Any) -> bytes:
@@ -116,12 +116,17 @@ def non_ascii_text(state: bytes) -> str:
 
 
 def is_sharded(weight: torch.Tensor) -> bool:
-    """By DeepSpeed's ZeRO-3 or by FSDP2."""
+    """Whether DeepSpeed's ZeRO-3 or FSDP2 has split it across processes."""
     return hasattr(weight, "ds_id") or hasattr(weight, "placements")
 
 
+def has_flat_parameters(trainer: Trainer) -> bool:
+    """Whether it trains with DeepSpeed or FSDP1, which join many parameters into one."""
+    return trainer.is_deepspeed_enabled or (trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2)
+
+
 def has_fast_bfloat16(device: torch.device) -> bool:
-    """Other processors emulate it, slowly."""
+    """Whether the device computes in bfloat16 natively. Others emulate it, slowly."""
     import torch
 
     if device.type == "cuda":
@@ -156,7 +161,7 @@ def unwrapped_path(path: str) -> str:
 
 @cache
 def pools_at_highest_id(forward: Callable[..., object]) -> bool:
-    """Only its source tells, short of running the model."""
+    """Whether it takes a text's highest id for its end, as CLIP does. Short of a run, only its source tells."""
     try:
         return re.search(r"input_ids(\.to\([^()]*\))?\.argmax\(", inspect.getsource(forward)) is not None
     except (OSError, TypeError):
@@ -178,7 +183,7 @@ def _callers() -> Iterator[FrameType]:
 
 
 def calling_trainer(callback: TrainerCallback | None = None) -> Trainer | None:
-    """A callback is given no route to its Trainer, which is further up the stack during each event."""
+    """The nearest Trainer on the call stack, or the one that has `callback`. No event passes it to a callback."""
     from transformers import Trainer
 
     owners = (frame.f_locals.get("self") for frame in _callers())
@@ -186,7 +191,7 @@ def calling_trainer(callback: TrainerCallback | None = None) -> Trainer | None:
     return next((t for t in trainers if callback is None or callback in t.callback_handler.callbacks), None)
 
 
-def given_beside(trainer: Trainer, names: Sequence[str]) -> list[Any]:
+def held_or_given(trainer: Trainer, names: Sequence[str]) -> list[Any]:
     """What a trainer holds under these names. While it is being built, only its constructors' variables may."""
     scopes = [vars(trainer), *(frame.f_locals for frame in _callers() if frame.f_locals.get("self") is trainer)]
     values = [scope[name] for scope in scopes for name in names if scope.get(name) is not None]
@@ -226,9 +231,9 @@ class Hook:
         return partial, (self.unpickled,)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Hook:
-        memo[id(self)] = twin = Hook(self.function, self.unpickled)
-        twin.function, twin.unpickled = deepcopy((self.function, self.unpickled), memo)
-        return twin
+        memo[id(self)] = clone = Hook(self.function, self.unpickled)
+        clone.function, clone.unpickled = deepcopy((self.function, self.unpickled), memo)
+        return clone
 
 
 def wrap_method(owner: object, name: str, wrapper: Callable[..., Any], undo: Undo, *, pickles: bool = False) -> None:
@@ -260,7 +265,7 @@ def list_special_tokens(wrapper: Any, texts: list[str], undo: Undo, *, by_id: bo
 
 
 def trl_kinds(trainer: Trainer) -> list[str]:
-    """Such as "sft", nearest class first. A copy of a class under another name, as Unsloth makes, keeps this tag."""
+    """TRL's tags, such as "sft", nearest class first. A renamed copy of a class, as Unsloth makes, keeps them."""
     return [tag for kind in type(trainer).__mro__ for tag in vars(kind).get("_tag_names", ())]
 
 
@@ -273,11 +278,12 @@ def with_other_kernel(model: Any, forward: Callable[..., Any], undo: Undo) -> No
     function = getattr(vars(model).get("forward"), "__func__", None)
     if not isinstance(function, FunctionType) or name not in function.__code__.co_names:
         return
+    import torch
 
     def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        twin = FunctionType(function.__code__, function.__globals__ | {name: kernel}, closure=function.__closure__)
-        twin.__kwdefaults__ = function.__kwdefaults__
-        return twin(model, *args, **kwargs)
+        clone = FunctionType(function.__code__, function.__globals__ | {name: kernel}, closure=function.__closure__)
+        clone.__kwdefaults__ = function.__kwdefaults__
+        return clone(model, *args, **kwargs)
 
     @wraps(function)  # `generate` checks its arguments against the signature.
     def method(owner: Any, *args: Any, **kwargs: Any) -> Any:
@@ -285,14 +291,12 @@ def with_other_kernel(model: Any, forward: Callable[..., Any], undo: Undo) -> No
             return function(owner, *args, **kwargs)
         return forward(run, function.__globals__[name], *args, **kwargs)
 
-    import torch
-
     undo.set(model, "forward", MethodType(method, model))
 
 
 def formatting_func_of(trainer: Trainer) -> Callable[[dict], str] | None:
-    """Before TRL 1.7, only the constructor has it."""
-    return next(iter(given_beside(trainer, ["formatting_func", "_formatting_func"])), None)
+    """An `SFTTrainer`'s `formatting_func`. Before TRL 1.7, only the constructor has it."""
+    return next(iter(held_or_given(trainer, ["formatting_func", "_formatting_func"])), None)
 
 
 def trl_preparation(trainer: Any) -> Callable[[Dataset, TrainingArguments, str, bool], Dataset] | None:

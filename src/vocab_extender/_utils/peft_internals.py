@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional
 
 from ..errors import VocabExtenderError
-from .compat import Hook, calling_trainer, is_sharded, wrap_method
+from .compat import Hook, calling_trainer, has_flat_parameters, is_sharded, wrap_method
 from .undo import Undo
 
 KNOWN_VERSIONS = "Versions 0.18.1 to 0.22 work. Or list the embeddings and the output layer in modules_to_save."
@@ -27,7 +27,7 @@ def base_of(model: Any) -> Any:
 
 
 def active_adapter(model: Any) -> tuple[str, Any]:
-    """Its name and its config."""
+    """The active adapter's name and config."""
     holders = (module for module in model.modules() if hasattr(type(module), "active_adapter"))
     active = vars(model).get("active_adapter") or next(m for m in holders if m is not model).active_adapter
     name = active if isinstance(active, str) else active[0]
@@ -35,6 +35,7 @@ def active_adapter(model: Any) -> tuple[str, Any]:
 
 
 def is_wrapped(layer: Any) -> bool:
+    """Whether PEFT has wrapped the layer to train single rows."""
     return "token_adapter" in layer._modules
 
 
@@ -60,15 +61,15 @@ def wrap_trainable_rows(model: Any, rows: dict[str, list[int]], undo: Undo, *, t
     from peft import LoraConfig
     from peft.utils.other import set_additional_trainable_modules
 
-    if not _takes(set_additional_trainable_modules, "model", "peft_config", "model_config", "adapter_name"):
+    if not _has_signature(set_additional_trainable_modules, "model", "peft_config", "model_config", "adapter_name"):
         raise VocabExtenderError(f"PEFT {version('peft')} adds trainable rows in an unknown way. {KNOWN_VERSIONS}")
     (name, active), old = active_adapter(model), set(model.parameters())
     config = LoraConfig(trainable_token_indices=rows, inference_mode=active.inference_mode)
     set_additional_trainable_modules(base_of(model), config, {"tie_word_embeddings": tied}, name)
     # Small steps vanish in half precision. But shards need one type for all that trains, and keep a float32 copy.
-    in_half = any(is_sharded(item) and item.requires_grad and item.dtype != torch.float32 for item in old)
-    for parameter in () if in_half else set(model.parameters()) - old:
-        undo.set(parameter, "data", parameter.data.float())
+    if not any(is_sharded(item) and item.requires_grad and item.dtype != torch.float32 for item in old):
+        for parameter in set(model.parameters()) - old:
+            undo.set(parameter, "data", parameter.data.float())
 
 
 @contextmanager
@@ -80,10 +81,8 @@ def whole_matrices(layers: Iterable[nn.Module]) -> Iterator[None]:
     from peft.utils.integrations import gather_params_ctx
     from transformers.integrations import deepspeed
 
-    shards = list(
-        {id(item): item for layer in layers for item in layer.parameters() if hasattr(item, "ds_id")}.values()
-    )
-    with gather_params_ctx(shards, modifier_rank=None) if shards else nullcontext(), Undo() as undo:
+    shards = {id(item): item for layer in layers for item in layer.parameters() if hasattr(item, "ds_id")}
+    with gather_params_ctx(list(shards.values()), modifier_rank=None) if shards else nullcontext(), Undo() as undo:
         undo.set(deepspeed, "_hf_deepspeed_config_weak_ref", None)
         yield
 
@@ -153,20 +152,20 @@ def copy_trainable_rows(model: Any, source: str, target: str, undo: Undo) -> Non
 
 
 def complete_row_wrapper(layer: Any, undo: Undo) -> None:
-    """PEFT's wrapper copies the matrix in each pass, has no `bias`, and has a `weight` that cannot be switched off."""
+    """Fix PEFT's wrapper, which copies the matrix in each pass, has no `bias`, and cannot switch its `weight` off."""
     inner = layer.token_adapter
     if "_getattr_wrapped" in vars(layer):
         return
     wrap_method(layer, "_getattr_wrapped", _active_weight, undo)
     wrap_method(layer, "train", partial(_train, inner), undo)
     vars(layer)["bias"] = getattr(inner.base_layer, "bias", None)
-    if _takes(inner.forward_adapters, "x", "active_adapters") and hasattr(inner, "_get_embed_scale"):
+    if _has_signature(inner.forward_adapters, "x", "active_adapters") and hasattr(inner, "_get_embed_scale"):
         wrap_method(inner, "forward_adapters", partial(_forward, inner), undo)
     for module in layer, inner:
-        wrap_method(module, "_replicate_for_data_parallel", _stock_replica, undo)
+        wrap_method(module, "_replicate_for_data_parallel", _replica_without_hooks, undo)
 
 
-def _takes(function: Callable[..., object], *names: str) -> bool:
+def _has_signature(function: Callable[..., object], *names: str) -> bool:
     """Whether these are its first arguments, and it needs no others."""
     parameters = list(inspect.signature(function).parameters.values())
     needed = [
@@ -175,7 +174,7 @@ def _takes(function: Callable[..., object], *names: str) -> bool:
     return [item.name for item in parameters[: len(names)]] == list(names) and len(needed) <= len(names)
 
 
-def _stock_replica(replicate: Callable[[], nn.Module]) -> nn.Module:
+def _replica_without_hooks(replicate: Callable[[], nn.Module]) -> nn.Module:
     """`DataParallel` copies a module's attributes to each GPU, and ours would go on using the first."""
     replica = replicate()
     for name in [name for name, value in vars(replica).items() if isinstance(value, Hook) or name == "bias"]:
@@ -184,7 +183,10 @@ def _stock_replica(replicate: Callable[[], nn.Module]) -> nn.Module:
 
 
 def _train(inner: Any, train: Callable[[bool], nn.Module], mode: bool = True) -> nn.Module:
-    """Without the callback, this is where we meet the trainer. TRL's cast all that trains to bfloat16 under QLoRA."""
+    """`train()` of a layer with trainable rows. Without the callback, only this call lets us see the trainer.
+
+    Under QLoRA, TRL's trainers cast all that trains to bfloat16, so the rows are cast back here.
+    """
     trainer = calling_trainer()
     if mode and trainer and getattr(trainer.args, "use_vllm", False):
         raise VocabExtenderError(f"{NOT_FOR_VLLM} Put the embeddings and the output layer in modules_to_save instead.")
@@ -198,7 +200,7 @@ def rows_to_float32(model: Any, trainer: Any, undo: Undo) -> None:
     parameters = [item for name, item in model.named_parameters() if TRAINED_ROWS in name and item.requires_grad]
     if trainer is not None and parameters:
         # DeepSpeed keeps a float32 copy itself, and FSDP1 joins the rows with frozen weights of another type.
-        if trainer.is_deepspeed_enabled or (trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2):
+        if has_flat_parameters(trainer):
             return
         if trainer.is_fsdp_enabled:  # FSDP2 needs one type for all that trains.
             parameters = [item for item in trainer.model.parameters() if item.requires_grad]
@@ -232,12 +234,12 @@ def _gathered(tensor: Any) -> torch.Tensor:
 
 
 def _forward(
-    inner: Any, stock: Callable[..., torch.Tensor], x: torch.Tensor, names: list[str], *args: Any, **kwargs: Any
+    inner: Any, original: Callable[..., torch.Tensor], x: torch.Tensor, names: list[str], *args: Any, **kwargs: Any
 ) -> torch.Tensor:
     """The base layer's own result, with the part that the trained rows give put in."""
     layer, rows = inner.base_layer, _active_rows(inner)
     if len(rows) != 1 or names != inner.active_adapters:
-        return stock(x, names, *args, **kwargs)
+        return original(x, names, *args, **kwargs)
     (ids, values), result = rows[0], layer(x, *args, **kwargs)
     x, index, values = x.to(result.device), torch.tensor(ids, device=result.device), values.to(result.device)
     if isinstance(layer, nn.Linear):

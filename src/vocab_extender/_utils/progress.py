@@ -1,4 +1,4 @@
-"""What long work says of itself: a bar in a terminal or a notebook, and plain lines in a log file."""
+"""The progress of long work: a bar in a terminal or a notebook, and plain lines in a log file."""
 
 import logging
 import sys
@@ -19,7 +19,7 @@ def log(message: str) -> None:
 
 
 class Progress:
-    """Of work that takes at most `total` steps."""
+    """Shows the progress of work that takes at most `total` steps."""
 
     def __init__(self, title: str, total: int) -> None:
         self.title, self.total = title, total
@@ -30,9 +30,9 @@ class Progress:
     def show(self, step: int, remark: str) -> None:
         self.bar.set_postfix_str(remark, refresh=False)
         self.bar.update(step - self.bar.n)
-        if self.bar.disable and (
-            (now := time.monotonic()) - self.last_line >= LINE_SECONDS or step == min(FIRST_LINE_STEP, self.total)
-        ):
+        now = time.monotonic()
+        is_due = now - self.last_line >= LINE_SECONDS or step == min(FIRST_LINE_STEP, self.total)
+        if self.bar.disable and is_due:
             left = timedelta(seconds=round((now - self.start) / step * (self.total - step)))
             log(f"{self.title}: step {step:,} of at most {self.total:,}, up to about {left} left. {remark}".rstrip())
             self.last_line = now

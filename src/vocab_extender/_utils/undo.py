@@ -1,4 +1,4 @@
-"""Changes that can be taken back. Each way back is noted before its change, so Ctrl-C cannot come between them."""
+"""Changes that can be taken back. Each undo step is noted before its change, so Ctrl-C cannot lose it."""
 
 import signal
 import threading
@@ -13,7 +13,7 @@ class Undo(ExitStack):
     def __exit__(self, *error: Any) -> bool | None:
         if threading.current_thread() is not threading.main_thread() or not callable(signal.getsignal(signal.SIGINT)):
             return super().__exit__(*error)
-        held: list[int] = []  # Ctrl-C waits, since half of the way back is worse than either end.
+        held: list[int] = []  # Ctrl-C waits, so that the changes are never left half undone.
         handler = signal.signal(signal.SIGINT, lambda number, _: held.append(number))
         try:
             return super().__exit__(*error)

@@ -16,8 +16,8 @@ from ..data.split import Split
 from ..options import Preprocess
 from ..tokenizer.components import keeping_settings
 from .history import History
-from .retokenizer import NEVER, Examples, FunctionRetokenizer, Unrepeatable, as_lists
-from .stored_ids import IGNORED, IntegerColumn, StoredIds, spread
+from .retokenizer import Examples, FunctionRetokenizer, Unrepeatable, as_lists
+from .stored_ids import IGNORED, IntegerColumn, StoredIds, evenly_spaced
 
 LONGEST = -1
 ID_OUTPUTS = "input_ids", "labels"
@@ -78,12 +78,15 @@ def find_calls(stored: StoredIds, text: Dataset, history: History) -> FunctionRe
     calls: list[TokenizerCall] = []
     for column in stored.columns:
         made = {name for call in calls for name in call.outputs}
-        examples = _telling_examples(stored, column)
-        works = partial(_works, stored, text, history, examples)
-        guesses = [] if column.name in made else list(_guesses(history, stored, column, fields))
+        if column.name in made:
+            continue
+        examples = _varied_examples(stored, column)
+        works = partial(_gives_stored_ids, stored, text, history, examples)
+        guesses = list(_guesses(history, stored, column, fields))
         if (call := next(filter(works, guesses), None)) is None:
             continue
-        for rival in (guess for guess in guesses if replace(guess, fields=call.fields) == call != guess):
+        # The same call on other columns.
+        for rival in (guess for guess in guesses if guess != call and replace(guess, fields=call.fields) == call):
             if works(rival) and len({_new_ids(c, text[examples.tolist()], history) for c in (call, rival)}) > 1:
                 raise Unrepeatable(f"both {call.fields[0][0]!r} and {rival.fields[0][0]!r} give its {column.name!r}")
         names = [name for name in stored.types if stored.holds_integers(name) and name != column.name]
@@ -103,51 +106,59 @@ def _guesses(
     history: History, stored: StoredIds, column: IntegerColumn, fields: list[Field]
 ) -> Iterator[TokenizerCall]:
     tokenizer, inputs = history.held.wrapper, [*permutations(fields, 1), *permutations(fields, 2)]
-    shapes = _shapes(tokenizer, stored, column) if len(column.path) == 1 else []
+    shapes = _limits_and_widths(tokenizer, stored, column) if len(column.path) == 1 else []
     is_target = (True, False) if column.name == "labels" else (False, True)
     for target, special, texts, (limit, width), output in product(is_target, (True, False), inputs, shapes, ID_OUTPUTS):
+        if output == "labels" and not width:  # Without padding, they are the same as `input_ids`.
+            continue
         ways = ["longest_first", "only_second", "only_first"] if limit and len(texts) > 1 else ["longest_first"]
-        for truncation in ways if width or output == "input_ids" else ():
+        for truncation in ways:
             yield TokenizerCall(tokenizer, texts, target, special, limit, width, {column.name: output}, truncation)
 
 
-def _shapes(tokenizer: Any, stored: StoredIds, column: IntegerColumn) -> list[Shape]:
-    """First that nothing was cut, and then that the longest examples were."""
+def _limits_and_widths(tokenizer: Any, stored: StoredIds, column: IntegerColumn) -> list[Shape]:
+    """The guesses in the order to try: first that nothing was truncated, and then that the longest examples were."""
     longest, is_uniform = int(column.widths.max()), np.ptp(column.widths) == 0
     lengths = stored.unpadded_lengths(column)
     # Uncut examples do not show their limit. The tokenizer's last call may, and the model's own limit holds anyway.
     is_last = column.widths.tobytes() == stored.columns[-1].widths.tobytes()
-    left_on = tokenizer.backend_tokenizer.truncation if is_last and tokenizer.is_fast else None
-    limits = [left_on["max_length"] if left_on else 0, tokenizer.model_max_length]
-    roomy = next((limit for limit in limits if longest <= limit < 1e9), None)
+    last_truncation = tokenizer.backend_tokenizer.truncation if is_last and tokenizer.is_fast else None
+    limits = [last_truncation["max_length"] if last_truncation else 0, tokenizer.model_max_length]
+    known_limit = next((limit for limit in limits if longest <= limit < 1e9), None)
     # If all examples were cut, the collator may rely on their equal length.
     has_mask = any(other.highest.max() == 1 and (other.widths == longest).all() for other in stored.integers)
-    cut = longest, longest if has_mask and column.name != "labels" else None
-    plain: list[Shape] = [cut, (longest, None)] if roomy == longest else [(roomy, None), cut, (longest, None)]
+    cut = (longest, longest if has_mask and column.name != "labels" else None)
+    plain: list[Shape] = (
+        [cut, (longest, None)] if known_limit == longest else [(known_limit, None), cut, (longest, None)]
+    )
     if (lengths == column.widths).all():
         return plain
-    if is_uniform and (lengths.max() < longest or roomy == longest):
+    if is_uniform and (lengths.max() < longest or known_limit == longest):
         return [*plain, (longest, longest)]
-    return [(roomy, None), (roomy, LONGEST), (longest, None), (longest, longest if is_uniform else LONGEST)]
+    return [(known_limit, None), (known_limit, LONGEST), (longest, None), (longest, longest if is_uniform else LONGEST)]
 
 
-def _telling_examples(stored: StoredIds, column: IntegerColumn) -> np.ndarray:
+def _varied_examples(stored: StoredIds, column: IntegerColumn) -> np.ndarray:
     """Some from all over the set, from the shortest to the longest, and some with UNK."""
     by_length = np.argsort(stored.unpadded_lengths(column), kind="stable")
     kinds = np.arange(len(by_length)), by_length, by_length[-8:], np.flatnonzero(stored.unks[column.name])
-    return np.unique(np.concatenate(list(map(spread, kinds))))
+    return np.unique(np.concatenate(list(map(evenly_spaced, kinds))))
 
 
 def _new_ids(call: TokenizerCall, examples: Examples, history: History) -> tuple[int, ...]:
-    """Two columns that differ only in lost text gave the same ids, and no longer will."""
+    """The ids that the newest tokenizer gives. Unlike the old ids, they tell apart texts that differ in lost text."""
     view, texts = history.newest, strings_in(call.texts(examples))
     return tuple(index for encoding in view.encode(view.encoder, texts, ids_only=True) for index in encoding.ids)
 
 
-def _works(stored: StoredIds, text: Dataset, history: History, examples: np.ndarray, call: TokenizerCall) -> bool:
+def _gives_stored_ids(
+    stored: StoredIds, text: Dataset, history: History, examples: np.ndarray, call: TokenizerCall
+) -> bool:
     retokenizer = _retokenizer(stored, text, history, [call])
-    with suppress(Exception):  # The tokenizer refuses some guesses, as it does chat messages.
-        return all(NEVER not in ages for part in (examples[:2], examples) for ages in retokenizer.ages(part).values())
+    with suppress(Exception):  # Beside `Unrepeatable`, the tokenizer refuses some guesses, as it does chat messages.
+        retokenizer.prove_batch(examples[:2])  # Most wrong guesses fail cheaply here.
+        retokenizer.prove_batch(examples)
+        return True
     return False
 
 
@@ -163,7 +174,8 @@ def _call_all(calls: list[TokenizerCall], examples: Examples) -> dict[str, list[
 
 
 def users_function(stored: StoredIds, text: Dataset, history: History, preprocess: Preprocess) -> FunctionRetokenizer:
-    examples = _telling_examples(stored, stored.columns[0])
+    """A retokenizer that calls `preprocess`, once that has given the stored ids for a sample."""
+    examples = _varied_examples(stored, stored.columns[0])
     batch = text[examples.tolist()]
     with keeping_settings(history.held.backend):
         try:
@@ -179,9 +191,7 @@ def users_function(stored: StoredIds, text: Dataset, history: History, preproces
         alone = retokenizer.encode(text[[int(examples[shortest])]])
     pads = any(alone[name][0] != as_lists(result[name][shortest]) for name in outputs)
     retokenizer = replace(retokenizer, pads_to_longest=pads)
-    for name, ages in retokenizer.ages(examples).items():
-        if NEVER in ages:
-            raise Unrepeatable(f"row {examples[ages.argmin()]} has other {name!r}")
+    retokenizer.prove_batch(examples)
     return retokenizer
 
 

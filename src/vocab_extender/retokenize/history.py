@@ -31,7 +31,7 @@ class Change:
 
     @property
     def is_planned(self) -> bool:
-        """Whether `held` lacks it still."""
+        """Whether it is not yet applied to `held`."""
         return self.number == len(self.held.rounds)
 
     @property
@@ -100,12 +100,12 @@ class History:
         return history
 
     def versions(self) -> Iterator[TokenizerView]:
-        """The tokenizer as it is held, and then as it was. A large one is slow to build, so each waits its turn."""
+        """The tokenizer as it is held, and then as it was. A large one is slow to build, so each is built on demand."""
         yield self.held
         yield from (change.before for change in reversed(self.changes) if change.before is not self.held)
 
     @cached_property
-    def framing_ids(self) -> set[int]:
+    def template_ids(self) -> set[int]:
         """The special tokens that a call or a template puts around text. They are all older than any extension."""
         view, first_id = self.held, min([self.held.size, *self.held.first_ids])
         special = {view.added_ids[t.content] for t in view.added if t.special and t.content != view.family.unk_token}
@@ -113,10 +113,10 @@ class History:
         return {index for index in special if index < first_id} | {view.wrapper.pad_token_id}
 
     @cached_property
-    def letters(self) -> pa.LargeBinaryArray:
+    def token_bytes(self) -> pa.LargeBinaryArray:
         """The text of each id, and one empty entry more."""
         tokens = (self.held.backend.id_to_token(index) or "" for index in range(self.held.size + 1))
-        return pa.array(letters_of(self.held, tokens), pa.large_binary())
+        return pa.array(bytes_of(self.held, tokens), pa.large_binary())
 
     @cached_property
     def renumberings(self) -> list[np.ndarray]:
@@ -124,24 +124,31 @@ class History:
         maps: list[np.ndarray] = []
         for is_kept in reversed(read_kept(self.held.wrapper.init_kwargs)):
             new_ids = np.where(is_kept, np.cumsum(is_kept) - 1, REMOVED)
-            maps.append(np.array(renumbered_ids(new_ids.tolist(), maps[-1])) if maps else new_ids)
+            maps.append(np.array(_renumbered_ids(new_ids.tolist(), maps[-1])) if maps else new_ids)
         return maps
 
+    def readings(self, rows: list[list[int]]) -> list[list[list[int]]]:
+        """The rows as they are, and then in today's ids as if they were from before each trim."""
+        return [rows, *([_renumbered_ids(row, new_ids) for row in rows] for new_ids in self.renumberings)]
 
-def renumbered_ids(ids: Sequence[int], new_ids: np.ndarray) -> list[int]:
-    return [index if index < 0 else int(new_ids[index]) if index < len(new_ids) else REMOVED for index in ids]
+
+def _renumbered_ids(ids: Sequence[int], new_ids: np.ndarray) -> list[int]:
+    def renumbered(index: int) -> int:
+        return int(new_ids[index]) if index < len(new_ids) else REMOVED
+
+    return [renumbered(index) if index >= 0 else index for index in ids]
 
 
-def letters_of(view: TokenizerView, tokens: Iterable[str]) -> Iterator[bytes]:
+def bytes_of(view: TokenizerView, tokens: Iterable[str]) -> Iterator[bytes]:
     """Each token as the UTF-8 of normalized text. It has spaces only if the vocabulary spells them."""
     added, family = {token.content for token in view.added}, view.family
     spells_spaces = " " in view.readable("".join(view.words("a a")))
     for token in tokens:
         if byte := BYTE_TOKEN.fullmatch(token):
-            letters = bytes.fromhex(byte[1])
+            data = bytes.fromhex(byte[1])
         elif token in added:
-            letters = view.readable(view.spell(view.normalize(token))).strip(" ").encode()
+            data = view.readable(view.spell(view.normalize(token))).strip(" ").encode()
         else:
             symbols = token.removeprefix(family.prefix).removesuffix(family.suffix)
-            letters = symbols_to_bytes(symbols) if view.byte_level else view.readable(symbols).encode()
-        yield letters if spells_spaces else letters.replace(b" ", b"")
+            data = symbols_to_bytes(symbols) if view.byte_level else view.readable(symbols).encode()
+        yield data if spells_spaces else data.replace(b" ", b"")

@@ -19,7 +19,7 @@ from ..options import Preprocess
 from ..tokenizer.components import keeping_settings
 from .datasets import derived_fingerprint
 from .history import History
-from .stored_ids import JUDGED_EXAMPLES, StoredIds
+from .stored_ids import SAMPLE_SIZE, StoredIds
 
 BATCH_EXAMPLES, ONE_BATCH_EXAMPLES = 1000, 100_000
 NEVER = -1
@@ -61,13 +61,17 @@ class FunctionRetokenizer(Retokenizer):
         return {name: as_lists(result[name]) for name in self.outputs}
 
     def prove(self, examples: np.ndarray) -> bool:
-        examples, is_old = self._with_neighbours(examples), False
-        for batch in np.array_split(examples, len(examples) // BATCH_EXAMPLES + 1):
-            for name, ages in self.ages(batch).items():
-                if NEVER in ages:
-                    raise Unrepeatable(f"row {batch[ages.argmin()]} has other {name!r}")
-                is_old |= bool(ages.any())
-        return is_old
+        examples = self._with_neighbours(examples)
+        are_old = [self.prove_batch(batch) for batch in np.array_split(examples, len(examples) // BATCH_EXAMPLES + 1)]
+        return any(are_old)
+
+    def prove_batch(self, examples: np.ndarray) -> bool:
+        """As `prove`, for just these examples in one call."""
+        all_ages = self.ages(examples)
+        for name, ages in all_ages.items():
+            if NEVER in ages:
+                raise Unrepeatable(f"row {examples[ages.argmin()]} has other {name!r}")
+        return any(ages.any() for ages in all_ages.values())
 
     @without_collecting()
     def ages(self, examples: np.ndarray) -> dict[str, np.ndarray]:
@@ -96,6 +100,7 @@ class FunctionRetokenizer(Retokenizer):
         return long == short + long[-1:] * (len(long) - len(short))
 
     def _with_neighbours(self, examples: np.ndarray) -> np.ndarray:
+        """All the examples, if one's padding depends on the others in its batch."""
         return np.arange(len(self.text)) if self.pads_to_longest else examples
 
     def rebuild(self, examples: np.ndarray, vocabulary: str) -> Dataset:
@@ -112,7 +117,7 @@ class FunctionRetokenizer(Retokenizer):
                 table = table.set_column(table.schema.get_field_index(name), field, pa.array(values, field.type))
             return table
 
-        key = derived_fingerprint(part, fingerprint_of(text), vocabulary, self.encode(text[:JUDGED_EXAMPLES]))
+        key = derived_fingerprint(part, fingerprint_of(text), vocabulary, self.encode(text[:SAMPLE_SIZE]))
         patch = part.with_format("arrow").map(
             renewed,
             batched=True,

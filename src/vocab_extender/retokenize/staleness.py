@@ -15,19 +15,19 @@ from ..auditing.erasure import ERASED_LAYOUT
 from ..data.cells import cells_of, offsets_of, strings_in
 from ..results import NewToken
 from ..tokenizer.view import TokenizerView
-from .history import REMOVED, Change, History, letters_of, renumbered_ids
-from .stored_ids import MOST_MISFITS, IntegerColumn, misfits, per_example, spread
+from .history import REMOVED, Change, History, bytes_of
+from .stored_ids import MOST_MISMATCHES, IntegerColumn, evenly_spaced, mismatches, per_example
 
 EDGE = -1  # Stands for a special token, or for either end of an example.
 LEAST_TRIM_EXAMPLES, TRIM_SHARE = 2000, 0.01  # A trim moves ids everywhere, so no quick pass can narrow it down.
 COMPARED_AT_ONCE, SEARCHED_AT_ONCE = 1000, 2000
 LEAST_FROM_TEXT = 0.25  # Of the examples. Truncation can leave little of the others' text.
-Grams = set[tuple[int, ...]]
+NGrams = set[tuple[int, ...]]
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """What a column shows of its age. `text` has the dataset's text columns, example for example, if there are any."""
+    """Tests of which tokenizer made a column. `text` has the dataset's text columns, example for example, if any."""
 
     column: IntegerColumn
     unks: np.ndarray
@@ -37,7 +37,7 @@ class Evidence:
     @cached_property
     def has_text(self) -> bool:
         """Whether the column as a whole was made from `text`."""
-        examples = spread(np.flatnonzero(self.column.widths))
+        examples = evenly_spaced(np.flatnonzero(self.column.widths))
         return len(examples) > 0 and self._from_text(examples).mean() >= LEAST_FROM_TEXT
 
     def first_unk_without_text(self) -> int | None:
@@ -46,7 +46,7 @@ class Evidence:
 
     def suspects(self, change: Change) -> np.ndarray:
         """A mask of the only examples that can be stale. One that holds a new id is younger than the change."""
-        is_older = ~self.column.is_younger(change)
+        is_older = ~self.column.has_new_ids(change)
         if not is_older.any():
             return is_older
         found = (self.unks > 0) | self._spells(change, change.spelt)
@@ -66,8 +66,8 @@ class Evidence:
             patterns += map(_literal, change.entry.revived)
         else:
             return ""
-        newest, tokens = self.history.newest, (token for token in change.entry.tokens if token.basis != "spelling")
-        surfaces = [newest.surface(token.text) for token in tokens]
+        newest = self.history.newest
+        surfaces = [newest.surface(token.text) for token in change.entry.tokens if token.basis != "spelling"]
         if None in surfaces:  # Part of a character, which can be in any character beyond ASCII.
             patterns.append(r"[^\x00-\x7f]")
         characters = sorted(set(unicodedata.normalize("NFC", "".join(filter(None, surfaces)))))
@@ -82,15 +82,13 @@ class Evidence:
         newest = self.history.newest
         special = {t.content for t in newest.added if t.special or (newest.is_mirror and not t.single_word)}
         markers = [token for token in change.spelt if token.text in special]  # Decoding puts spaces into those.
-        if (spelt := self._spells(change, markers) & ~self.column.is_younger(change)).any():
+        if (spelt := self._spells(change, markers) & ~self.column.has_new_ids(change)).any():
             return int(spelt.argmax())
         for batch in _batches(self.suspects(change)):
             from_text = self._from_text(batch)
-            found = (
-                self._unlike_their_text(change, batch[from_text]),
-                self._unlike_their_spelling(change, batch[~from_text]),
-            )
-            for example in chain(*found):
+            for example in self._unlike_their_text(change, batch[from_text]):
+                return example
+            for example in self._unlike_their_spelling(change, batch[~from_text]):
                 return example
         return None
 
@@ -99,11 +97,13 @@ class Evidence:
         view, size = self.history.held, len(self.unks)
         if self.column.highest.max() >= view.size:
             return True
-        examples = spread(np.arange(size), max(LEAST_TRIM_EXAMPLES, int(TRIM_SHARE * size)))
+        examples = evenly_spaced(np.arange(size), max(LEAST_TRIM_EXAMPLES, int(TRIM_SHARE * size)))
         rows = self.column.rows(examples)
         if not self.history.renumberings:  # An earlier release did not record which ids it kept.
-            return all(misfits(v, rows).sum() > MOST_MISFITS * sum(map(len, rows)) for v in self.history.versions())
-        readings = [rows, *([renumbered_ids(row, new_ids) for row in rows] for new_ids in self.history.renumberings)]
+            return all(
+                mismatches(v, rows).sum() > MOST_MISMATCHES * sum(map(len, rows)) for v in self.history.versions()
+            )
+        readings = self.history.readings(rows)
         # For each reading and example, how far the ids are from its text, or else from the text that they spell.
         faults = np.zeros((len(readings), len(rows)), int)
         if self.text is not None:
@@ -113,11 +113,11 @@ class Evidence:
         if (faults[1:, from_text] < faults[0, from_text]).any():
             return True
         if len(others := np.flatnonzero(~from_text)):
-            faults[:, others] = [misfits(view, [reading[place] for place in others]) for reading in readings]
+            faults[:, others] = [mismatches(view, [reading[place] for place in others]) for reading in readings]
         if len(frame := view.framed("")) > 1:  # Such as BERT's [CLS] and [SEP], which every trim moves.
             is_framed = np.array([[row[:1] == frame[:1] and frame[-1] in row for row in ids] for ids in readings])
             faults += is_framed.any(axis=0) & ~is_framed
-        # Texts that were joined or cut have misfits too, but the old numbering seldom mends those.
+        # Texts that were joined or cut have mismatches too, but the old numbering seldom mends those.
         now, is_better = faults[0, others], (faults[1:, others] < faults[0, others]).any(axis=0)
         if is_better.sum() > ((now > 0) & ~is_better).sum():
             return True
@@ -129,11 +129,11 @@ class Evidence:
         found = np.zeros((len(readings), len(examples)), int)
         versions = [self._encoded(view, examples) for view in self.history.versions()]
         for place, encodings in enumerate(zip(*versions, strict=True)):
-            held = [self._grams(reading[place]) for reading in readings]
-            strings = [list(map(self._grams, ways)) for ways in zip(*encodings, strict=True)]
-            lacking = [[min(len(way - grams) for way in ways) for grams in held] for ways in strings]
+            held = [self._ngrams(reading[place]) for reading in readings]
+            strings = [list(map(self._ngrams, ways)) for ways in zip(*encodings, strict=True)]
+            lacking = [[min(len(way - ngrams) for way in ways) for ngrams in held] for ways in strings]
             # The text of another column could favour either reading by chance.
-            own = [n for n, ways in zip(lacking, strings, strict=True) if min(n) <= MOST_MISFITS * len(ways[0])]
+            own = [n for n, ways in zip(lacking, strings, strict=True) if min(n) <= MOST_MISMATCHES * len(ways[0])]
             found[:, place] = np.sum(own or lacking, axis=0)
         return found
 
@@ -142,13 +142,13 @@ class Evidence:
         found = np.zeros(len(examples), bool)
         if self.text is None or self.history.held.is_mirror:
             return found
-        held = [self._grams(row) for row in rows or self.column.rows(examples)]
+        held = [self._ngrams(row) for row in rows or self.column.rows(examples)]
         unk = (self.history.held.wrapper.unk_token_id,)
         for view in self.history.versions():
             for place, encoded in enumerate(self._encoded(view, examples)):
                 for ids in encoded:
                     # A prefix can change how the text's first word is split.
-                    start = Grams(pairwise(ids[:16])) if len(ids) > 3 else Grams(zip(ids[-2:])) - {unk}
+                    start = NGrams(pairwise(ids[:16])) if len(ids) > 3 else NGrams(zip(ids[-2:])) - {unk}
                     found[place] |= len(start & held[place]) >= max(len(start) - len(ids[:16]) // 4, 1)
             if found.all():
                 break
@@ -162,10 +162,10 @@ class Evidence:
         both = (self._encoded(view, examples) for view in (change.before, newest))
         for example, row, before, after in zip(examples.tolist(), self.column.rows(examples), *both, strict=True):
             if changed := [ids for ids, now in zip(before, after, strict=True) if ids != now]:
-                old, new, held = self._grams(*before), self._grams(*after), self._grams(row)
+                old, new, held = self._ngrams(*before), self._ngrams(*after), self._ngrams(row)
                 if len(row) == widest and not any(set(pairwise(ids)) <= held for ids in changed):
                     # It may be truncated. Then its end means nothing, and a single id can be a template's.
-                    held = {gram for gram in held if gram[1:] not in ((), (EDGE,))}
+                    held = {ngram for ngram in held if len(ngram) == 2 and ngram[1] != EDGE}
                 if held & (old - new) and not held & (new - old):
                     yield example
 
@@ -178,7 +178,7 @@ class Evidence:
         decode = held.wrapper.batch_decode if held.is_mirror else held.backend.decode_batch
         texts = decode([[index for index in row if index >= 0] for row in rows], False)
         # In a set of chunks, a word that was cut in two can look like a new token.
-        chunk_width = self.column.widths.max() if self.column.is_younger(change).any() else None
+        chunk_width = self.column.widths.max() if self.column.has_new_ids(change).any() else None
         for example, row, ids in zip(examples.tolist(), rows, _encode(self.history.newest, texts), strict=True):
             words = [index for index in ids if index in spelt or index not in markers]
             if not spelt.isdisjoint(words[1:-1] if len(row) == chunk_width else words):
@@ -191,21 +191,21 @@ class Evidence:
         added = {token.content for token in view.added}
         learned = (token for token in tokens if change.entry.compressed and token.basis == "spelling")
         merged = {token.text: token.pieces[:2] for token in learned if token.text not in added}
-        if pairs := [first << 32 | second for first, second in (p for p in merged.values() if len(p) > 1)]:
+        if pairs := [pair[0] << 32 | pair[1] for pair in merged.values() if len(pair) == 2]:
             found |= self.column.count(partial(_starts_pair, pa.array(pairs))) > 0
-        others = letters_of(view, (token.text for token in tokens if token.text not in merged))
-        patterns = ("".join(rf"\x{byte:02x}" for byte in letters) for letters in others)
+        others = bytes_of(view, (token.text for token in tokens if token.text not in merged))
+        patterns = ("".join(rf"\x{byte:02x}" for byte in data) for data in others)
         while pattern := "|".join(islice(patterns, SEARCHED_AT_ONCE)):
-            found |= self.column.measure(partial(_holds_letters, self.history.letters, pattern))
+            found |= self.column.measure(partial(_holds_bytes, self.history.token_bytes, pattern))
         return found
 
-    def _grams(self, *rows: Sequence[int]) -> Grams:
+    def _ngrams(self, *rows: Sequence[int]) -> NGrams:
         """The single ids, and the pairs of neighbours."""
-        grams = Grams()
+        ngrams = NGrams()
         for row in rows:
-            ids = [EDGE if index < 0 or index in self.history.framing_ids else index for index in row]
-            grams.update(zip(ids), pairwise([EDGE, *ids, EDGE]))
-        return grams - {(EDGE,), (EDGE, EDGE)}
+            ids = [EDGE if index < 0 or index in self.history.template_ids else index for index in row]
+            ngrams.update(zip(ids), pairwise([EDGE, *ids, EDGE]))
+        return ngrams - {(EDGE,), (EDGE, EDGE)}
 
     def _encoded(self, view: TokenizerView, examples: np.ndarray) -> list[list[list[int]]]:
         """The ids of each string of each example."""
@@ -238,9 +238,9 @@ def _holds_text(pattern: str, array: pa.Array) -> np.ndarray:
     return found
 
 
-def _holds_letters(letters: pa.LargeBinaryArray, pattern: str, ids: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-    """The last of `letters` is empty, and stands for any id that is no token."""
-    tokens = letters.take(np.where((ids >= 0) & (ids < len(letters)), ids, len(letters) - 1))
+def _holds_bytes(token_bytes: pa.LargeBinaryArray, pattern: str, ids: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    """The last of `token_bytes` is empty, and stands for any id that is no token."""
+    tokens = token_bytes.take(np.where((ids >= 0) & (ids < len(token_bytes)), ids, len(token_bytes) - 1))
     buffers = [None, pa.py_buffer(offsets_of(tokens)[bounds]), tokens.buffers()[2]]
     examples = pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, buffers)
     return pc.match_substring_regex(examples, pattern).to_numpy(zero_copy_only=False)

@@ -15,15 +15,16 @@ from ..auditing.counts import added_up
 from ..data.cells import is_list, strings_in
 from ..tokenizer.view import TokenizerView
 from ..tokenizer.whisper import is_whisper
-from .history import REMOVED, Change, History, renumbered_ids
+from .history import REMOVED, Change, History
 
 IGNORED = -100
 """The label that the loss skips."""
-BATCH_EXAMPLES, JUDGED_EXAMPLES = 10_000, 64
+BATCH_EXAMPLES, SAMPLE_SIZE = 10_000, 64
 LEAST_FRAMED = 0.9  # Of the examples, which then have special tokens such as [CLS] and [SEP] at their ends.
-FEW_IDS, FEW_CLASSES, MANY_CLASSES = 12, 100, 2000  # A few ids of text reach the one number, and more the other.
+# Class labels are low numbers. Up to `FEW_IDS` ids of text reach `FEW_CLASSES`, and more reach `MANY_CLASSES`.
+FEW_IDS, FEW_CLASSES, MANY_CLASSES = 12, 100, 2000
 LEAST_FALLS = 0.2  # Text steps down to a lower id about half of the time. Positions and sorted lists never do.
-MOST_MISFITS = 0.25  # Ids from text differ from its encoding in a few places, as where two texts were joined.
+MOST_MISMATCHES = 0.25  # Ids from text differ from its encoding in a few places, as where two texts were joined.
 
 
 class IntegerColumn:
@@ -62,7 +63,7 @@ class IntegerColumn:
         )
         return np.where(self.widths > 0, found, 0)
 
-    def is_younger(self, change: Change) -> np.ndarray:
+    def has_new_ids(self, change: Change) -> np.ndarray:
         """A mask of the examples that hold an id which text has had only since the change."""
         found = self.highest >= change.first_id
         if old_ids := change.old_ids_in_use:
@@ -74,23 +75,28 @@ class IntegerColumn:
         ids, bounds = self.flat(table.column(0).combine_chunks())
         return [ids[start:end].tolist() for start, end in pairwise(bounds)]
 
+    def all_rows(self) -> list[list[int]]:
+        return self.rows(np.arange(len(self.dataset)))
+
 
 class StoredIds:
     """`columns` are those of the `integers` that hold token ids."""
 
     def __init__(self, dataset: Dataset, history: History, text: Dataset | None = None) -> None:
-        self.dataset, wrapper, unk = dataset.with_format(None), history.held.wrapper, history.held.family.unk_token
+        wrapper, unk = history.held.wrapper, history.held.family.unk_token
+        self.dataset = dataset.with_format(None)
         self.types: dict[str, pa.DataType] = {field.name: field.type for field in dataset.features.arrow_schema}
         self.integers = integer_columns(self.dataset)
         self.columns = [column for column in self.integers if _holds_ids(column, history, text)]
-        self.pad_id, unk_id = wrapper.pad_token_id, unk and history.held.backend.token_to_id(unk)
+        self.pad_id = wrapper.pad_token_id
+        unk_id = history.held.backend.token_to_id(unk) if unk else None
         self._unk_id = None if unk_id in (self.pad_id, wrapper.eos_token_id) else unk_id
 
     def holds_integers(self, name: str) -> bool:
         return any(_integer_lists((name,), self.types[name], in_list=True))
 
     def list_lengths(self, name: str) -> np.ndarray:
-        """Of any column. They are zeros if it is no list."""
+        """The length of each example's list in any column, or zeros if the column holds no lists."""
         if not is_list(self.types[name]):
             return np.zeros(len(self.dataset), int)
         return per_example(self.dataset, name, lambda array: pc.list_value_length(array).fill_null(0).to_numpy())
@@ -104,7 +110,7 @@ class StoredIds:
         return {column.name: column.count(lambda ids: ids == self._unk_id) for column in self.columns}
 
     def lose_no_more(self, unk_tokens: int, unk_rate: float) -> bool:
-        """Whether text with so many UNK tokens explains theirs. Overlapping windows repeat some."""
+        """Whether text with so many UNK tokens explains those in the ids. Overlapping windows repeat some."""
         expected = (max(unk_tokens, unk_rate * self.unpadded_lengths(column).sum()) for column in self.columns)
         return all(unks.sum() <= 3 * most for unks, most in zip(self.unks.values(), expected, strict=True))
 
@@ -131,12 +137,12 @@ def per_example(dataset: Dataset, name: str, function: Callable[[pa.Array], np.n
     return values if rows is None else values[rows]
 
 
-def spread(examples: np.ndarray, count: int = JUDGED_EXAMPLES) -> np.ndarray:
+def evenly_spaced(examples: np.ndarray, count: int = SAMPLE_SIZE) -> np.ndarray:
     """Up to `count` of them, from the first to the last."""
     return examples if len(examples) <= count else examples[np.linspace(0, len(examples) - 1, count).astype(int)]
 
 
-def misfits(view: TokenizerView, rows: Sequence[Sequence[int]]) -> np.ndarray:
+def mismatches(view: TokenizerView, rows: Sequence[Sequence[int]]) -> np.ndarray:
     """For each row, the neighbouring ids that `view` would not give for the text that they spell."""
     markers = set(view.added_ids.values())
     runs = [groupby(row, lambda index: 0 <= index < view.size and index not in markers) for row in rows]
@@ -168,7 +174,7 @@ def _holds_ids(column: IntegerColumn, history: History, text: Dataset | None) ->
         return True
     if column.highest.max() < 2:  # A mask.
         return False
-    examples, padding = spread(np.flatnonzero(column.highest > 0)), (IGNORED, history.held.wrapper.pad_token_id)
+    examples, padding = evenly_spaced(np.flatnonzero(column.highest > 0)), (IGNORED, history.held.wrapper.pad_token_id)
     rows = [[index for index in row if index not in padding] for row in column.rows(examples)]
     if frame := [index for index in history.held.framed("") if index not in padding]:
         is_framed = (len(row) > len(frame) and {row[0], row[-1]} >= {frame[0], frame[-1]} for row in rows)
@@ -180,14 +186,17 @@ def _holds_ids(column: IntegerColumn, history: History, text: Dataset | None) ->
 
 
 def _begin_as_their_text(rows: list[list[int]], text: Mapping[str, list[Any]], history: History) -> bool:
-    for view, cells in ((view, cells) for view in history.versions() for cells in text.values()):
-        encodings = view.encode(view.encoder, (" ".join(strings_in(cell))[:200] for cell in cells), ids_only=True)
-        if 2 * sum(row[:8] == e.ids[:8] != [] for row, e in zip(rows, encodings, strict=True)) >= len(rows):
-            return True
+    """Whether at least half of the rows begin with the first ids of some text column."""
+    for view in history.versions():
+        for cells in text.values():
+            encodings = view.encode(view.encoder, (" ".join(strings_in(cell))[:200] for cell in cells), ids_only=True)
+            if 2 * sum(row[:8] == e.ids[:8] for row, e in zip(rows, encodings, strict=True) if row) >= len(rows):
+                return True
     return False
 
 
 def _spell_text(rows: list[list[int]], highest: int, history: History) -> bool:
+    """Whether the integers look like the ids of some text, and not like classes or positions."""
     view, steps = history.held, [step for row in rows for step in pairwise(row)]
     largest = max([view.size, *map(len, history.renumberings), view.trim.original_size if view.trim else 0])
     is_short = len(rows) + len(steps) <= FEW_IDS
@@ -197,5 +206,5 @@ def _spell_text(rows: list[list[int]], highest: int, history: History) -> bool:
         return False
     if highest >= view.size or view.is_mirror or (view.trim and not history.renumberings):  # They cannot be read.
         return True
-    readings = [rows, *([renumbered_ids(row, new_ids) for row in rows] for new_ids in history.renumberings)]
-    return any(misfits(v, ids).sum() <= MOST_MISFITS * len(steps) for v in history.versions() for ids in readings)
+    readings = history.readings(rows)
+    return any(mismatches(v, ids).sum() <= MOST_MISMATCHES * len(steps) for v in history.versions() for ids in readings)

@@ -1,5 +1,6 @@
 """A dataset that may hold ids: the text behind it, and its ids once the vocabulary has changed."""
 
+import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -25,9 +26,9 @@ from .datasets import EXTEND_FIRST, LAZY_EXAMPLES, formatted_like, is_stream, ta
 from .history import History
 from .retokenizer import FunctionRetokenizer, Retokenizer, Unrepeatable
 from .staleness import Evidence
-from .stored_ids import StoredIds, integer_columns, spread
+from .stored_ids import StoredIds, evenly_spaced, integer_columns
 from .whisper_labels import moved_ids
-from .without_text import Circumstances, sign_of_age
+from .without_text import Circumstances, sign_of_staleness
 
 _POSITIONS, _COUNTS_TOKENS = re.compile(r"_positions?$"), re.compile(r"_(len|length|start|end|tokens)$")
 
@@ -59,19 +60,16 @@ class TokenizedSet:
         self.stored: StoredIds
         self._read(setting.history)
         text = dataset if raw is None else raw
-        if (
-            is_stream(text)
-            and setting.options["max_rows"] is None
-            and (raw is not None or Split(self.stored.dataset).text_columns)
-        ):
+        is_unlimited = is_stream(text) and setting.options["max_rows"] is None
+        if is_unlimited and (raw is not None or Split(self.stored.dataset).text_columns):
             raise VocabExtenderError(
                 f"{name} is a stream, which may be endless. Say how many rows to read, as in "
                 "VocabExtender(max_rows=100_000)."
             )
         self._split = Split(text, setting.options["max_rows"])
         self._renewal: tuple[Retokenizer, np.ndarray] | None = None
-        for evidence in self._evidence(setting.history) if setting.history.held.trim else ():
-            self._check_trim(evidence)
+        if setting.history.held.trim:
+            self._check_trim()
         columns = self.choose_columns(self._split) if raw is not None or self._split.text_columns else []
         self.corpus = Corpus(self._split, columns) if columns else None
 
@@ -139,12 +137,8 @@ class TokenizedSet:
         retokenizer, examples = self._renewal
         result = retokenizer.rebuild(examples, view.fingerprint)
         self.stored = StoredIds(result, history, self._text_beside(result))
-        for evidence in self._evidence(history) if self.setting.preprocess and retokenizer.columns else ():
-            if any(evidence.first_stale(change) is not None for change in history.changes):
-                raise StaleIds(
-                    f"The column {evidence.column.name!r} of {self.name} is still stale after encoding it again. "
-                    "preprocess= must call the same tokenizer object that the Trainer has as processing_class."
-                )
+        if self.setting.preprocess and retokenizer.columns:
+            self._check_is_fresh(history)
         if isinstance(self.dataset, Dataset):
             return formatted_like(self.dataset, result)
         renewed = result.select_columns(retokenizer.outputs)
@@ -156,7 +150,7 @@ class TokenizedSet:
             if evidence.unks.any() and not self._circumstances.loses_text:
                 raise self._refusal(evidence, "holds UNK ids", "")
 
-    def as_fed(self, report: Report) -> Report:
+    def with_stored_unks(self, report: Report) -> Report:
         """The report on its text, corrected if the ids that the model is fed lose more."""
         unks, size = self.stored.unks, len(self.stored.dataset)
         count = int(np.any(list(unks.values()), axis=0).sum()) if unks else 0
@@ -170,14 +164,16 @@ class TokenizedSet:
             "audited text, but from a template, another column or rows past max_rows. Name that text in tokens=, or "
             "the column in columns=."
         )
-        rows, total = -(-count * report.num_rows // size), sum(int(found.sum()) for found in unks.values())
+        rows = math.ceil(count * report.num_rows / size)
+        total = sum(int(found.sum()) for found in unks.values())
         return replace(report, num_rows_with_loss=rows, num_unk_tokens=total)
 
     def _read(self, history: History, also: Sequence[int] = ()) -> None:
+        """Set `text` and `stored`. Of a lazy dataset they hold a sample, which includes the examples in `also`."""
         examples: int | list[int] | None = LAZY_EXAMPLES if self.lazy else None
         if self.lazy and not is_stream(self.dataset) and hasattr(self.dataset, "__len__"):
             size = len(self.dataset)
-            examples = sorted({*spread(np.arange(size), LAZY_EXAMPLES).tolist(), *(i for i in also if i < size)})
+            examples = sorted({*evenly_spaced(np.arange(size), LAZY_EXAMPLES).tolist(), *(i for i in also if i < size)})
         self.text = table = table_of(self.dataset, examples).with_format(None)
         if self.raw is not None and integer_columns(table):
             limit = examples or (None if isinstance(self.raw, Dataset) else len(table) + 1)
@@ -193,15 +189,25 @@ class TokenizedSet:
         text = self._text_beside(self.stored.dataset)
         return [Evidence(column, self.stored.unks[column.name], text, history) for column in self.stored.columns]
 
-    def _check_trim(self, evidence: Evidence) -> None:
-        if (is_older := evidence.predates_trim()) is not False:
-            raise StaleIds(
-                f"The column {evidence.column.name!r} of {self.name} {'was' if is_older else 'may have been'} "
-                "tokenized before the trim, so its ids would mean other tokens. Tokenize it with the trimmed "
-                f"tokenizer, and keep its text column or pass the text as VocabExtender({self.keyword}=...)."
-            )
+    def _check_trim(self) -> None:
+        for evidence in self._evidence(self.setting.history):
+            if (is_older := evidence.predates_trim()) is not False:
+                raise StaleIds(
+                    f"The column {evidence.column.name!r} of {self.name} {'was' if is_older else 'may have been'} "
+                    "tokenized before the trim, so its ids would mean other tokens. Tokenize it with the trimmed "
+                    f"tokenizer, and keep its text column or pass the text as VocabExtender({self.keyword}=...)."
+                )
+
+    def _check_is_fresh(self, history: History) -> None:
+        for evidence in self._evidence(history):
+            if any(evidence.first_stale(change) is not None for change in history.changes):
+                raise StaleIds(
+                    f"The column {evidence.column.name!r} of {self.name} is still stale after encoding it again. "
+                    "preprocess= must call the same tokenizer object that the Trainer has as processing_class."
+                )
 
     def _plan_renewal(self, history: History, changes_all: bool) -> None:
+        """Note in `_renewal` which examples to tokenize again, and how. Raise if stale ones would be left."""
         all_evidence, size = self._evidence(history), len(self.stored.dataset)
         if inserted_ids(history.rounds):
             return self._plan_moved_ids(history)
@@ -210,26 +216,27 @@ class TokenizedSet:
             suspects = np.any([suspects, *(evidence.suspects(change) for evidence in all_evidence)], axis=0)
         if not suspects.any():
             return
-        made, problem = [], "it does not return that column" if self.setting.preprocess else "no plain call gives it"
+        made = []
+        problem = "it does not return that column" if self.setting.preprocess else "no plain call gives it"
         try:
             retokenizer, examples = self.find_retokenizer(history), np.flatnonzero(suspects)
             if retokenizer.prove(examples) or history.newest is not history.held:
                 if not suspects.all() and not all(change.only_repairs for change in history.changes):
                     retokenizer.prove(np.flatnonzero(~suspects))  # Truncation can hide the end of a new token.
                     examples = np.arange(size)
-                self._check_what_stays(retokenizer)
+                self._check_kept_columns(retokenizer)
                 self._renewal = retokenizer, examples
             made = list(retokenizer.outputs)
         except Unrepeatable as error:
             problem = str(error)
         for evidence in (evidence for evidence in all_evidence if evidence.column.path[0] not in made):
-            if sign := self._sign_of_age(evidence, changes_all):
+            if sign := self._sign_of_staleness(evidence, changes_all):
                 raise self._refusal(evidence, sign, problem)
 
     def _plan_moved_ids(self, history: History) -> None:
         try:
             if (retokenizer := moved_ids(self.stored, history)).outputs:
-                self._check_what_stays(retokenizer)
+                self._check_kept_columns(retokenizer)
                 self._renewal = retokenizer, np.arange(len(self.stored.dataset))
         except Unrepeatable as error:
             raise StaleIds(
@@ -237,13 +244,13 @@ class TokenizedSet:
                 f"{error}. Tokenize after extending. {EXTEND_FIRST}"
             ) from None
 
-    def _sign_of_age(self, evidence: Evidence, changes_all: bool) -> str:
+    def _sign_of_staleness(self, evidence: Evidence, changes_all: bool) -> str:
         if changes_all:
             return "must be encoded again for the new tokens"
         for change in evidence.history.changes:
             if (example := evidence.first_stale(change)) is not None:
                 return f"was tokenized before the extension, as row {example} shows"
-            if sign := sign_of_age(self.stored, evidence, change, self._circumstances):
+            if sign := sign_of_staleness(self.stored, evidence, change, self._circumstances):
                 return sign
         return ""
 
@@ -260,7 +267,7 @@ class TokenizedSet:
             cause = f". preprocess= must be the batched function that made it from this text, but {problem}."
         return StaleIds(f"{start}{cause} Or tokenize after extending. {EXTEND_FIRST}")
 
-    def _check_what_stays(self, retokenizer: Retokenizer) -> None:
+    def _check_kept_columns(self, retokenizer: Retokenizer) -> None:
         """A column that is not made again must not depend on where the tokens fall."""
         stored = self.stored
         renewed = [column for column in stored.columns if column.path[0] in retokenizer.outputs]
@@ -268,9 +275,8 @@ class TokenizedSet:
             widths = stored.list_lengths(name)
             is_aligned = any(np.array_equal(widths, stored.list_lengths(column.path[0])) for column in renewed)
             is_other_text = any(column.path[0] == name for column in stored.columns) and name != "labels"
-            if (widths.any() and is_aligned and not is_other_text) or (
-                _POSITIONS.search(name) and stored.holds_integers(name)
-            ):
+            has_value_per_token = widths.any() and is_aligned and not is_other_text
+            if has_value_per_token or (_POSITIONS.search(name) and stored.holds_integers(name)):
                 raise Unrepeatable(f"its {name!r} depend on where the tokens fall")
             if _COUNTS_TOKENS.search(name) and stored.holds_integers(name):
                 warn(
@@ -280,9 +286,9 @@ class TokenizedSet:
 
     def _renewed_lazily(self, history: History, lossy: Sequence[int]) -> TextData:
         """One that tokenizes as it is read has followed by itself. Of the others, only a stream can be mapped."""
-        before = [column.rows(np.arange(len(column.widths))) for column in self.stored.columns]
+        before = [column.all_rows() for column in self.stored.columns]
         self._read(history)
-        if before != [column.rows(np.arange(len(column.widths))) for column in self.stored.columns]:
+        if before != [column.all_rows() for column in self.stored.columns]:
             return self.dataset
         has_changed = history.held.fingerprint != self.setting.history.held.fingerprint
         if lossy:
@@ -291,7 +297,7 @@ class TokenizedSet:
         if isinstance(self.dataset, IterableDataset) and self.raw is None and (has_changed or self.is_stale):
             with suppress(Unrepeatable):
                 if isinstance(retokenizer := self.find_retokenizer(history), FunctionRetokenizer):
-                    self._check_what_stays(retokenizer)
+                    self._check_kept_columns(retokenizer)
                     stream = self.dataset.map(retokenizer.encode, batched=True)
                     self.stored = StoredIds(table_of(stream, LAZY_EXAMPLES), history)
                     return stream

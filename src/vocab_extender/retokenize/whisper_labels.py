@@ -1,4 +1,4 @@
-"""Whisper's labels after its special tokens have moved. They show their own age, and spell their own text."""
+"""Whisper's labels after its special tokens have moved. Their layout shows which numbering they are in."""
 
 import re
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from .stored_ids import IGNORED, IntegerColumn, StoredIds
 
 # A prompt, the start, the language (or `k` in its place), the task, no times, text and times, and the end.
 _LABELS = re.compile(r"(?:P[tT]*(?=S))?(?P<prefix>S?[Lk]?[kK]?(?:N(?!t*T))?)(?P<text>[tT]*)(?P<end>E*)")
-FRAMED = 2
+LEAST_SCORE = 2  # From this `_format_score` up, a row has the special tokens of a label.
 OLD_LANGUAGES = 99
 
 
@@ -44,7 +44,7 @@ class MovedIds(Retokenizer):
 def moved_ids(stored: StoredIds, history: History) -> MovedIds:
     rows = {}
     for column in stored.columns:
-        old = column.rows(np.arange(len(stored.dataset)))
+        old = column.all_rows()
         if (new := _renewed(old, history)) != old:
             if len(column.path) > 1 or not pa.types.is_integer(stored.types[column.name].value_type):
                 raise Unrepeatable(f"its {column.name!r} is no plain list of ids")
@@ -61,15 +61,15 @@ def _renewed(rows: list[list[int]], history: History) -> list[list[int]]:
     kinds, best = _kinds(newest), []
     for row in rows:
         possible = [[ids[i] if i >= 0 else i for i in row] for ids in readings if max(row, default=0) < len(ids)]
-        scored = ((_likeness(ids, kinds), ids) for ids in possible or [row])
+        scored = ((_format_score(ids, kinds), ids) for ids in possible or [row])
         best.append(max(scored, key=lambda pair: pair[0]))
-    # The first new tokens have the old ids of the special ones. So one row of plain text can look framed by chance.
-    if 2 * sum(score >= FRAMED for score, _ in best) < len(rows):
+    # The first new tokens have the old ids of the special ones. So plain text can look like a label by chance.
+    if 2 * sum(score >= LEAST_SCORE for score, _ in best) < len(rows):
         best = [(0, [readings[0][i] if 0 <= i < len(readings[0]) else i for i in row]) for row in rows]
     result = []
     for row, (score, ids) in zip(rows, best, strict=True):
-        is_fresh = ids == row and score >= FRAMED and newest is history.held
-        result.append(row if is_fresh else _again(_with_language(ids, newest), newest))
+        is_fresh = ids == row and score >= LEAST_SCORE and newest is history.held
+        result.append(row if is_fresh else _encoded_again(_with_language(ids, newest), newest))
     return result
 
 
@@ -80,14 +80,14 @@ def _kinds(view: TokenizerView) -> str:
     return "t" * ids[END] + "ES" + "L" * languages + "kK?P?N" + "T" * times
 
 
-def _likeness(row: list[int], kinds: str) -> float:
-    """How much of a frame stands around the text. It is -1 if a special token is where none can be."""
+def _format_score(row: list[int], kinds: str) -> float:
+    """How many of a label's special tokens stand around the text. It is -1 if one is where none can be."""
     letters = "".join(kinds[index : index + 1] or "?" for index in row if index >= 0)
     if not (found := _LABELS.fullmatch(letters)):
         return -1
     prefix, is_timed = found["prefix"], found["text"].count("T") >= 2
     # One new language turns `<|transcribe|>` into the rarer `<|translate|>`.
-    return len(prefix) + FRAMED * (bool(found["end"]) + is_timed) + ("K" in prefix) / 2
+    return len(prefix) + LEAST_SCORE * (bool(found["end"]) + is_timed) + ("K" in prefix) / 2
 
 
 def _with_language(row: list[int], view: TokenizerView) -> list[int]:
@@ -99,8 +99,7 @@ def _with_language(row: list[int], view: TokenizerView) -> list[int]:
     return row
 
 
-def _again(row: list[int], view: TokenizerView) -> list[int]:
-    """The row with its text encoded again."""
+def _encoded_again(row: list[int], view: TokenizerView) -> list[int]:
     result: list[int] = []
     for is_text, group in groupby(row, lambda index: 0 <= index < view.added_ids[END]):
         ids = list(group)
@@ -112,6 +111,7 @@ def _again(row: list[int], view: TokenizerView) -> list[int]:
 
 
 def _padded_like(column: IntegerColumn, old: list[list[int]], new: list[list[int]]) -> list[list[int]]:
+    """The new rows, padded to the old width if the old ones were padded to one."""
     padded = [now for was, now in zip(old, new, strict=True) if was[-1:] == [IGNORED] or was[-2:] == was[-1:] * 2]
     if not padded or np.ptp(column.widths):
         return new

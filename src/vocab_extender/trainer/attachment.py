@@ -40,24 +40,27 @@ class Attachment:
     has_mean_rows: bool = False
 
     @property
+    def _last_plan(self) -> RowPlan:
+        return self.model_changes[-1][0] if self.model_changes else RowPlan((), size=0, start=frozenset())
+
+    @property
     def tokens(self) -> list[NewToken]:
         """All the tokenizer's new tokens, of earlier extensions too."""
-        return self.model_changes[-1][0].tokens if self.model_changes else []
+        return self._last_plan.tokens
 
     @property
     def has_changed_ids(self) -> bool:
         """Whether an extension or a trim, now or earlier, gave some text other ids."""
-        return bool(self.model_changes and (self.model_changes[-1][0].rounds or self.trim))
+        return bool(self._last_plan.rounds or self.trim)
 
     @property
     def trim(self) -> Trim | None:
-        return self.model_changes[-1][0].trim if self.model_changes else None
+        return self._last_plan.trim
 
     @property
     def row_ids(self) -> list[int]:
         """The ids of the new tokens, and of the old ones that the model never learned."""
-        untrained = self.model_changes[-1][0].untrained if self.model_changes else ()
-        return [*sorted(untrained), *(token.id for token in self.tokens)]
+        return [*sorted(self._last_plan.untrained), *(token.id for token in self.tokens)]
 
 
 def attachment_of(trainer: Trainer | None, callback: TrainerCallback) -> Attachment | None:

@@ -23,10 +23,10 @@ from .attachment import Attachment, Request, attachment_of
 from .extend_trainer import audit_trainer, extend_trainer
 from .fused_head import avoid_head_copies
 from .resume import watch_checkpoints
-from .row_steps import HeldStep, ScaledStep, check_row_steps
+from .row_steps import RowsOnlyStep, ScaledStep, check_row_steps
 from .trainer_sets import watch_later_sets
 
-TOKENS_EACH = 50
+LEAST_TOKENS_PER_ROW = 50
 """Rows that start from the mean need more training tokens than this for each. On Cantonese, 52 were not enough."""
 
 
@@ -66,9 +66,8 @@ class VocabExtender(TrainerCallback):
     ) -> None:
         check_count("rows_only_steps", rows_only_steps, least=0, optional=False)
         rate: Any = rows_learning_rate
-        if rate is not None and (
-            isinstance(rate, bool) or not isinstance(rate, Real) or not 0 < float(rate) < math.inf
-        ):
+        is_number = isinstance(rate, Real) and not isinstance(rate, bool)
+        if rate is not None and not (is_number and 0 < float(rate) < math.inf):
             raise VocabExtenderError(f"rows_learning_rate must be a number above 0, or None, not {rate!r}.")
         if preprocess is not None and not callable(preprocess):
             raise VocabExtenderError("preprocess must be the batched function that you give to dataset.map.")
@@ -77,7 +76,7 @@ class VocabExtender(TrainerCallback):
         self._request = Request(resolve_options(options), dataset, eval_dataset, preprocess, plan, audit_only)
         self._rows_only_steps = 0 if audit_only else rows_only_steps
         self._rows_rate = None if audit_only else rows_learning_rate
-        self._open_steps: list[HeldStep | ScaledStep] = []
+        self._open_steps: list[RowsOnlyStep | ScaledStep] = []
 
     def attach(self, trainer: Trainer) -> VocabExtender:
         """Do the work on a Trainer that is already built, and join its callbacks.
@@ -129,7 +128,8 @@ class VocabExtender(TrainerCallback):
             warn("rows_only_steps is ignored, since there are no new rows. The whole model trains from the first step.")
         if not self._request.audit_only:
             record = with_trim({"version": VERSION, "digest": digest_of(attachment.tokens)}, attachment.trim)
-            record |= {"compressed": attachment.compressed} if attachment.compressed else {}
+            if attachment.compressed:
+                record["compressed"] = attachment.compressed
             state.stateful_callbacks[KEY] = record  # type: ignore[index,call-overload]
             if attachment.extension and attachment.extension.new_tokens:
                 check_rows_train(text_model(kwargs["model"]), [token.id for token in attachment.extension.new_tokens])
@@ -141,16 +141,15 @@ class VocabExtender(TrainerCallback):
     def on_pre_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        is_held = state.global_step < self._rows_only_steps
-        attachment = attachment_of(calling_trainer(self), self) if is_held or self._rows_rate else None
+        is_rows_only = state.global_step < self._rows_only_steps
+        attachment = attachment_of(calling_trainer(self), self) if is_rows_only or self._rows_rate else None
         if attachment is None or not attachment.row_ids:
             return
-        if is_held:
-            self._open_steps.append(HeldStep(kwargs["model"], kwargs["optimizer"], attachment.row_ids))
+        model, optimizer = kwargs["model"], kwargs["optimizer"]
+        if is_rows_only:
+            self._open_steps.append(RowsOnlyStep(model, optimizer, attachment.row_ids))
         if self._rows_rate:
-            self._open_steps.append(
-                ScaledStep(kwargs["model"], kwargs["optimizer"], attachment.row_ids, self._rows_rate)
-            )
+            self._open_steps.append(ScaledStep(model, optimizer, attachment.row_ids, self._rows_rate))
 
     def on_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -188,7 +187,7 @@ def _warn_if_too_short(attachment: Attachment, args: TrainingArguments, state: T
         return
     examples = state.max_steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
     each = examples * extension.after.num_tokens / max(extension.after.num_rows, 1) / extension.compression_curve[-1][0]
-    if each < TOKENS_EACH:
+    if each < LEAST_TOKENS_PER_ROW:
         warn(
             f"This run is too short for compress= to pay: it trains on {each:.1f} tokens for each new one, and the "
             "model is likely to end worse than without them. Pass init='fitted', lower compress=, or train for longer."

@@ -24,7 +24,7 @@ from ..tokenizer.record import inserted_ids
 from ..tokenizer.view import TokenizerView
 from .attachment import Attachment
 from .optimizer import check_optimizer, update_optimizer
-from .reference import StartTeacher, changes_beside, check_averaged_teacher
+from .reference import StartTeacher, changes_to_other_models, check_averaged_teacher
 from .trainer_sets import tokenizer_of
 from .vllm import check_vllm_follows
 from .whisper_settings import move_settings
@@ -50,7 +50,7 @@ def sync_dependents(
             "The data collator has a tokenizer object of its own, which lacks the new tokens. Give it the one that "
             "the Trainer has as processing_class."
         )
-    other_changes = changes_beside(trainer, edit, view, start_teacher)
+    other_changes = changes_to_other_models(trainer, edit, view, start_teacher)
     old_parameters = dict(edit.model.named_parameters())
 
     with syncing_outer_modules(trainer.model, edit.model, view, edit.plan, undo):

@@ -1,4 +1,4 @@
-"""The steps of `extend` on a Trainer, with its eval sets, stale ids and ranks. And the fewer of `audit_only`."""
+"""Extending or only auditing a Trainer, with its eval sets, its stale ids and its ranks."""
 
 import sys
 from dataclasses import replace
@@ -42,15 +42,16 @@ from .trainer_sets import own_sets, replace_sets, tokenizer_of
 
 STILL_ERASED = "Marks or white space that the text needs are still erased, since the ids cannot be made again."
 Audits = dict[str, tuple[Report, Report]]
-"""Those of each eval set, before and after."""
+"""The reports on each eval set, before and after."""
 
 
-def extend_trainer(trainer: Trainer, attachment: Attachment, of_checkpoint: PlanData | None = None) -> None:
-    """`of_checkpoint` is the plan that gives an extended Trainer a checkpoint's tokens in place of its own."""
-    given, ranks = of_checkpoint or attachment.request.plan, _ranks_of(trainer)
+def extend_trainer(trainer: Trainer, attachment: Attachment, checkpoint_plan: PlanData | None = None) -> None:
+    """`checkpoint_plan` is the plan that gives an extended Trainer a checkpoint's tokens in place of its own."""
+    given, ranks = checkpoint_plan or attachment.request.plan, _ranks_of(trainer)
     with all_or_nothing() as undo, ranks.together():
         view, model = view_and_model(tokenizer_of(trainer), trainer.model)
-        note, options = None if given else read_note(view), _options(trainer, attachment)
+        note = None if given else read_note(view)
+        options = _options(trainer, attachment)
         sets = _open_sets(trainer, attachment, view, options)
         train = sets.get("train")
         corpus = train.corpus if train else None
@@ -81,16 +82,16 @@ def extend_trainer(trainer: Trainer, attachment: Attachment, of_checkpoint: Plan
         ranks.barrier()  # Nothing is published until every rank has come this far.
 
         extension, line = replace(staged.extension, evals=evals), ""
-        if of_checkpoint and attachment.extension:
+        if checkpoint_plan and attachment.extension:
             extension = replace(extension, before=attachment.extension.before, evals=attachment.extension.evals)
             line = "vocab-extender: the run goes on with the checkpoint's tokens."
         elif note and not plan.changes_tokenizer:
-            extension, line = _continued(note, extension)
-        _publish(trainer, attachment, plan, _as_fed(extension, sets), line)
+            extension, line = _merged_with_note(note, extension)
+        _publish(trainer, attachment, plan, _with_stored_unks(extension, sets), line)
 
 
 def _prepared(context: Context, given: PlanData | None, sets: dict[str, TokenizedSet]) -> tuple[Staged, Audits]:
-    """It is staged only once it is sure that each set's stale ids can be made again."""
+    """The staged extension and the eval sets' audits. It raises if a set's stale ids could not be made again."""
     evals: Audits = {}
     plans: list[PlanData] = []
 
@@ -126,14 +127,15 @@ def _check_stale_ids(plan: PlanData, sets: dict[str, TokenizedSet], context: Con
     return evals
 
 
-def _as_fed(extension: Extension, sets: dict[str, TokenizedSet]) -> Extension:
+def _with_stored_unks(extension: Extension, sets: dict[str, TokenizedSet]) -> Extension:
     """The figures must be those of the ids that training will see, and not only of the text."""
-    after = sets["train"].as_fed(extension.after) if "train" in sets and extension.after.num_rows else extension.after
-    evals = {name: (before, sets[name].as_fed(after)) for name, (before, after) in extension.evals.items()}
-    return replace(extension, after=after, evals=evals)
+    if "train" in sets and extension.after.num_rows:
+        extension = replace(extension, after=sets["train"].with_stored_unks(extension.after))
+    evals = {name: (before, sets[name].with_stored_unks(after)) for name, (before, after) in extension.evals.items()}
+    return replace(extension, evals=evals)
 
 
-def _continued(note: Note, now: Extension) -> tuple[Extension, str]:
+def _merged_with_note(note: Note, now: Extension) -> tuple[Extension, str]:
     """What `extend` found, with what only the Trainer shows: its eval sets, and the untrained tokens of a template."""
     before = note.extension.before
     before = replace(before, untrained_tokens=now.before.untrained_tokens or before.untrained_tokens)
@@ -154,15 +156,16 @@ def audit_trainer(trainer: Trainer, attachment: Attachment) -> None:
             sets["train"].warn_not_audited()
         plan = empty_plan(scan(corpus, view, options, ranks), corpus, view, options)
         if corpus:
-            plan = replace(
-                plan, before=_with_untrained(plan.before, text_model(trainer.model), view, sets["train"], ranks)
-            )
+            before = _with_untrained(plan.before, text_model(trainer.model), view, sets["train"], ranks)
+            plan = replace(plan, before=before)
         reports = {name: report_of(scan(item, view, options, ranks), view) for name, item in corpora.items()}
         evals = {name: (report, report) for name, report in reports.items()}
         extension = Extension((), (), plan.before, plan.after, view.fingerprint, evals=evals, subject=plan.subject)
         extension = replace(extension, num_tokens_before=view.size, num_tokens_after=view.size)
-        extension, line = _continued(note, extension) if note and corpus is None else (extension, "")
-        extension = _as_fed(extension, sets)
+        line = ""
+        if note and corpus is None:
+            extension, line = _merged_with_note(note, extension)
+        extension = _with_stored_unks(extension, sets)
         if not line:  # Nothing changes, so what is fed is also the state before.
             evals = {name: (after, after) for name, (_, after) in extension.evals.items()}
             fed = {name: getattr(extension.after, name) for name in ("num_rows_with_loss", "num_unk_tokens")}
@@ -171,9 +174,9 @@ def audit_trainer(trainer: Trainer, attachment: Attachment) -> None:
 
 
 def _with_untrained(report: Report, model: AnyModel, view: TokenizerView, train: TokenizedSet, ranks: Ranks) -> Report:
-    stored_uses, options = train.stored.uses if train.stored.columns else None, train.setting.options
+    stored_uses = train.stored.uses if train.stored.columns else None
     try:
-        _, used = untrained_uses(model, Context(view, model, train.corpus, options, ranks, stored_uses))
+        _, used = untrained_uses(model, Context(view, model, train.corpus, train.setting.options, ranks, stored_uses))
         return with_finding(report, view, used)
     except VocabExtenderError:  # An audit needs no model that we can read.
         return report

@@ -48,7 +48,8 @@ def _log_probabilities(kernel: Any, ids: list[int], rows: torch.Tensor, *argumen
     given = dict(zip(list(inspect.signature(kernel.forward).parameters)[1:], arguments, strict=False))
     hidden, matrix, *others = arguments
     index = torch.tensor(ids, device=matrix.device)
-    if not given.keys() >= NEEDED or any(given[name] is not None for name in given.keys() - NEEDED - {"outputs"}):
+    has_unknown = any(given[name] is not None for name in given.keys() - NEEDED - {"outputs"})
+    if has_unknown or not given.keys() >= NEEDED:
         return kernel.apply(hidden, matrix.index_copy(0, index, rows.to(matrix)), *others)  # As PEFT does.
     frozen = matrix[index]
 
@@ -78,13 +79,13 @@ class _Head:
         self.dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
         parts = zip(hidden.split(TILE_TOKENS), self.targets.split(TILE_TOKENS), strict=True)
         products = [h[:, None].to(self.dtype) @ given["weight"][t, :, None].to(self.dtype) for h, t in parts]
-        self.log_total = self.scores(torch.cat(products).flatten(), self.targets) - chosen
+        self.logsumexp = self.scores(torch.cat(products).flatten(), self.targets) - chosen
 
     def scores(self, products: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
         bias, cap = self.given["bias"], self.given["final_logit_softcapping"]
-        scaled = (products if bias is None else products + bias[tokens].to(products)).float() * self.given[
-            "logit_scale"
-        ]
+        if bias is not None:
+            products = products + bias[tokens].to(products)
+        scaled = products.float() * self.given["logit_scale"]
         return (scaled if cap is None else cap * (scaled / cap).tanh()) / self.given["temperature"]
 
 
@@ -100,20 +101,22 @@ class _WithRowGradients(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        head, (rows, entropy), (of_chosen, of_entropy) = ctx.head, ctx.saved_tensors, gradients
-        of_rows = torch.zeros(rows.shape, device=head.hidden.device)
+        head = ctx.head
+        rows, entropy = ctx.saved_tensors
+        chosen_grad, entropy_grad = gradients
+        rows_grad = torch.zeros(rows.shape, device=head.hidden.device)
         for first, start in product(range(0, len(head.hidden), TILE_TOKENS), range(0, len(rows), TILE_ROWS)):
             tokens, some = slice(first, first + TILE_TOKENS), slice(start, start + TILE_ROWS)
             states = head.hidden[tokens].to(head.dtype)
             products = functional.linear(states, rows[some].detach().to(states)).requires_grad_()
             with torch.enable_grad():
                 scores = head.scores(products, head.index[some])
-            log_chances = (scores - head.log_total[tokens, None]).clamp(max=0)
-            chances, of_scores = log_chances.exp(), torch.zeros_like(scores)
-            if of_chosen is not None:
+            log_probs = (scores - head.logsumexp[tokens, None]).clamp(max=0)
+            probs, scores_grad = log_probs.exp(), torch.zeros_like(scores)
+            if chosen_grad is not None:
                 is_target = head.targets[tokens, None] == head.index[some]
-                of_scores += of_chosen[tokens, None] * (is_target.float() - chances)
-            if of_entropy is not None:
-                of_scores -= of_entropy[tokens, None] * chances * (log_chances + entropy[tokens, None])
-            of_rows[some] += torch.autograd.grad(scores, products, of_scores)[0].T @ states
-        return None, of_rows.to(rows), of_chosen, of_entropy
+                scores_grad += chosen_grad[tokens, None] * (is_target.float() - probs)
+            if entropy_grad is not None:
+                scores_grad -= entropy_grad[tokens, None] * probs * (log_probs + entropy[tokens, None])
+            rows_grad[some] += torch.autograd.grad(scores, products, scores_grad)[0].T @ states
+        return None, rows_grad.to(rows), chosen_grad, entropy_grad

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import Trainer
 
-from .._utils.compat import given_beside, on_assignment, trl_kinds
+from .._utils.compat import held_or_given, on_assignment, trl_kinds
 from .._utils.peft_internals import copy_trainable_rows, is_wrapped
 from .._utils.undo import Undo, all_or_nothing
 from ..errors import VocabExtenderError
@@ -19,7 +19,7 @@ from ..options import AnyModel
 from ..planning.plan import RowPlan
 from ..tokenizer.view import TokenizerView
 
-COPIES = {
+COPY_ATTRIBUTES = {
     **dict.fromkeys(("dpo", "kto", "grpo", "rloo", "online-dpo"), "ref_model"),
     **dict.fromkeys(("sdft", "sdpo"), "teacher_model"),
 }
@@ -30,7 +30,9 @@ StartTeacher = Callable[[AnyModel, RowPlan], Rows | None]
 """Starts a teacher's rows in the way of the student's, which may be a fit."""
 
 
-def changes_beside(trainer: Trainer, edit: ModelEdit, view: TokenizerView, start_teacher: StartTeacher) -> list[Change]:
+def changes_to_other_models(
+    trainer: Trainer, edit: ModelEdit, view: TokenizerView, start_teacher: StartTeacher
+) -> list[Change]:
     """What gives the other models their rows, once `edit` is committed."""
     plan = edit.plan
     if not (plan.tokens or plan.num_dropped or plan.empty):
@@ -50,7 +52,7 @@ def check_averaged_teacher(trainer: Trainer, model: Any) -> None:
 
 
 def _name_of_copy(trainer: Trainer) -> str | None:
-    return next((COPIES[kind] for kind in trl_kinds(trainer) if kind in COPIES), None)
+    return next((COPY_ATTRIBUTES[kind] for kind in trl_kinds(trainer) if kind in COPY_ATTRIBUTES), None)
 
 
 def _reference_changes(trainer: Trainer, edit: ModelEdit, view: TokenizerView) -> list[Change]:
@@ -65,7 +67,7 @@ def _reference_changes(trainer: Trainer, edit: ModelEdit, view: TokenizerView) -
             with all_or_nothing() as undo:
                 grow(reference, _plan_for(reference, edit, view), undo)
 
-    held = given_beside(trainer, [name or "ref_model"])
+    held = held_or_given(trainer, [name or "ref_model"])
     if given := [model for model in held if not isinstance(model, str) and model is not trainer.model]:
         return [partial(grow, given[0], _plan_for(given[0], edit, view))]
     if name is None:
@@ -79,9 +81,10 @@ def _teacher_changes(
     trainer: Trainer, edit: ModelEdit, view: TokenizerView, start_teacher: StartTeacher
 ) -> list[Change]:
     """A teacher's rows start from its own, and it keeps any that it has for the tokens of an earlier extension."""
-    given, plan = given_beside(trainer, [name for name in TEACHERS if name != _name_of_copy(trainer)]), edit.plan
+    plan = edit.plan
+    given = held_or_given(trainer, [name for name in TEACHERS if name != _name_of_copy(trainer)])
     teachers = [text_model(model) for model in given if not isinstance(model, str)]
-    if any(given_beside(trainer, ["teacher_tokenizer"])) or getattr(trainer.args, "use_uld_loss", False):
+    if any(held_or_given(trainer, ["teacher_tokenizer"])) or getattr(trainer.args, "use_uld_loss", False):
         return []  # It reads the ids of a tokenizer of its own.
     if given and not teachers and plan.start:
         raise VocabExtenderError(

@@ -40,31 +40,36 @@ def _train(
     *args: Any,
     **kwargs: Any,
 ) -> TrainOutput:
-    folder: Any
-    folder, output = resume_from_checkpoint, str(trainer.args.output_dir)
+    folder: Any = resume_from_checkpoint
     if folder is True:
-        folder = Path(output).is_dir() and get_last_checkpoint(output)
+        output = str(trainer.args.output_dir)
+        folder = get_last_checkpoint(output) if Path(output).is_dir() else None
     if folder and Path(folder).is_dir():
-        _check_same_trim(Path(folder), TokenizerView(tokenizer_of(trainer)))
-    if folder and Path(folder).is_dir() and _digest_in(Path(folder)) != digest_of(attachment.tokens):
-        plan = _plan_of_checkpoint(Path(folder), TokenizerView(tokenizer_of(trainer)), attachment)
-        if plan is None:
+        _follow_checkpoint(trainer, attachment, folder)
+    return train(resume_from_checkpoint, *args, **kwargs)
+
+
+def _follow_checkpoint(trainer: Trainer, attachment: Attachment, checkpoint: str) -> None:
+    """Give the Trainer the checkpoint's tokens and trainable rows, or raise if it cannot have them."""
+    folder, view = Path(checkpoint), TokenizerView(tokenizer_of(trainer))
+    _check_same_trim(folder, view)
+    if _digest_in(folder) != digest_of(attachment.tokens):
+        if (plan := _plan_of_checkpoint(folder, view, attachment)) is None:
             raise VocabExtenderError(
-                f"The checkpoint {folder} was trained with other new tokens than this run's data and options give, so "
-                "its ids would mean other tokens. Resume with the same data and options. To go on with new data, "
+                f"The checkpoint {checkpoint} was trained with other new tokens than this run's data and options give, "
+                "so its ids would mean other tokens. Resume with the same data and options. To go on with new data, "
                 "load the model and the tokenizer from the checkpoint and start a new run."
             )
         try:
             extend_trainer(trainer, attachment, plan)
         except VocabExtenderError as error:
             raise VocabExtenderError(
-                f"The checkpoint {folder} has tokens of its own, and this Trainer cannot take them over. Load the "
+                f"The checkpoint {checkpoint} has tokens of its own, and this Trainer cannot take them over. Load the "
                 f"model and the tokenizer from the checkpoint, and resume with those. ({error})"
             ) from error
         vars(attachment.callback)["extension"] = attachment.extension
-    if folder and (Path(folder) / "adapter_config.json").is_file():
-        _hold_the_same_rows(trainer, _read(Path(folder) / "adapter_config.json").get("trainable_token_indices") or {})
-    return train(resume_from_checkpoint, *args, **kwargs)
+    if (path := folder / "adapter_config.json").is_file():
+        _hold_the_same_rows(trainer, _read(path).get("trainable_token_indices") or {})
 
 
 def _check_same_trim(folder: Path, view: TokenizerView) -> None:
@@ -102,13 +107,13 @@ def _plan_of_checkpoint(folder: Path, view: TokenizerView, attachment: Attachmen
     same_base = all(theirs.backend.id_to_token(index) == view.backend.id_to_token(index) for index in range(first))
     if not same_base or _digest_in(folder) != digest_of(tokens_of(rounds)):
         return None
-    (their_characters, *their_options), (characters, *options) = _traces(rounds, theirs), _traces(view.rounds, view)
+    their_characters, characters = _lost_characters(rounds, theirs), _lost_characters(view.rounds, view)
     if view.cuts_long_words and not theirs.cuts_long_words:  # What is lost in a long phrase shows only once it is cut.
         characters &= their_characters
     # Where a fit took back every token, the tokenizer has no record of the budget.
     their_budgets = budgets_of(rounds) | _state_in(folder).get("compressed", {})
     same_budgets = same_compression(their_budgets, budgets_of(view.rounds) | attachment.compressed)
-    if (their_characters, their_options) != (characters, options) or not same_budgets:
+    if their_characters != characters or _special_tokens(theirs) != _special_tokens(view) or not same_budgets:
         return None
     has_config = (folder / "config.json").is_file()
     height = AutoConfig.from_pretrained(folder).get_text_config().vocab_size if has_config else None
@@ -117,12 +122,15 @@ def _plan_of_checkpoint(folder: Path, view: TokenizerView, attachment: Attachmen
     return replace(plan, new_tokens=tokens, replacement=Replacement(saved, rounds, height))
 
 
-def _traces(rounds: Sequence[Round], view: TokenizerView) -> tuple[set[str], set[str]]:
-    """What any rule for choosing tokens takes from the data and the options: the lost characters, and so on."""
+def _lost_characters(rounds: Sequence[Round], view: TokenizerView) -> set[str]:
+    """The characters that the data lost. Any release gives them tokens, whatever else it chooses."""
     surfaces = {view.surface(t.text) or "" for t in tokens_of(rounds) if t.basis != "spelling" and t.count}
-    # Whether marks and white space are kept, and in which tokens, is up to the rule.
-    characters = {text for text in surfaces if len(text) == 1 and not marks_of(text) and not text.isspace()}
-    return characters, {token.content for token in view.added if token.special}
+    # Whether marks and white space are kept, and in which tokens, differs between releases.
+    return {text for text in surfaces if len(text) == 1 and not marks_of(text) and not text.isspace()}
+
+
+def _special_tokens(view: TokenizerView) -> set[str]:
+    return {token.content for token in view.added if token.special}
 
 
 def _state_in(folder: Path) -> dict[str, Any]:

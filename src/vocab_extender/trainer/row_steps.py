@@ -3,13 +3,14 @@
 Both work on what a step did to the parameters. So they need no state, and suit any optimizer and any checkpoint.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from transformers import Trainer
 
-from .._utils.compat import is_sharded
+from .._utils.compat import has_flat_parameters, is_sharded
 from .._utils.peft_internals import TRAINED_ROWS
 from ..errors import VocabExtenderError
 from ..model.layers import text_model
@@ -17,14 +18,14 @@ from ..model.rows import tensors_by_role
 
 
 def check_row_steps(trainer: Trainer, option: str) -> None:
-    if trainer.is_deepspeed_enabled or (trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2):
+    if has_flat_parameters(trainer):
         raise VocabExtenderError(
             f"{option} cannot reach single rows in the flat parameters of DeepSpeed or FSDP1. Use FSDP2, or "
             "init='fitted' in its place."
         )
 
 
-class HeldStep:
+class RowsOnlyStep:
     """Made just before an optimizer step, and released after it. Then only the rows of `ids` have moved."""
 
     def __init__(self, model: Any, optimizer: torch.optim.Optimizer, ids: list[int]) -> None:
@@ -36,7 +37,8 @@ class HeldStep:
                 continue
             matrix = _local(parameter)
             is_old = torch.ones(len(matrix), dtype=torch.bool, device=matrix.device).index_fill(0, places, False)
-            # After zeros, Adam's first free steps would be far too long. Others may move a copy that is not put back.
+            # Adam keeps the real gradients, since after zeros its first steps on the old rows would be far too long.
+            # Another optimizer may update a copy of the weights, which `release` cannot restore.
             if not is_adam:
                 _local(parameter.grad)[is_old] = 0
             self.saved.append((parameter, is_old, matrix[is_old]))  # Even with zeros, weight decay moves all rows.
@@ -99,4 +101,4 @@ def _first_row(parameter: Any) -> int:
     if not is_sharded(parameter):
         return 0
     mesh, axis = parameter.device_mesh, next(i for i, place in enumerate(parameter.placements) if place.is_shard(0))
-    return -(-len(parameter) // mesh.size(axis)) * mesh.get_local_rank(axis)
+    return math.ceil(len(parameter) / mesh.size(axis)) * mesh.get_local_rank(axis)

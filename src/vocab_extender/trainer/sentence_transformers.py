@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from datasets import concatenate_datasets
+from datasets import Dataset, concatenate_datasets
 
 from ..data.split import Split
 from ..options import TextData
@@ -15,16 +15,16 @@ class SentenceSet(TokenizedSet):
 
     def __init__(self, trainer: Any, name: str, dataset: TextData, raw: "TextData | None", setting: Setting) -> None:
         self.labels = {"dataset_name", *getattr(trainer.data_collator, "valid_label_columns", ())}
-        if isinstance(dataset, Mapping):
-            parts = [part.select_columns(self._fed(Split(part))) for part in dataset.values()]
-            joined = [
-                part.rename_columns({c: f"{key}.{c}" for c in part.column_names})
-                for key, part in zip(dataset, parts, strict=True)
-            ]
-            super().__init__(name, concatenate_datasets(joined), raw, setting)
-            self.dataset = dataset
-        else:
-            super().__init__(name, dataset, raw, setting)
+        super().__init__(name, self._joined(dataset) if isinstance(dataset, Mapping) else dataset, raw, setting)
+        self.dataset = dataset
+
+    def _joined(self, sets: Mapping[str, Dataset]) -> Dataset:
+        """One table of all their text, with each column named for its set."""
+        parts = []
+        for key, part in sets.items():
+            columns = self._fed(Split(part))
+            parts.append(part.select_columns(columns).rename_columns({name: f"{key}.{name}" for name in columns}))
+        return concatenate_datasets(parts)
 
     def choose_columns(self, split: Split) -> list[str]:
         return super().choose_columns(split) if self.setting.options["columns"] else self._fed(split)

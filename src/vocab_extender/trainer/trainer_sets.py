@@ -83,7 +83,8 @@ def replace_sets(
     """Give the Trainer fresh ids in place of those of `own_sets` that are stale. The tokenizer is extended by now."""
     fresh, attachment.fresh_sets, view = {}, {}, TokenizerView(tokenizer_of(trainer))
     for name, item in sets.items():
-        dataset = item.renewed(view, [example.row for example in plan.before.examples if item.is_train])
+        lossy = [example.row for example in plan.before.examples] if item.is_train else []
+        dataset = item.renewed(view, lossy)
         if dataset is not item.dataset:
             fresh[name] = dataset
         attachment.fresh_sets |= {fingerprint_of(d): dataset for d in (item.dataset, dataset) if isinstance(d, Dataset)}
@@ -120,12 +121,10 @@ def _fresh(trainer: Trainer, attachment: Attachment, name: str, dataset: Any) ->
     if key in attachment.fresh_sets:
         return attachment.fresh_sets[key]
     view, options = TokenizerView(tokenizer_of(trainer)), resolve_options({"max_rows": LAZY_EXAMPLES})
-    found = set_type_for(trainer)(
-        name, dataset, None, Setting(History(view), options, attachment.request.preprocess, audit_only=True)
-    )
-    found.prove(
-        None, Circumstances(name, read_last_text(view.wrapper.init_kwargs).others_lose, attachment.train_was_stale)
-    )
+    setting = Setting(History(view), options, attachment.request.preprocess, audit_only=True)
+    found = set_type_for(trainer)(name, dataset, None, setting)
+    loses_text = read_last_text(view.wrapper.init_kwargs).others_lose
+    found.prove(None, Circumstances(name, loses_text, attachment.train_was_stale))
     fresh = found.renewed(view)
     if key is not None:
         attachment.fresh_sets |= dict.fromkeys((key, fingerprint_of(fresh)), fresh)
@@ -134,6 +133,6 @@ def _fresh(trainer: Trainer, attachment: Attachment, name: str, dataset: Any) ->
 
 def _has_examples(dataset: Any) -> bool:
     """A string names one of the Trainer's own sets, or stands in for none."""
-    return (
-        dataset is not None and not isinstance(dataset, str) and (not hasattr(dataset, "__len__") or len(dataset) > 0)
-    )
+    if dataset is None or isinstance(dataset, str):
+        return False
+    return not hasattr(dataset, "__len__") or len(dataset) > 0

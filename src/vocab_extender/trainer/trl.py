@@ -18,7 +18,7 @@ from ..planning.plan import PlanData
 from ..retokenize.datasets import EXTEND_FIRST
 from ..retokenize.history import History
 from ..retokenize.retokenizer import Retokenizer, Unrepeatable
-from ..retokenize.stored_ids import IGNORED, spread
+from ..retokenize.stored_ids import IGNORED, evenly_spaced
 from ..retokenize.tokenized_set import Setting, StaleIds, TokenizedSet
 from ..retokenize.without_text import Circumstances
 
@@ -115,7 +115,7 @@ class RewardSet(TrlSet):
         """Whether TRL has left the prompt in front of the stored answers. Some releases do, and others do not."""
         if self.raw is not None or not {"prompt", "chosen"} <= set(self.text.column_names):
             return False
-        some = self.text[spread(np.arange(len(self.text))).tolist()]
+        some = self.text[evenly_spaced(np.arange(len(self.text))).tolist()]
         return all(answer[: len(ask)] == ask for ask, answer in zip(some["prompt"], some["chosen"], strict=True))
 
 
@@ -137,21 +137,25 @@ class SftSet(TrlSet):
 
 @dataclass(frozen=True)
 class TrlRetokenizer(Retokenizer):
-    """`raw` names the split, if the text is as the user gave it. The Trainer's own examples are shuffled already."""
+    """`raw_split` names the split, if the text is as the user gave it. The Trainer's own is shuffled already."""
 
     prepare: Preparation
     args: Any
     packed: bool
-    raw: str | None
+    raw_split: str | None
 
     def prove(self, examples: np.ndarray) -> bool:
         """TRL prepared all of them at once, with the tokenizer as it is, so some are proof enough."""
-        dataset, some = self.stored.dataset, spread(examples).tolist()
-        ours = self._prepared if self.raw else self._prepare(self.text.select(some, keep_in_memory=True))
-        if self.raw and len(ours) != len(dataset):
+        dataset, some = self.stored.dataset, evenly_spaced(examples).tolist()
+        if not self.raw_split:
+            made = self._prepare(self.text.select(some, keep_in_memory=True))[:]
+        elif len(self._prepared) == len(dataset):
+            made = self._prepared[some]
+        else:
             raise Unrepeatable("TRL makes another number of rows from that text")
-        made, held = ours[some] if self.raw else ours[:], dataset[some]
-        for name in (name for name in _ENCODED if name in held and name != "KL_completion_ids"):  # A neighbour's.
+        held = dataset[some]
+        # KTO takes `KL_completion_ids` from a neighbouring example.
+        for name in (name for name in _ENCODED if name in held and name != "KL_completion_ids"):
             if made.get(name) != held[name]:
                 raise Unrepeatable(f"TRL makes other {name!r} from that text")
         return False
@@ -166,11 +170,10 @@ class TrlRetokenizer(Retokenizer):
 
     def _prepare(self, text: Dataset) -> Dataset:
         args = copy.copy(self.args)
-        args.shuffle_dataset = bool(self.raw) and getattr(args, "shuffle_dataset", False)
+        args.shuffle_dataset = bool(self.raw_split) and getattr(args, "shuffle_dataset", False)
         text = text.with_format(None).remove_columns([name for name in _ENCODED if name in text.column_names])
         # `RewardTrainer` has put the prompt in front of both answers already.
-        hidden = (
-            {"prompt": "_prompt"} if "prompt" in text.column_names and self.columns == ["chosen", "rejected"] else {}
-        )
-        prepared = self.prepare(text.rename_columns(hidden), args, self.raw or "vocab", self.packed)
+        has_prompt_twice = "prompt" in text.column_names and self.columns == ["chosen", "rejected"]
+        hidden = {"prompt": "_prompt"} if has_prompt_twice else {}
+        prepared = self.prepare(text.rename_columns(hidden), args, self.raw_split or "vocab", self.packed)
         return prepared.rename_columns({new: old for old, new in hidden.items()})

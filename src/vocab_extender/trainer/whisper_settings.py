@@ -20,14 +20,16 @@ def move_settings(trainer: Any, view: TokenizerView, undo: Undo) -> None:
 
 
 def _move(owner: object, view: TokenizerView, undo: Undo) -> None:
-    """The ids whose meaning we know tell which extensions it has missed."""
+    """Move the ids in `owner`'s attributes. Those in `MEANINGS` tell which extensions it has missed."""
     values = getattr(owner, "__dict__", {})
     known = {values[name]: view.added_ids[text] for name, text in MEANINGS.items() if type(values.get(name)) is int}
     for number in reversed(range(len(view.rounds) + 1)):
         missed = inserted_ids(view.rounds[number:])
-        new_ids = shifted_ids(size := view.size - len(missed), missed)
+        size = view.size - len(missed)
+        new_ids = shifted_ids(size, missed)
         if all(old < size and new_ids[old] == now for old, now in known.items()):
-            texts = {index: str(view.backend.id_to_token(index)) for index in missed}
-            for _, name, value in shifted_fields(id_attributes([owner], size), size, texts) if missed else ():
-                undo.set(owner, name, value)
+            if missed:
+                texts = {index: str(view.backend.id_to_token(index)) for index in missed}
+                for _, name, value in shifted_fields(id_attributes([owner], size), size, texts):
+                    undo.set(owner, name, value)
             return
