@@ -226,3 +226,20 @@ def test_padding_rows_are_never_written_and_are_used_first_later(tokenizer, tied
     extension = extend(["ø"], tokenizer, model)
     assert extension.new_tokens[0].id == size and extension.num_new_parameters == 0
     assert model.generation_config.suppress_tokens == list(range(len(tokenizer), height))
+
+
+def test_a_suppressed_last_token_is_not_taken_for_padding(tokenizer, tmp_path):
+    tokenizer.save_pretrained(tmp_path)
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path)
+    model, last = make_model(tokenizer), len(tokenizer) - 1
+    model.generation_config.suppress_tokens = [last]
+    extend(LOSSY, tokenizer, model)
+    assert model.generation_config.suppress_tokens == [last]
+
+
+def test_a_token_that_was_added_by_hand_in_the_padding_is_no_longer_suppressed(tokenizer):
+    model = make_model(tokenizer)
+    extend(LOSSY, tokenizer, model, pad_to_multiple_of=128)
+    tokenizer.add_tokens(["<mine>"])
+    extend(None, tokenizer, model)
+    assert model.generation_config.suppress_tokens == list(range(len(tokenizer), 128))

@@ -117,8 +117,10 @@ def _reused_padding(model: AnyModel, plan: RowPlan) -> range:
     if plan.inserted:  # The padding moves along, and stays padding.
         return range(0)
     suppressed = getattr(getattr(model, "generation_config", None), "suppress_tokens", None) or ()
+    # Lower ids were never padding. If one is suppressed, such as GPT-2's end of text, that is the user's wish.
+    lowest = min([plan.size, *plan.first_ids, *plan.start, *plan.late_ids])
     first = input_height(model)
-    while first - 1 in suppressed:
+    while first > lowest and first - 1 in suppressed:
         first -= 1
     return range(first, plan.size)
 
