@@ -119,7 +119,7 @@ class TextOptions(TypedDict, total=False):
 
     columns: Annotated[
         str | Sequence[str] | None,
-        Option(None, _column_names, "The columns to read. By default all text, but ids and labels only in an audit."),
+        Option(None, _column_names, "The columns to read. By default all that hold text. Only an audit reads labels."),
     ]
     max_rows: Annotated[
         int | None, Option(None, check_count, "Read only the first examples. A stream that never ends needs it.")

@@ -121,7 +121,7 @@ def test_an_added_token_that_would_be_read_as_bytes_is_refused():
 
 def test_the_audit_estimates_the_loss_in_unseen_text():
     texts = [*["a ž"] * 97, "喺", "嘅", "哋"]
-    assert "about 3.00% of unseen rows" in audit(texts, make_tokenizer("bpe")).findings[0].message
+    assert "about 2.96% of unseen rows" in audit(texts, make_tokenizer("bpe")).findings[0].message
     assert "unseen" not in audit(texts[:97], make_tokenizer("bpe")).findings[0].message
 
 

@@ -8,10 +8,11 @@ import shutil
 import subprocess
 
 import pytest
-from helpers import LOSSY, make_model, make_tokenizer
+from datasets import Dataset
+from helpers import LOSSY, make_model, make_tokenizer, make_trainer
 from tokenizers import decoders
 
-from vocab_extender import audit, extend
+from vocab_extender import VocabExtender, audit, extend
 
 HOSTILE = [
     "<script>document.title='run'</script> ž",
@@ -90,3 +91,13 @@ def test_the_summary_leads_with_what_changed_and_what_to_do_and_leaves_out_what_
     assert "decoding" in {finding.code for finding in alone.after.findings} and "decoding" not in str(alone)
     tokenizer = make_tokenizer("wordpiece")
     assert str(extend(texts, tokenizer, make_model(tokenizer))).splitlines()[1].startswith("  Next: fine-tune")
+
+
+def test_the_summary_explains_a_model_that_only_got_room_and_an_eval_set_that_still_loses_text(tmp_path):
+    tokenizer = make_tokenizer("bpe")
+    model = make_model(tokenizer)
+    extend(LOSSY, tokenizer)
+    assert "Next: load your adapter" in str(extend(None, tokenizer, model))
+    train, test = (Dataset.from_dict({"text": texts, **tokenizer(texts)}) for texts in (LOSSY, ["a ø"]))
+    make_trainer(tmp_path, tokenizer, model, train, callback := VocabExtender(), eval_dataset=test)
+    assert "Eval rows that still lose text: 1." in str(callback.extension)

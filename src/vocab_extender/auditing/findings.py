@@ -190,10 +190,11 @@ class Explainer:
             )
             yield "normalized", message(text, marks=_listed(marks))
         if others:
-            text = (
-                "The tokenizer erases these or makes them spaces: {others}. Extend with keep_whitespace=True to keep "
-                "white space. Name any other character in tokens=."
-            )
+            text = "The tokenizer erases these or makes them spaces: {others}."
+            if any(character.isspace() for character in others):
+                text += " Extend with keep_whitespace=True to keep white space."
+            if not all(character.isspace() for character in others):
+                text += " To keep a character that is not white space, name it in tokens=."
             yield "normalized", message(text, others=_listed(others))
         symbols = [] if self.view.is_mirror else RESHAPED.findall("".join(counts.seen))
         if flattened := {c: counts.seen[c] for c in symbols if c not in self.view.images([c])[0]}:

@@ -32,7 +32,7 @@ def check_folder(path: Path, data: Sequence[str], reading: Reading) -> list[Chec
         for batch in (batch for corpus in corpora for batch in corpus.batches()):
             yield from (text for cells in batch.columns.values() for text in cells.texts.to_pylist() if text)
 
-    tried = "your data and its last tokens" if data else "its last tokens"
+    tried = "your data and on its newest tokens" if data else "its newest tokens"
     kind = type(folder.view.wrapper).__name__
     reference = CheckResult("ok", "AutoTokenizer", f"It loads a {kind}. The others are compared with it on {tried}.")
     with _quietly():

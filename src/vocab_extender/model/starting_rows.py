@@ -10,7 +10,6 @@ from torch.nn import functional
 
 from ..results import NewToken
 
-# docs/reference/models.md gives the reasons for these.
 SIZE = 0.9  # Of an old row's distance from the mean row.
 SPREAD = 1.25  # Of the distance of a token's pieces from their mean.
 OFFSET = 0.05  # Of a row's own size. Less would not survive rounding to bfloat16.

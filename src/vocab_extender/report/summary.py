@@ -1,5 +1,6 @@
 """What the terminal and the HTML page both show, worked out once from a result's dict."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import islice
@@ -65,8 +66,9 @@ def unseen_loss(lost: Mapping[str, int], num_examples: int) -> str:
     """New text brings new characters about as often as this text has characters only once (Good and Turing)."""
     if not (once := sum(count == 1 for count in lost.values())):
         return ""
+    share = 1 - math.exp(-once / num_examples)  # One row can bring several.
     return (
-        f"Since {once:,} of the lost characters occur only once, about {percent(min(once / num_examples, 1))} of "
+        f"Since {once:,} of the lost characters occur only once, about {percent(share)} of "
         "unseen rows will still lose text afterwards. byte_fallback=True prevents that."
     )
 
@@ -74,7 +76,7 @@ def unseen_loss(lost: Mapping[str, int], num_examples: int) -> str:
 def notes(extension: Data) -> list[str]:
     """The sentences below an extension's figures."""
     fitted = extension.get("start") if extension["new_tokens"] or not extension.get("num_taken_back") else ""
-    sentences = [*extension["decisions"], fitted, _taken_back(extension), held_back(extension)]
+    sentences = [*extension["decisions"], fitted, _taken_back(extension), _eval_loss(extension), held_back(extension)]
     if fitted and (measured := _bits_per_byte(extension)):
         parts = (f"{before:.3f} -> {after:.3f} on {subject}" for subject, (before, after) in measured.items())
         sentences.append(
@@ -85,6 +87,16 @@ def notes(extension: Data) -> list[str]:
     if restarted := extension.get("restarted"):
         sentences.append(f"These rows were zeros, and start from the mean row: {' '.join(map(visible, restarted))}")
     return list(filter(None, sentences))
+
+
+def _eval_loss(extension: Data) -> str:
+    reports = [pair["after"] for pair in extension.get("evals", {}).values()]
+    if not (count := sum(report["num_rows_with_loss"] for report in reports)):
+        return ""
+    text = "Eval rows that still lose text: {count:,}. Tokens are learned from the train text alone."
+    if "byte_fallback" not in extension["after"].get("refusals", {}):
+        text += " byte_fallback=True keeps any character, but makes such text longer."
+    return message(text, count=count)
 
 
 def _taken_back(extension: Data) -> str:
@@ -127,6 +139,8 @@ def next_step(extension: Data) -> str:
         return ""
     if is_plan(extension):
         return "review the tokens below. Nothing has changed yet."
+    if not extension["new_tokens"]:
+        return "load your adapter, if it holds the trained embeddings. Otherwise fine-tune."
     if not extension["start"] and not extension["num_new_parameters"]:
         return "extend the model with this tokenizer. It needs an embedding for each new token."
     if extension["bits_per_byte_after"] and not harm_of(extension):
@@ -162,6 +176,8 @@ def extension_headline(extension: Data) -> str:
         return f"{'up to ' * bool(extension['compression_curve'])}{count:,} token{'s' * (count != 1)} would be added"
     parameters = extension["num_new_parameters"]
     line = f"{count:,} new token{'s' * (count != 1)}" + (f", {parameters:,} new parameters" if parameters else "")
+    if not count:
+        line = f"the model now has room for the tokenizer's tokens, with {parameters:,} new parameters"
     if none_pays:
         line += ". No token for compress= pays"
     if extension.get("unmeasured"):
@@ -212,7 +228,7 @@ def held_back(extension: Data) -> str:
         return ""
     return (
         f"{count:,} token{'s were' if count != 1 else ' was'} held back, since too few distinct examples hold "
-        "the text, which may be private. min_word_count sets how many must."
+        "the text, which may be private. A lower min_word_count admits them."
     )
 
 
@@ -221,16 +237,14 @@ def budget_advice(extension: Data) -> str:
         return ""
     counts = [token["count"] for token in extension["new_tokens"] if token["basis"] == "spelling" and token["count"]]
     rare, (budget, saved) = sum(count < RARE for count in counts), curve[-1]
-    enough = [point for point in curve if point[0] <= len(counts) - rare]
-    # Past the point where a tenth of the gain is left, tokens add parameters and little else.
-    best, gain = next((point for point in enough if point[1] >= 0.9 * saved), enough[-1] if enough else (0, 0))
-    advice = (
-        f"Suggested for this corpus: compress={best}, which shortens it by {gain:.0%}."
-        if best
-        else "This corpus is too small for compress=."
-    )
-    too_rare = f", and {rare:,} of them are seen under {RARE} times, too rarely to be learned" if rare else ""
-    return message(f"{budget:,} tokens shorten the text by {saved:.0%}{too_rare}. {advice}")
+    result = f"{budget:,} tokens shorten the text by {saved:.0%}"
+    if not rare:
+        return message(f"{result}. None is rare, so a higher compress= may shorten it further.")
+    result += f", but {rare:,} of them occur under {RARE} times, which is little to learn from."
+    if not (common := [point for point in curve if point[0] <= len(counts) - rare]):
+        return message(f"{result} This corpus is too small for compress=.")
+    best, gain = common[-1]
+    return message(f"{result} Suggested for this corpus: compress={best}, which shortens it by {gain:.0%}.")
 
 
 def figures(report: Data) -> dict[str, str]:

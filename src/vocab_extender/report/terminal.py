@@ -112,6 +112,7 @@ def _extension(extension: Data) -> Iterator[RenderableType]:
     labels += ["Rows with only erasure"] if extension["before"]["num_rows_with_erasure"] else []
     labels += ["Words made alike"] if extension["before"]["erasure_rate"] else []
     lines = [[label, *(f"{before[label]} -> {after[label]}" for before, after in columns)] for label in labels]
+    lines = [line for line in lines if line[0] == labels[0] or not set(line[1:]) <= {"0 -> 0", "100% -> 100%"}]
     lines.append(["Change in length", *(summary.saving(*pair) for pair in changes.values())])
     if changes and (extension["new_tokens"] or any(summary.loses_text(r) for pair in changes.values() for r in pair)):
         yield _table(lines, ["", *map(visible, changes)])

@@ -29,7 +29,7 @@ def steps_for(report: Data) -> list[Step]:
     steps = [*_other_model(report, codes), *_repair(report), *_train_rows(report), *_shorten(report), *_trim(report)]
     if COMMAND in report and sum("--output" in step.line for step in steps) > 1:
         text = "Give each command the --output of the one before as its --model, and no --tokenizer."
-        steps.append(Step("To combine them", text))
+        steps.append(Step("Combine them", text))
     if COMMAND in report and "-" in report[COMMAND].data and any(step.line for step in steps):
         text = "It came from standard input, so pipe it into each command again."
         steps.insert(0, Step("Keep the text at hand", text))
@@ -125,7 +125,7 @@ def _shorten(report: Data) -> Iterator[Step]:
             options["keep_marks"] = True
         text = (
             f"The text gets about {saving:.0%} shorter, and often more, so the model runs faster. It adds up to "
-            f"{budget:,} tokens. A model like GPT or Llama is fitted to them, in minutes on a CPU. One like BERT or T5 "
+            f"{budget:,} tokens. A model like GPT or Llama is fitted to them, in minutes on a CPU. BERT, T5 or Whisper "
             "must then be fine-tuned, and can end a little less accurate."
         )
         yield Step("Shorten", text, line_for(report, "extend", options))

@@ -70,7 +70,7 @@ def plan_trim(choice: Choice, view: TokenizerView, model: AnyModel, counts: Coun
         return plan
     if choice.num_exposed:
         warn(
-            f"{choice.num_exposed:,} tokens stay only because a few examples use them, and there is no room to hide "
+            f"Tokens that stay only because a few examples use them: {choice.num_exposed:,}. There is no room to hide "
             "them among others. If such text is private, leave it out of the data, or do not publish the tokenizer."
         )
     # The model may keep rows past the tokenizer's last for ids of its own, such as BLIP's start token.

@@ -3,6 +3,7 @@
 import copy
 import math
 import random
+import re
 
 import pytest
 import torch
@@ -318,7 +319,7 @@ def test_the_curve_gives_what_each_smaller_budget_saves(tmp_path):
     for budget, share in extension.compression_curve:
         after = extend(TEXTS, make_tokenizer("bpe"), compress=budget).after
         assert share == pytest.approx(1 - after.num_tokens / extension.before.num_tokens, abs=1e-4)
-    assert len(extension.compression_curve) == 10 and "compress=7," in str(extension)
+    assert len(extension.compression_curve) == 10 and "None is rare" in " ".join(str(extension).split())
     assert "Tokens saved against the budget" in extension._repr_html_()
 
 
@@ -344,3 +345,13 @@ def test_steps_for_new_rows_warn_when_there_are_none(tmp_path):
     train = Dataset.from_dict({"text": ["the dog"] * 4}).map(lambda example: tokenizer(example["text"]))
     with pytest.warns(UserWarning, match="no new rows"):
         make_trainer(tmp_path, tokenizer, model, train, VocabExtender(rows_only_steps=1)).train()
+
+
+def test_the_suggested_budget_is_that_of_the_common_tokens_whatever_was_asked_for():
+    texts = [*TEXTS, *in_examples("jazzwax kvetch", 12)]
+
+    def advice(budget):
+        return re.findall(r"corpus:\s+compress=(\d+)", str(extend(texts, make_tokenizer("bpe"), compress=budget)))
+
+    (best,) = advice(22)
+    assert advice(19) == [best] and advice(int(best)) == []

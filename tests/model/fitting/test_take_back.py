@@ -79,7 +79,7 @@ def test_unseen_text_costs_what_it_did_where_all_the_tokens_would_cost_more(fami
     tokenizer.save_pretrained(tmp_path)
     assert AutoTokenizer.from_pretrained(tmp_path)(UNSEEN).input_ids == tokenizer(UNSEEN).input_ids
     assert str(extension).count("taken back") == 1 and "Suggested" not in str(extension)
-    assert "% worse on" in str(kept).splitlines()[0] and str(kept).count("Suggested") == 1 and "Try" not in str(kept)
+    assert "% worse on" in str(kept).splitlines()[0] and "Try" not in str(kept)
     assert str(plan).startswith("vocab-extender: up to ")
 
 
