@@ -144,6 +144,15 @@ def test_wordpiece_in_bytes_cuts_text_where_bert_does_also_in_tokenizers_1(tmp_p
     assert ids_in_tokenizers_1(tmp_path, texts) == [ids(tokenizer, text) for text in texts]
 
 
+def test_tokens_that_the_user_adds_to_wordpiece_in_bytes_match_and_decode():
+    tokenizer = make_tokenizer("wordpiece")
+    extend(["a 🦊"], tokenizer, byte_fallback=True)
+    tokenizer.add_tokens(["北京", "привет мир", transformers.AddedToken("covid", single_word=True)])
+    assert ids(tokenizer, "a covid, covids")[1] == len(tokenizer) - 1 not in ids(tokenizer, "covids")
+    assert tokenizer.decode(ids(tokenizer, "a привет мир 北京")).split() == ["a", "привет", "мир", "北", "京"]
+    assert "tokenizers 1.0" in " ".join(extend(None, tokenizer, tokens="zorb").decisions)
+
+
 def test_a_name_that_must_be_a_whole_word_keeps_wordpiece_in_bytes_from_tokenizers_1():
     tokenizer = make_tokenizer("wordpiece")
     extend(["a 🦊"], tokenizer, byte_fallback=True)

@@ -2,8 +2,9 @@
 
 import json
 import os
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from datasets import Dataset
 
@@ -31,7 +32,7 @@ CHECKED_EXAMPLES, CHECKED_STREAM_EXAMPLES = 1_000_000, 10_000  # Of each other s
 class Note:
     """What `extend` saw of text that the script may drop before it builds a Trainer. The tokenizer carries it.
 
-    It only feeds the callback's log, so it is not saved, and no result depends on it.
+    It feeds the callback's log, and lets a run resume. It is not saved, and no token or row depends on it.
     """
 
     extension: Extension
@@ -39,6 +40,8 @@ class Note:
     has_mean_rows: bool
     trim: str = ""
     """The digest of the trim that its ids belong to."""
+    compressed: Mapping[str, int] = field(default_factory=dict)
+    """The `compress=` that it served. If no token paid, the tokenizer's record does not say."""
 
 
 def read_note(view: TokenizerView) -> Note | None:
@@ -64,10 +67,16 @@ def finish(staged: Staged, dataset: "TextData | None", model: object, options: O
         others = [split for name, split in splits.items() if name != "train" and tokenizer.rounds]
         lose_text = any(_split_loses_text(split, tokenizer.new) for split in others)
         record_text(staged, options, undo, others_lose=lose_text)
-    if wrapper is not None and extension.before.num_rows and (staged.plan.edit or not read_note(tokenizer.old)):
+    if (
+        wrapper is not None
+        and extension.before.num_rows
+        and (staged.plan.edit or staged.plan.taken_back or not read_note(tokenizer.old))
+    ):
         undo.remember(wrapper)
         # As JSON, so that the tokenizer can be unpickled without this package.
-        note = Note(extension, len(tokenizer.rounds), staged.has_mean_rows, _trim_of(tokenizer.old))
+        note = Note(
+            extension, len(tokenizer.rounds), staged.has_mean_rows, _trim_of(tokenizer.old), staged.plan.compressed
+        )
         vars(wrapper)[NOTE] = json.dumps(plain(note), default=int)
     if extension.new_tokens or extension.before.num_rows or extension.start or extension.before.untrained_tokens:
         log_once(str(extension))

@@ -108,6 +108,8 @@ class ModelEdit:
             return
         old = list(settings.suppress_tokens or ())
         new = [*(index for index in old if index not in self.reused_padding), *self.padding]
+        if (plan := self.plan).replaced_from is not None and (plan.multiple or plan.freed.stop in old):
+            new = [*(index for index in old if index < plan.replaced_from), *range(plan.size, self.padding.stop)]
         if new != old:
             undo.set(settings, "suppress_tokens", new or None)
 
@@ -161,7 +163,7 @@ def _layout(model: AnyModel, plan: RowPlan, padding: range) -> Layout:
     if plan.start and not (padding or plan.num_dropped) and max(plan.start) < plan.first_ids[0]:  # Reserved ids.
         check_id_ranges(model, max(plan.start))
         return layout_for(model, plan.size)
-    if plan.start or padding or plan.num_dropped:
+    if plan.start or padding or plan.num_dropped or plan.freed:
         return check_can_grow(model, padding.stop if padding else plan.size, plan.end_id, plan.num_dropped)
     if (lacking := plan.size - input_height(model)) > 0:
         try:
@@ -196,6 +198,8 @@ def _grown(item: TokenTensor, plan: RowPlan, num_trailing: int) -> torch.Tensor:
         matrix[others] = neutral_rows(matrix[: len(old)], others)
     if len(new) > max(plan.size, len(old)) and matrix.is_floating_point():
         matrix[max(plan.size, len(old)) :] = padding_row(matrix[: min(plan.size, len(old))])
+    if plan.freed and matrix.is_floating_point():  # An adapter's checkpoint would not overwrite them.
+        matrix[plan.freed.start : plan.freed.stop] = padding_row(matrix[: plan.replaced_from])
     if (num_trailing := min(num_trailing, len(new) - plan.size)) > 0:
         new[-num_trailing:] = old[-num_trailing:]
     for entry, size in zip(plan.rounds, plan.first_ids, strict=True):  # Pieces may be tokens of an earlier round.

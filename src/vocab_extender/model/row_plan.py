@@ -156,7 +156,14 @@ def _rows_for_checkpoint(model: AnyModel, view: TokenizerView, replacement: Repl
     size, height = max(start, default=first - 1) + 1, input_height(model)
     wanted = replacement.height or (size if height == view.size else height)
     rows = _base_row_plan(view, replacement.rounds)
-    return replace(rows, size=size, start=start, replaced_from=first, num_dropped=max(height - wanted, 0))
+    return replace(
+        rows,
+        size=size,
+        start=start,
+        replaced_from=first,
+        freed=range(size, view.size),
+        num_dropped=max(height - wanted, 0),
+    )
 
 
 def _untrained_reused_ids(model: AnyModel, view: TokenizerView, ids: list[int]) -> set[int]:

@@ -43,6 +43,8 @@ class RowPlan:
     """The added tokens that the tokenizer was not loaded with."""
     replaced_from: int | None = None
     """From this id on, the rows are those of tokens that the tokenizer gives up."""
+    freed: range = range(0)
+    """The ids of those tokens that no other token takes."""
     num_dropped: int = 0
     """How many rows each matrix loses. Without `old_ids`, they are its last."""
     old_ids: tuple[int, ...] = ()
@@ -114,6 +116,8 @@ class PlanData(Printable):
     """The end-of-turn token that the data teaches. It goes in the tokenizer's record: an adapter saves no config."""
     optional: VocabularyEdit = field(default_factory=VocabularyEdit, compare=False, metadata={"saved": False})
     """The tokens and merges of `edit` that only shorten the text, and that a fit may take back."""
+    only_for_optional: tuple[str, ...] = field(default=(), compare=False, metadata={"saved": False})
+    """WordPiece's characters that no text needs unless one of those tokens stands before it."""
     taken_back: tuple[str, ...] = field(default=(), metadata={"saved": False})
     rows: RowPlan | None = field(default=None, metadata={"saved": False})
     replacement: Replacement | None = field(default=None, metadata={"saved": False})
@@ -133,9 +137,11 @@ class PlanData(Printable):
     def edit_without(self, texts: Sequence[str], view: TokenizerView) -> VocabularyEdit:
         """The edit without these optional tokens. `texts` must include every token that is built from one of them."""
         edit, gone = self.edit, set(texts)
+        unwanted = set[tuple[str, str]]()
+        if gone.issuperset(self.optional.tokens):
+            gone.update(self.only_for_optional)
+            unwanted.update(self.optional.merges)  # Some lead to an old token.
         stays = [text not in gone for text in edit.tokens]
-        # An optional merge can also lead to an old token. It goes with the last of the optional tokens.
-        unwanted = set(self.optional.merges) if gone.issuperset(self.optional.tokens) else set()
         prefix = view.family.prefix
         merges = (m for m in edit.merges if gone.isdisjoint([*m, m[0] + m[1].removeprefix(prefix)]))
         return replace(
@@ -153,7 +159,9 @@ class PlanData(Printable):
         by_text = {token.text: token for token in self.new_tokens}
         tokens = tuple(replace(by_text[text], id=index) for text, index in zip(edit.tokens, ids, strict=False))
         curve = self.compression_curve if len(texts) < len(self.optional.tokens) else ()
-        return replace(self, new_tokens=tokens, edit=edit, taken_back=tuple(texts), compression_curve=curve)
+        plan = replace(self, new_tokens=tokens, edit=edit, taken_back=tuple(texts), compression_curve=curve)
+        drops_spaces = any(finding.code == "decoding" for finding in self.before.findings)
+        return plan if edit or drops_spaces or self.options["keep_whitespace"] else replace(plan, exact_decoding=False)
 
     def rounds_after(self, view: TokenizerView) -> tuple[Round, ...]:
         if self.replacement:

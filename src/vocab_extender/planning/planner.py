@@ -156,8 +156,10 @@ def _with_tokens(plan: PlanData, context: Context, options: Options) -> tuple[Pl
         plan = _with_compression(plan, view, editor, sample(), commonness)
     compressing = slice(len(needed.tokens), len(editor.new))
     longer_pieces = set(editor.new) - repair - {token.text for token in editor.added}
-    if view.family.greedy and any(editor.new[token].parts for token in longer_pieces):
+    longer_pieces = {token for token in longer_pieces if editor.new[token].parts}
+    if view.family.greedy and longer_pieces:
         add_missing_continuations(with_steps, editor, excluded)
+    continuations = slice(compressing.stop, len(editor.new) if longer_pieces.isdisjoint(requested) else 0)
     if options["byte_fallback"] and not view.lossless:
         editor.pipeline = changed_parts(view, add_bytes(with_steps, editor, pipeline))
 
@@ -189,7 +191,8 @@ def _with_tokens(plan: PlanData, context: Context, options: Options) -> tuple[Pl
         tokens = tuple(_without_low_count(token, options["min_word_count"]) for token in tokens)
         old_merges = set(needed.merges)
         optional = VocabularyEdit(edit.tokens[compressing], merges=tuple(m for m in edit.merges if m not in old_merges))
-        plan = replace(plan, new_tokens=tokens, edit=edit, optional=optional, after=report_of(after, new))
+        plan = replace(plan, optional=optional, only_for_optional=edit.tokens[continuations])
+        plan = replace(plan, new_tokens=tokens, edit=edit, after=report_of(after, new))
     plan = replace(plan, skipped=tuple(skipped), decisions=tuple(decisions), num_held_back=commonness.num_held_back)
     return plan, after, new
 

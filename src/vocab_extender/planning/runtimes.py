@@ -14,9 +14,9 @@ def runtime_warnings(old: TokenizerView, new: TokenizerView) -> Iterator[str]:
     class_name = kind.__name__ if kind.__module__.startswith("transformers.models") else "a named tokenizer class"
     own_class = f"{class_name} in transformers 5"
     steps = new.steps["pre_tokenizer"]
-    old_spells_first, new_spells_first = (stored_components(view.steps, view.added) for view in (old, new))
-    if (new.byte_level and not old.byte_level) or (old_spells_first and not new_spells_first):
-        other = "transformers.js" if new_spells_first else "tokenizers 1.0"
+    spells_first = bool(stored_components(new.steps, new.added))
+    if (new.byte_level and not old.byte_level) or spells_first != old.spells_first:
+        other = "transformers.js" if spells_first else "tokenizers 1.0"
         yield _sentence("byte_fallback=True", own_class, other, "llama.cpp")
     elif new.family.byte_fallback and not old.family.byte_fallback:
         yield _sentence("byte_fallback=True", own_class, "SentencePiece", "llama.cpp", "transformers.js")

@@ -109,7 +109,7 @@ def _taken_back(extension: Data) -> str:
         return ""
     text = (
         "Of the tokens for compress=, {count:,} left the model worse and {were} taken back. To keep them all for a "
-        "long fine-tune, make a plan and apply it."
+        "long fine-tune, load the originals again and apply a plan."
     )
     return message(text, count=count, were="was" if count == 1 else "were")
 

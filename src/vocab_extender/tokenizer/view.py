@@ -53,8 +53,10 @@ class TokenizerView:
         self.backend: Tokenizer = mirror_of(self.wrapper) if backend is None else backend
         self.pipeline = pipeline or {}
         components = {name: getattr(self.backend, name) for name in PARTS}
-        components |= planned_components({name: steps_of(part) for name, part in components.items()})
-        components |= self.pipeline
+        planned = planned_components({name: steps_of(part) for name, part in components.items()})
+        self.spells_first = bool(planned)
+        """Whether the user's tokenizer has the stored form of `wordpiece_bytes.py`."""
+        components |= {**planned, **self.pipeline}
         self.normalizer, self.pre_tokenizer, self.decoder = (components[name] for name in PARTS)
         vocabulary = self.backend.model if vocabulary is None else vocabulary
         if type(vocabulary) not in FAMILIES and not self.is_mirror:

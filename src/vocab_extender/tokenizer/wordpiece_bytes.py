@@ -19,16 +19,20 @@ from .wordpiece import cutting_step
 
 BYTE_LEVEL: Step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 _BERT: Step = {"type": "BertPreTokenizer"}
-_SPELLING: list[Step] = [{"type": "ByteLevel"}, replacing_literal("Ġ", " ")]
+# To an added token that must be a whole word, `Ġ` is a letter. So a sign stands for the space until decoding.
+_SPACE = "␠"
+_SPELLING: list[Step] = [{"type": "ByteLevel"}, replacing_literal("Ġ", _SPACE)]
+_READING = replacing_literal(_SPACE, "Ġ")
 _CONTINUING = bytes_to_symbols(bytes(range(0x80, 0xC0)))  # The bytes that begin no character.
 
 
 def planned_components(steps: Pipeline) -> dict[str, Any]:
-    """For steps that spell first, the normalizer and the pre-tokenizer that cut first. For any others, nothing."""
+    """For steps that spell first, the components that cut first. For any others, nothing."""
     normalizer, limit = steps["normalizer"], _word_limit(steps["pre_tokenizer"])
     if not limit or normalizer[-len(_SPELLING) :] != _SPELLING:
         return {}
-    return _components(normalizer[: -len(_SPELLING)], [_BERT, cutting_step(limit), BYTE_LEVEL])
+    decoder = [step for step in steps["decoder"] if step != _READING]
+    return _components(normalizer[: -len(_SPELLING)], [_BERT, cutting_step(limit), BYTE_LEVEL], decoder)
 
 
 def stored_components(steps: Pipeline, added: Sequence[AddedToken]) -> dict[str, Any]:
@@ -38,7 +42,7 @@ def stored_components(steps: Pipeline, added: Sequence[AddedToken]) -> dict[str,
     if needs_characters or steps["pre_tokenizer"] != [_BERT, cutting_step(limit), BYTE_LEVEL]:
         return {}
     cut = splitting(f"(?:[^{_CONTINUING}][{_CONTINUING}]*){{1,{limit}}}")
-    return _components([*steps["normalizer"], *_SPELLING], [*_finding_words(), cut])
+    return _components([*steps["normalizer"], *_SPELLING], [*_finding_words(), cut], [_READING, *steps["decoder"]])
 
 
 def _word_limit(steps: list[Step]) -> int:
@@ -46,8 +50,8 @@ def _word_limit(steps: list[Step]) -> int:
     return next((int(limit[1]) for limit in limits if limit), 0)
 
 
-def _components(normalizer: list[Step], pre_tokenizer: list[Step]) -> dict[str, Any]:
-    parts = {"normalizer": normalizer, "pre_tokenizer": pre_tokenizer}
+def _components(normalizer: list[Step], pre_tokenizer: list[Step], decoder: list[Step]) -> dict[str, Any]:
+    parts = {"normalizer": normalizer, "pre_tokenizer": pre_tokenizer, "decoder": decoder}
     return {name: from_json(name, as_json(name, steps)) for name, steps in parts.items()}
 
 
@@ -58,7 +62,9 @@ def _finding_words() -> tuple[Step, Step]:
     words = [word for word, _ in BertPreTokenizer().pre_tokenize_str(f"a{'a'.join(characters)}a")]
     spaces = characters - set("".join(words))
     punctuation = {word for word in words if len(word) == 1} - {"a"}
-    return splitting(f" |{_any_in_bytes(spaces)}") | {"behavior": "Removed"}, splitting(_any_in_bytes(punctuation))
+    return splitting(f"{_SPACE}|{_any_in_bytes(spaces)}") | {"behavior": "Removed"}, splitting(
+        _any_in_bytes(punctuation)
+    )
 
 
 def _any_in_bytes(characters: Iterable[str]) -> str:

@@ -13,6 +13,7 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 from .._utils.compat import calling_trainer, wrap_method
 from .._utils.undo import Undo, all_or_nothing
 from ..errors import VocabExtenderError, warn
+from ..model.configs import vocabulary_size
 from ..model.frozen_rows import check_rows_train
 from ..model.layers import text_model
 from ..options import Options, Preprocess, TextData, check_count, resolve_options, takes, with_options
@@ -129,7 +130,7 @@ class VocabExtender(TrainerCallback):
         if not self._request.audit_only:
             record = with_trim({"version": VERSION, "digest": digest_of(attachment.tokens)}, attachment.trim)
             if attachment.compressed:
-                record["compressed"] = attachment.compressed
+                record |= {"compressed": attachment.compressed, "height": vocabulary_size(text_model(trainer.model))}
             state.stateful_callbacks[KEY] = record  # type: ignore[index,call-overload]
             if attachment.extension and attachment.extension.new_tokens:
                 check_rows_train(text_model(kwargs["model"]), [token.id for token in attachment.extension.new_tokens])

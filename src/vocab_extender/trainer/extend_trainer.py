@@ -75,7 +75,7 @@ def extend_trainer(trainer: Trainer, attachment: Attachment, checkpoint_plan: Pl
         rows_to_float32(trainer.model, trainer, undo)
         if corpus and plan.edit:
             record_text(staged, options, undo, others_lose=any(may_lose_text(a, options) for _, a in evals.values()))
-        attachment.compressed |= plan.compressed
+        attachment.compressed |= {**(note.compressed if note else {}), **plan.compressed}
         attachment.train_was_stale |= bool(train and train.is_stale)
         replace_sets(trainer, attachment, sets, plan, undo)
         attachment.has_mean_rows = staged.has_mean_rows or bool(note and note.has_mean_rows)

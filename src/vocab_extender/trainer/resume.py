@@ -57,8 +57,8 @@ def _follow_checkpoint(trainer: Trainer, attachment: Attachment, checkpoint: str
         if (plan := _plan_of_checkpoint(folder, view, attachment)) is None:
             raise VocabExtenderError(
                 f"The checkpoint {checkpoint} was trained with other new tokens than this run's data and options give, "
-                "so its ids would mean other tokens. Resume with the same data and options. To go on with new data, "
-                "load the model and the tokenizer from the checkpoint and start a new run."
+                "so its ids would mean other tokens. Resume with the same data and options. If they are the same, or to "
+                "start a new run on new data, load the model and the tokenizer from the checkpoint."
             )
         try:
             extend_trainer(trainer, attachment, plan)
@@ -116,7 +116,11 @@ def _plan_of_checkpoint(folder: Path, view: TokenizerView, attachment: Attachmen
     if their_characters != characters or _special_tokens(theirs) != _special_tokens(view) or not same_budgets:
         return None
     has_config = (folder / "config.json").is_file()
-    height = AutoConfig.from_pretrained(folder).get_text_config().vocab_size if has_config else None
+    height = (
+        AutoConfig.from_pretrained(folder).get_text_config().vocab_size
+        if has_config
+        else _state_in(folder).get("height")
+    )
     plan = empty_plan(scan(None, view, attachment.request.options), None, view, attachment.request.options)
     tokens = tuple(replace(token, surface=theirs.surface(token.text)) for token in tokens_of(rounds))
     return replace(plan, new_tokens=tokens, replacement=Replacement(saved, rounds, height))

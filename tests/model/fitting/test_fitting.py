@@ -273,7 +273,7 @@ def test_old_rows_begin_at_the_usual_pace_after_the_first_steps(tmp_path):
 def test_the_fit_is_measured_on_what_follows_a_shared_prompt():
     prompt = "the quick brown fox jumps over the lazy dog " * 8
     texts = [f"{prompt}zorb {number}" for number in range(600)]
-    fitted, held_out = hold_out(texts, TokenizerView(make_tokenizer("bpe")), set())
+    fitted, held_out = hold_out(texts, TokenizerView(make_tokenizer("bpe")))
     passages = held_out.validation + held_out.test
     assert len(set(passages)) == len(passages) == len(texts) - len(fitted) > 10
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 from datasets import Dataset
 from helpers import ids, launch, make_model, make_tokenizer, make_trainer, snapshot
+from peft import LoraConfig, get_peft_model
 from transformers import AutoTokenizer
 
 from vocab_extender import VocabExtender, extend, propose
@@ -56,6 +57,8 @@ def bits(tokenizer, model, texts=UNSEEN):
 def taking_back(monkeypatch):
     """Sets what the next fits take back, as one on other hardware might: the last so many tokens."""
 
+    monkeypatch.setattr(run, "MOST_TOKENS", 2000)  # What the fit would find does not matter then.
+
     def choose(count):
         def last(trial, *_):
             tokens = trial.plan.optional.tokens
@@ -72,7 +75,7 @@ def test_unseen_text_costs_what_it_did_where_all_the_tokens_would_cost_more(fami
     kept = plan.apply(*whole, dataset=TEXTS)
     extension = extend(TEXTS, tokenizer, model, compress=24)
     assert bits(tokenizer, model) < min(1.02 * bits(*stock), bits(*whole))
-    assert len(kept.new_tokens) == len(plan.new_tokens) == len(extension.new_tokens) + extension.num_taken_back
+    assert kept.new_tokens == plan.new_tokens and extension.num_taken_back
     assert {token.text for token in extension.new_tokens} < {token.text for token in plan.new_tokens}
     assert extension.after.num_tokens == sum(len(ids(tokenizer, text)) for text in TEXTS)
     assert model.config.vocab_size == len(tokenizer) == len(stock[0]) + len(extension.new_tokens)
@@ -92,14 +95,16 @@ def test_the_rows_that_stay_are_the_fitted_ones_and_the_figure_is_theirs(taking_
     assert min(abs(value / extension.bits_per_byte_after - 1) for value in each) < 0.02
 
 
-def test_where_no_token_pays_nothing_changes_and_the_first_line_says_so(taking_back):
-    tokenizer, model = fluent()
+def test_where_no_token_pays_nothing_changes_and_the_first_line_says_so(family, taking_back):
+    tokenizer, model = fluent(family)
+    tokenizer.clean_up_tokenization_spaces = family == "unigram"
     before = snapshot(tokenizer, model)
     taking_back(99)
     extension = extend(TEXTS, tokenizer, model, compress=24)
     assert "no token for compress= pays" in str(extension).splitlines()[0]
     after = snapshot(tokenizer, model)
     assert (after[0], after[2:]) == (before[0], before[2:]) and not extension.new_tokens
+    assert tokenizer.clean_up_tokenization_spaces == (family == "unigram")
 
 
 def test_tokens_for_lost_text_and_named_ones_stay(taking_back):
@@ -146,6 +151,29 @@ def test_a_run_resumes_with_the_checkpoints_tokens_whatever_its_own_fit_takes_ba
     assert resumed.processing_class.get_vocab() == whole.processing_class.get_vocab()
     assert list(resumed.train_dataset["input_ids"]) == whole.processing_class(TEXTS).input_ids
     torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict())
+
+
+@pytest.mark.parametrize(("first", "second"), [(6, 1), (1, 6), (99, 1), (1, 99)])
+@pytest.mark.parametrize("multiple", [None, 4, 64])
+def test_an_adapter_resumes_after_extend_with_no_trace_of_the_other_fits_tokens(
+    multiple, first, second, taking_back, tmp_path
+):
+    def trainer(count):
+        tokenizer, model = fluent()
+        taking_back(count)
+        torch.manual_seed(0)
+        model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM"))
+        extend(TEXTS, tokenizer, model, compress=8, pad_to_multiple_of=multiple)
+        train = Dataset.from_dict({"text": TEXTS}).map(lambda example: tokenizer(example["text"]))
+        args = {"save_strategy": "steps", "save_steps": 1}
+        return make_trainer(tmp_path, tokenizer, model, train, VocabExtender(pad_to_multiple_of=multiple), args)
+
+    whole, resumed = trainer(first), trainer(second)
+    whole.train()
+    resumed.train(str(tmp_path / "checkpoint-1"))
+    batch = torch.tensor([ids(whole.processing_class, UNSEEN[0])])
+    torch.testing.assert_close(*(each.model.eval()(batch).logits for each in (resumed, whole)), atol=0.2, rtol=0)
+    assert resumed.model.generation_config.suppress_tokens == whole.model.generation_config.suppress_tokens
 
 
 def test_processes_that_cannot_talk_yet_take_nothing_back(monkeypatch):

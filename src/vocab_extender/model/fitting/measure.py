@@ -28,7 +28,7 @@ class HeldOut(NamedTuple):
     test: list[str]
 
 
-def hold_out(texts: list[str], view: TokenizerView, repairs: set[int]) -> tuple[list[str], HeldOut | None]:
+def hold_out(texts: list[str], view: TokenizerView) -> tuple[list[str], HeldOut | None]:
     """The texts to fit on, and passages of others, if there are enough."""
     if len(set(texts)) < 3:
         return texts, None
@@ -36,7 +36,7 @@ def hold_out(texts: list[str], view: TokenizerView, repairs: set[int]) -> tuple[
     uses = Counter(passage for text in distinct for passage in set(_PASSAGE.findall(text)))
     count = min(max(len(distinct) // HELD_OUT_SHARE, 1), HELD_OUT_TOKENS)
     chosen = [distinct[index] for index in np.random.default_rng(0).permutation(len(distinct))[: 2 * count]]
-    validation, test = (_passages(half, uses, view, repairs) for half in (chosen[:count], chosen[count:]))
+    validation, test = (_passages(half, uses, view) for half in (chosen[:count], chosen[count:]))
     if not (validation and test):
         return texts, None
     gone = {text for text, _ in validation + test}
@@ -44,18 +44,13 @@ def hold_out(texts: list[str], view: TokenizerView, repairs: set[int]) -> tuple[
     return [text for text in texts if text not in gone], held_out
 
 
-def _passages(texts: list[str], uses: Counter[str], view: TokenizerView, repairs: set[int]) -> list[tuple[str, str]]:
-    """The first passages of these texts, each with its text.
-
-    One with any of the `repairs` is no fair test, since the old tokenizer leaves that text unsaid.
-    """
+def _passages(texts: list[str], uses: Counter[str], view: TokenizerView) -> list[tuple[str, str]]:
+    """The first passages of these texts, each with its text."""
     each = HELD_OUT_TOKENS // PASSAGE_TOKENS // len(texts) + 1
     starts = {text: _after_template(text, uses)[: PASSAGE_CHARACTERS * each] for text in texts}
     passages = [(text, passage) for text, start in starts.items() for passage in _PASSAGE.findall(start)[:each]]
-    ids = encode_ids(view, [passage for _, passage in passages])
-    places = [place for place, row in enumerate(ids) if repairs.isdisjoint(row)] or range(len(ids))
-    totals = accumulate((len(ids[place]) for place in places), initial=0)
-    return [passages[place] for place, before in zip(places, totals, strict=False) if before < HELD_OUT_TOKENS]
+    totals = accumulate(map(len, encode_ids(view, [passage for _, passage in passages])), initial=0)
+    return [pair for pair, before in zip(passages, totals, strict=False) if before < HELD_OUT_TOKENS]
 
 
 def _after_template(text: str, uses: Counter[str]) -> str:

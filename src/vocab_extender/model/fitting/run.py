@@ -54,7 +54,7 @@ def fit_rows(
     tokens = [token for token in plan.rows.tokens if token.id in plan.rows.start]
     texts, held_out = texts[:: sum(map(len, texts)) // MOST_CHARACTERS + 1], None
     if task.kind == "causal":
-        texts, held_out = hold_out(texts, new, {token.id for token in tokens if token.basis not in SPELT})
+        texts, held_out = hold_out(texts, new)
     edit, encoded = ModelEdit(model, plan.rows, trains=False), encode_ids(new, texts)
     size = max(len(data) for _, data in edit.grown)
     text = Text(with_some_cut(encoded, tokens, new) if task.kind == "causal" else encoded, new_ids, size, new)
@@ -84,7 +84,11 @@ def fit_rows(
             return replace(result, figures={"unmeasured": task.kind == "causal"})
         trial = Trial(frozen, task.marker, rows, plan, view, still_working)
         gone = tokens_to_take_back(trial, held_out, text.counts)
-        figures = _figures(trial, _without(view, plan.rows.start), held_out.test, gone)
+        # Against the old tokenizer, a passage with lost text is no fair test, since that one leaves the text unsaid.
+        repairs = {token.id for token in tokens if token.basis not in SPELT}
+        pairs = zip(held_out.test, encode_ids(new, held_out.test), strict=True)
+        fair = [passage for passage, ids in pairs if repairs.isdisjoint(ids)] or held_out.test
+        figures = _figures(trial, _without(view, plan.rows.start), fair, gone)
     if plan.optional and processes_cannot_agree():
         description += f" {NONE_TAKEN_BACK}"
     return replace(result, description=description, figures=figures, taken_back=gone)
