@@ -7,7 +7,6 @@ character whose normalized form has a piece in every position is safe beside any
 import re
 import unicodedata
 from collections.abc import Iterable
-from itertools import compress
 
 import numpy as np
 import regex
@@ -118,27 +117,12 @@ class CharacterFlags:
         self._keeps_words = set(kinds) <= {"WhitespaceSplit", "Metaspace"}
         self.splits_at_spaces = self._space_is_boundary and self._drops_space
         """Whether a text's tokens are just those of its stretches between spaces."""
-        self.isolates_han = (
-            self._isolates and self.normalize("一") == " 一 " and not UNSPACED.search("".join(self._in_added))
-        )
 
     def probe_new(self, histogram: np.ndarray) -> None:
         self.probe(np.flatnonzero((self.flags[: len(histogram)] == UNPROBED) & (histogram > 0)).tolist())
 
     def probe(self, code_points: Iterable[int]) -> None:
         unprobed = list(code_points)
-        han = "".join(chr(point) for point in unprobed if 0x4E00 <= point <= 0x9FFF)
-        # A Chinese corpus has thousands of these, and no stock normalizer changes one. So they go in bulk.
-        if self.isolates_han or (self.normalize(han) == han and not self.view.byte_level):
-            known, unknown = (BOUNDARY, BOUNDARY | LOST_ALONE) if self.isolates_han else (ALTERS_WORD, UNPROBED)
-            family = self.view.family
-            is_bare = self.isolates_han or not (family.prefix or family.suffix)
-            if is_bare:
-                found = [unknown if index is None else known for index in map(family.original.token_to_id, han)]
-            else:
-                found = [known if family.never_loses(character) else unknown for character in han]
-            self.flags[list(map(ord, han))] = found
-            unprobed = list(compress(unprobed, (self.flags[unprobed] == UNPROBED).tolist()))
         self.flags[unprobed] = [self._classify(chr(point)) for point in unprobed]
 
     def _classify(self, character: str) -> int:

@@ -1,7 +1,7 @@
 """The fast way to find loss: look up each character's flags, and tokenize only what can fail."""
 
 from collections import Counter
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -46,11 +46,6 @@ class CodePoints:
         even = len(self.points) // 2 * 2
         pairs = np.bincount(self.points[:even].view(np.uint16), minlength=128 * 256).reshape(128, 256)
         return pairs.sum(axis=1) + pairs.sum(axis=0)[:128] + np.bincount(self.points[even:], minlength=128)
-
-    def flags(self, table: np.ndarray) -> np.ndarray:
-        if self.is_ascii:
-            return np.frombuffer(bytearray(self.data).translate(table[:256].tobytes()), np.uint8)
-        return table.take(self.points)
 
     def slices(self, starts: np.ndarray, ends: np.ndarray) -> pa.LargeStringArray:
         if not self.is_ascii and len(starts):
@@ -126,23 +121,21 @@ class FastPath:
     def count(self, points: CodePoints, counts: ColumnCounts) -> np.ndarray:
         """Return a mask of the strings with loss, and add all losses except those that `count_lost_alone` adds."""
         self.characters.probe_new(points.histogram)
-        flags, starts = points.flags(self.characters.flags), points.starts
+        flags, starts = self.characters.flags.take(points.points), points.starts
         summary = np.bitwise_or.reduceat(flags, starts)
         lossy = summary & LOST_ALONE > 0
         unsure = summary & (MAY_FAIL | LOST_IN_WORD | LOST_UNSPACED) > 0
         if self.view.family.max_word_length:
             # A word over the limit covers some block of half its length that holds no boundary.
             block = max(self._longest_safe_word() // 2, 1)
-            block -= block % 8 if block > 8 else 0  # Eight flags are then read at once.
-            kind = np.uint8 if block % 8 else np.uint64
-            blocks = (flags[: len(flags) // block * block] & BOUNDARY).reshape(-1, block).view(kind)
-            unbroken = np.flatnonzero(reduce(np.bitwise_or, blocks.T) == 0)
+            blocks = (flags[: len(flags) // block * block] & BOUNDARY).reshape(-1, block)
+            unbroken = np.flatnonzero(~blocks.any(axis=1))
             unsure[np.searchsorted(starts, unbroken * block, "right") - 1] = True
         if unsure.mean() > 0.9:
             lossy |= self._count_stretches(points, flags, counts)
         elif unsure.any():
             subset = CodePoints(points.texts.filter(pa.array(unsure)), points.lengths[unsure])
-            lossy[unsure] |= self._count_stretches(subset, subset.flags(self.characters.flags), counts)
+            lossy[unsure] |= self._count_stretches(subset, self.characters.flags.take(subset.points), counts)
         return lossy
 
     def count_lost_alone(self, seen: CharacterCounts, counts: ColumnCounts) -> None:

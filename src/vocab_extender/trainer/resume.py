@@ -57,8 +57,8 @@ def _follow_checkpoint(trainer: Trainer, attachment: Attachment, checkpoint: str
         if (plan := _plan_of_checkpoint(folder, view, attachment)) is None:
             raise VocabExtenderError(
                 f"The checkpoint {checkpoint} was trained with other new tokens than this run's data and options give, "
-                "so its ids would mean other tokens. Resume with the same data and options. If they are the same, or to "
-                "start a new run on new data, load the model and the tokenizer from the checkpoint."
+                "so its ids would mean other tokens. Resume with the same data and options. If they are the same, or "
+                "to start a new run on new data, load the model and the tokenizer from the checkpoint."
             )
         try:
             extend_trainer(trainer, attachment, plan)
