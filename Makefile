@@ -18,7 +18,7 @@ test: .venv/installed
 
 # Offline and with an empty cache, so that a test that downloads cannot go unmarked.
 quick: .venv/installed
-	HF_HUB_OFFLINE=1 HF_HUB_CACHE=.venv/no-models $(PYTEST) -m "not slow and not downloads" \
+	HF_HUB_OFFLINE=1 HF_HUB_CACHE=.venv/no-models $(PYTEST) -m "not slow and not heavy and not downloads" \
 		--one-case --hypothesis-profile quick
 
 test-oldest: BIN := .venv-oldest/bin

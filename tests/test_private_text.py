@@ -158,6 +158,7 @@ def test_what_the_user_names_needs_no_examples(tokenizer):
     ),
 )
 @settings(max_examples=15)
+@pytest.mark.heavy
 def test_no_long_part_of_a_planted_string_is_in_any_saved_file(
     tmp_path_factory, variant, seed, min_word_count, options
 ):
@@ -291,12 +292,14 @@ def test_no_count_ties_the_characters_of_an_excluded_name_together(tmp_path):
     assert counts == list(saved["before"]["lost_characters"].items()) == list(expected.items())
 
 
+@pytest.mark.heavy
 def test_every_second_of_six_thousand_lost_characters_can_be_excluded():
     characters = [chr(0x20000 + index) for index in range(6000)]
     plan = propose([" ".join(characters)], make_tokenizer("wordpiece"), exclude=characters[::2])
     assert [token.surface for token in plan.new_tokens] == characters[1::2]
 
 
+@pytest.mark.heavy
 def test_looking_a_character_up_does_not_go_through_all_exclusions():
     characters = [chr(0x20000 + index) for index in range(100_000)]  # Billions of steps, if it did.
     excluded = Exclusions(characters[::2])

@@ -117,6 +117,7 @@ def resumable(folder, kind, texts=TEXTS, **options):
 @pytest.mark.filterwarnings("ignore:compress=", "ignore:This run is too short")
 @pytest.mark.parametrize("min_word_count", [10, 1], ids=["fewer tokens", "more tokens"])
 @pytest.mark.parametrize("kind", ["whole", "adapter", "model_init"])
+@pytest.mark.heavy
 def test_a_checkpoint_resumes_with_its_own_tokens_though_the_rule_now_chooses_others(kind, min_word_count, tmp_path):
     checkpoint = PLANS / f"checkpoint-{'adapter' if kind == 'adapter' else 'whole'}"
     trainer, callback = resumable(tmp_path, kind, min_word_count=min_word_count)

@@ -124,6 +124,7 @@ added_tokens = st.builds(
     added=st.lists(added_tokens, max_size=2),
 )
 @settings(max_examples=40)
+@pytest.mark.heavy
 def test_the_paths_agree_for_any_mix_of_stock_components(variant, texts, edits, splits, added):
     backend = make_tokenizer(variant).backend_tokenizer
     backend.normalizer = normalizers.Sequence(edits)

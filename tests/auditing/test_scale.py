@@ -110,6 +110,7 @@ def test_batches_are_sized_by_bytes():
         assert len(sizes) > 2 and max(sizes) < 2 * batches.BATCH_BYTES
 
 
+@pytest.mark.heavy
 def test_a_row_of_16_mib_without_a_space_works():
     report = audit(["a" * (16 << 20) + "ž"], make_tokenizer("unigram"))
     assert (report.num_unk_tokens, report.lost_characters) == (1, {"ž": 1})
@@ -166,6 +167,7 @@ def test_a_word_with_many_losses_is_walked_once():
 
 
 @pytest.mark.parametrize("on_disk", [False, True])
+@pytest.mark.heavy
 def test_a_shuffled_filtered_or_repeated_dataset_gives_what_its_flat_copy_gives(on_disk, tmp_path, monkeypatch):
     monkeypatch.setattr(batches, "BATCH_BYTES", 5000)
     dataset = Dataset.from_dict({"text": TEXTS})
@@ -182,6 +184,7 @@ def test_a_shuffled_filtered_or_repeated_dataset_gives_what_its_flat_copy_gives(
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.heavy
 def test_the_estimate_from_some_of_the_rare_words_is_close(variant, monkeypatch):
     monkeypatch.setattr(token_counts, "ESTIMATE_BYTES", 9000)
     generator, tokenizer = random.Random(0), make_tokenizer(variant)

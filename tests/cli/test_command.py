@@ -97,6 +97,7 @@ def test_tokenizers_are_compared_side_by_side(run):
     assert "2 tokenizers compared" in Path("r.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.heavy
 def test_extend_writes_a_stock_folder_with_the_models_class_and_type(run):
     config = make_model(make_tokenizer("bpe")).config
     LlamaForSequenceClassification(config).to(torch.bfloat16).save_pretrained("tok")

@@ -69,6 +69,7 @@ def answer(tokenizer, model):
 @pytest.mark.parametrize("sft", [False, True])
 @pytest.mark.parametrize("is_new", [False, True])
 @pytest.mark.parametrize("lora", [True, False])
+@pytest.mark.heavy
 def test_it_stops_after_saving_merging_and_export(run, lora, is_new, sft):
     tokenizer, model = base_pair(markers=[] if is_new else ["<|turn|>", END])
     models = [teach(tokenizer, model, lora, sft, special_tokens=["<|turn|>", END] if is_new else [])]

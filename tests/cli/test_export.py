@@ -104,6 +104,7 @@ def test_a_tied_head_that_was_trained_apart_is_kept_and_the_config_says_so(run, 
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.heavy
 def test_what_the_adapter_leaves_alone_keeps_its_bits_unless_dtype_is_given(run):
     tokenizer = make_tokenizer("bpe")
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 16}

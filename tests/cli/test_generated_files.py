@@ -93,6 +93,7 @@ def make_file(rng):
 
 
 @pytest.mark.parametrize("seed", range(10))
+@pytest.mark.heavy
 def test_a_file_is_read_with_its_known_loss_or_with_the_flag_that_its_refusal_names(run, seed):
     known = set("".join(make_tokenizer("bpe").get_vocab()))
     assert known.isdisjoint(LOST) and known.issuperset("".join(WORDS))

@@ -31,6 +31,7 @@ def run(run):
     return run
 
 
+@pytest.mark.heavy
 def test_overwrite_replaces_our_files_and_leaves_the_rest(run):
     write(**{"tok/.git/HEAD": "ref", "tok/data.txt": "ž"})
     before = files("tok")

@@ -77,6 +77,7 @@ def fail_after(patch, owners, name, check):
 
 @pytest.mark.parametrize("lora", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("entry", ENTRIES)
+@pytest.mark.heavy
 def test_a_failure_at_the_end_of_any_step_changes_nothing(entry, lora, tmp_path, monkeypatch):
     scene, changed = Scene(tmp_path, lora), []
     before, ours = scene.state(), [m for name, m in sys.modules.items() if name.startswith("vocab_extender.")]
@@ -141,6 +142,7 @@ def test_a_warning_that_is_turned_into_an_error_changes_nothing(entry, tmp_path)
     assert scene.state() == before
 
 
+@pytest.mark.heavy
 def test_an_unwritable_report_is_a_warning_and_the_extension_is_whole(tmp_path):
     scene = Scene(tmp_path)
     (tmp_path / "run/vocab_report.json").mkdir(parents=True)

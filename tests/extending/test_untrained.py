@@ -114,6 +114,7 @@ def test_a_plan_that_only_names_one_starts_it_as_extend_does():
     assert extension.restarted == ("<|unused|>",) and model.lm_head.weight[-1].any()
 
 
+@pytest.mark.heavy
 def test_a_run_that_did_not_train_them_resumes_as_it_was(tmp_path):
     args = {"save_strategy": "steps", "save_steps": 2}
     first = trainer_for(tmp_path, *pair(), callback=None, **args)

@@ -100,6 +100,7 @@ def test_each_trainer_renews_ids_from_before_the_cut(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.heavy
 def test_a_checkpoint_of_a_release_without_the_cut_resumes_with_its_own_tokens(tmp_path, monkeypatch):
     def build():
         tokenizer, saving = make_tokenizer("wordpiece"), {"save_strategy": "steps", "save_steps": 2, "max_steps": 4}

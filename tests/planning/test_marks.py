@@ -216,6 +216,7 @@ def test_the_default_changes_nothing_in_a_tokenizer_that_was_extended_before():
 
 
 @pytest.mark.parametrize("texts", [VIETNAMESE, VIETNAMESE + LOSSY], ids=["no tokens", "some tokens"])
+@pytest.mark.heavy
 def test_a_run_that_began_without_its_marks_is_resumed_without_them(texts, tmp_path):
     def build(**options):
         tokenizer = uncased()

@@ -60,6 +60,7 @@ def test_marian_is_audited_and_extended_on_each_side(tmp_path):
         assert result(PAIRS[1]["en"], text_target=PAIRS[1]["ru"]) == clean
 
 
+@pytest.mark.heavy
 def test_the_callback_renews_marians_ids_and_labels(tmp_path):
     tokenizer, model = marian(tmp_path)
     train = Dataset.from_list(PAIRS).map(lambda example: tokenizer(example["en"], text_target=example["ru"]))
@@ -171,6 +172,7 @@ def vits(folder):
     return tokenizer, transformers.VitsModel(transformers.VitsConfig(vocab_size=11, **sizes))
 
 
+@pytest.mark.heavy
 def test_vits_keeps_the_letters_that_it_dropped_and_takes_a_marker(tmp_path):
     (tokenizer, model), text = vits(tmp_path), "Hello <laughter> Ø"
     report, clean = audit([text], tokenizer), tokenizer("hello")

@@ -129,6 +129,7 @@ def test_tokenizers_1_gives_the_same_ids(family, option, tmp_path):
     assert ids_in_tokenizers_1(tmp_path, texts) == [ids(tokenizer, text) for text in texts]
 
 
+@pytest.mark.heavy
 def test_wordpiece_in_bytes_cuts_text_where_bert_does_also_in_tokenizers_1(tmp_path):
     tokenizer, stock = make_tokenizer("wordpiece"), make_tokenizer("wordpiece").backend_tokenizer
     assert "transformers.js" in extend(["a 🦊"], tokenizer, byte_fallback=True).decisions[-1]

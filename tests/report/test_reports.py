@@ -47,6 +47,7 @@ def test_a_browser_shows_hostile_rows_as_text(tmp_path):
     assert shown[:3] == HOSTILE[:3] and "\u202e" not in dom
 
 
+@pytest.mark.heavy
 def test_the_page_stays_small_and_needs_no_network(tmp_path):
     rows = [{f"column{index % 99}": chr(0x4E00 + index) + "&" * 150} for index in range(5000)]
     audit(rows, make_tokenizer("bpe")).save(tmp_path / "report.html")

@@ -121,6 +121,7 @@ def outcome_of(seed, folder):
 
 
 @pytest.mark.parametrize("first", range(0, int(os.environ.get("HISTORIES", "100")), 20))
+@pytest.mark.heavy
 def test_a_history_gives_the_twins_ids_or_an_error_and_no_fresh_set_is_refused(first, tmp_path):
     outcomes = {seed: outcome_of(seed, tmp_path / str(seed)) for seed in range(first, first + 20)}
     doubts = [seed for seed, found in outcomes.items() if found in ("in doubt", "missed")]

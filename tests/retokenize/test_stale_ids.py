@@ -137,6 +137,7 @@ def test_tokenizing_on_the_fly_leaves_nothing_stale(tokenizer, build):
 
 
 @pytest.mark.parametrize("beforehand", [False, True])
+@pytest.mark.heavy
 def test_a_stream_needs_max_rows_and_gets_the_new_ids(tokenizer, build, beforehand):
     def encode(dataset):
         return dataset.map(lambda batch: tokenizer(batch["text"]), batched=True)

@@ -96,6 +96,7 @@ def logits_of(model, tokenizer, text="hello there"):
     return model.eval()(FEATURES, decoder_input_ids=torch.tensor([tokenizer(text).input_ids])).logits
 
 
+@pytest.mark.heavy
 def test_every_id_follows_through_two_extensions_and_a_stock_load(tmp_path):
     (processor, model), (stock, old_model) = small(), small()
     first = extend(HINDI, processor, model, compress=8, special_tokens=["<|gsw|>", "<laugh>"])
@@ -156,6 +157,7 @@ def test_the_default_moves_nothing_and_the_audit_counts_long_transcripts():
     assert "decoder's limit of 448 tokens: 1 -> 0." in " ".join(extension.decisions)
 
 
+@pytest.mark.heavy
 def test_a_plan_and_a_model_that_is_caught_up_give_the_same(tmp_path):
     (processor, model), (other, late) = small(), small()
     propose(HINDI, processor, compress=8, special_tokens="<|yue|>").save(tmp_path / "plan.json")
@@ -206,6 +208,7 @@ def test_labels_without_a_whole_frame_are_renewed_and_fresh_ones_kept(cut, tmp_p
 
 
 @pytest.mark.parametrize("extends_first", [False, True])
+@pytest.mark.heavy
 def test_the_collator_and_the_trainers_own_generation_config_follow(extends_first, tmp_path):
     processor, model = small()
     collator = partial(collate)
@@ -296,6 +299,7 @@ def test_an_adapter_trains_resumes_and_never_loads_onto_the_stock_model(tmp_path
 
 
 @pytest.mark.filterwarnings("ignore:There is too little text")
+@pytest.mark.heavy
 def test_a_trim_before_and_after_an_extension(tmp_path):
     processor, model = small()
     tokenizer = processor.tokenizer

@@ -122,6 +122,7 @@ def test_seq2seq_targets_are_audited_and_renewed(tmp_path):
     assert torch.isfinite(torch.tensor(trainer.train().training_loss))
 
 
+@pytest.mark.heavy
 def test_add_callback_points_to_attach_which_works(tokenizer, tmp_path):
     trainer, callback = (
         make_trainer(tmp_path, tokenizer, make_model(tokenizer), tokenized(tokenizer), None),
@@ -182,6 +183,7 @@ def test_the_summary_is_printed_to_a_stream_that_cannot_hold_its_characters(tmp_
     assert rb"\U0001f98a" in output.buffer.getvalue()
 
 
+@pytest.mark.heavy
 def test_one_callback_serves_two_trainers(tmp_path):
     callback, trainers = VocabExtender(), []
     for family in "bpe", "wordpiece":

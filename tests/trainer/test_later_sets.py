@@ -99,6 +99,7 @@ class Encoded(torch.utils.data.Dataset):
 MARKED = ["dog dóg dòg"] * 1000
 
 
+@pytest.mark.heavy
 def test_a_long_torch_dataset_from_before_marks_were_kept_is_refused(tmp_path):
     tokenizer = stripping()
     model, stale = make_model(tokenizer), Encoded(tokenizer, MARKED)

@@ -79,6 +79,7 @@ def test_only_the_new_rows_train_and_stock_peft_loads_them(tmp_path):
 
 
 @pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.heavy
 def test_a_second_round_keeps_what_the_adapter_learned(tmp_path, tied):
     tokenizer = make_tokenizer("bpe")
     model = get_peft_model(base_model(tokenizer, tmp_path, tied), lora())
@@ -89,6 +90,7 @@ def test_a_second_round_keeps_what_the_adapter_learned(tmp_path, tied):
     assert all(indices[-1] == token.id for indices in model.active_peft_config.trainable_token_indices.values())
 
 
+@pytest.mark.heavy
 def test_a_resumed_adapter_with_a_users_optimizer_ends_the_same(tmp_path):
     def run(checkpoint):
         tokenizer = make_tokenizer("bpe")
@@ -199,6 +201,7 @@ def sft(folder, tokenizer, model, data, callback=None, peft_config=None, formatt
 
 @pytest.mark.parametrize("peft", [False, True])
 @pytest.mark.parametrize("kind", SETS)
+@pytest.mark.heavy
 def test_sft_gets_the_ids_and_masks_of_a_fresh_trainer(tmp_path, kind, peft):
     tokenizer, data = make_tokenizer("bpe"), Dataset.from_dict(SETS[kind])
     trainer = sft(tmp_path, tokenizer, base_model(tokenizer, tmp_path), data, VocabExtender(), lora() if peft else None)

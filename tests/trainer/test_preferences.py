@@ -70,6 +70,7 @@ def row(model, index):
 
 @pytest.mark.parametrize("peft", [False, True])
 @pytest.mark.parametrize("name", ["DPO", "KTO", "Reward", "GRPO", "RLOO", "ORPO", "CPO"])
+@pytest.mark.heavy
 def test_it_gets_fresh_ids_and_trains_the_new_rows(name, peft, tmp_path):
     reward = {"kind": AutoModelForSequenceClassification, "num_labels": 1} if name == "Reward" else {}
     tokenizer, model = base(tmp_path, **reward)
@@ -91,6 +92,7 @@ def test_it_gets_fresh_ids_and_trains_the_new_rows(name, peft, tmp_path):
 
 
 @pytest.mark.parametrize("way", ["given", "precomputed", "extended first", "attached"])
+@pytest.mark.heavy
 def test_dpo_starts_at_ln_2_however_it_gets_its_reference(way, tmp_path):
     tokenizer, model = base(tmp_path)
     if way == "extended first":
@@ -116,6 +118,7 @@ def test_the_reference_gets_the_padding_and_the_restarted_rows_of_an_earlier_ext
 
 
 @pytest.mark.parametrize("peft", [False, True])
+@pytest.mark.heavy
 def test_a_run_that_takes_over_a_checkpoints_tokens_has_the_same_reference(peft, tmp_path):
     texts = in_examples("zorb blick", 40) + in_examples("flib quux", 12)
     data = Dataset.from_dict({"prompt": texts, "chosen": texts[::-1], "rejected": texts[1:] + texts[:1]})
@@ -140,6 +143,7 @@ def test_the_reference_does_not_move_with_the_adapters_rows(tmp_path):
 
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("name", ["SFT", "DPO"])
+@pytest.mark.heavy
 def test_a_saved_adapter_goes_on_training(name, tied, tmp_path):
     earlier = build("SFT", tmp_path, *base(tmp_path, tied), TEXT, args={"max_steps": 8}, peft_config=lora())
     earlier.train()
@@ -199,6 +203,7 @@ def test_peft_config_after_extend_trains_the_rows_or_stops(callback, tmp_path):
 
 @pytest.mark.parametrize("raw", [False, True])
 @pytest.mark.parametrize("name", ["ORPO", "CPO"])
+@pytest.mark.heavy
 def test_chats_without_a_prompt_column_give_the_losses_of_a_run_that_was_extended_first(name, raw, tmp_path):
     def chats(answers):
         turns = zip(PAIRS["prompt"], answers, strict=True)
@@ -315,6 +320,7 @@ def test_single_rows_stop_a_run_with_vllm_before_its_first_step_without_the_call
 
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("name", ["GRPO", "RLOO"])
+@pytest.mark.heavy
 def test_the_advised_adapter_sends_vllm_the_trained_model(name, tied, tmp_path):
     """vLLM needs a GPU, so a stock model takes its place, and is given what TRL would send."""
     sync = pytest.importorskip("trl.generation.vllm_generation")

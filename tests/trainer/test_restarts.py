@@ -32,6 +32,7 @@ build({str(tmp_path / "resumed")!r}).train({str(tmp_path / "whole/checkpoint-2")
 
 
 @pytest.mark.parametrize("texts", [["the ø"], ["ø å æ þ ð"], CLEAN], ids=["other size", "same size", "no loss"])
+@pytest.mark.heavy
 def test_a_checkpoint_whose_ids_mean_other_tokens_is_refused_untouched(tmp_path, texts):
     build(tmp_path).train()
     files = {path: path.read_bytes() for path in tmp_path.glob("checkpoint-*/*")}
@@ -41,6 +42,7 @@ def test_a_checkpoint_whose_ids_mean_other_tokens_is_refused_untouched(tmp_path,
     assert trainer.state.global_step == 0 and all(path.read_bytes() == data for path, data in files.items())
 
 
+@pytest.mark.heavy
 def test_model_init_and_a_search_get_the_rows_each_time(tmp_path):
     models = []
 
@@ -58,6 +60,7 @@ def test_model_init_and_a_search_get_the_rows_each_time(tmp_path):
     assert [len(model.lm_head.weight) for model in models] == [len(make_tokenizer("bpe")) + 5] * 3
 
 
+@pytest.mark.heavy
 def test_the_best_model_is_loaded_at_the_end(tmp_path):
     trainer = build(
         tmp_path,
@@ -93,6 +96,7 @@ def test_an_optimizer_without_the_embeddings_is_refused(tmp_path):
         build(tmp_path, model=model, optimizers=(torch.optim.SGD(model.model.layers.parameters()), None))
 
 
+@pytest.mark.heavy
 def test_a_second_round_on_new_data_keeps_the_first_rounds_rows(tmp_path):
     build(tmp_path).train()
     saved = tmp_path / "checkpoint-4"

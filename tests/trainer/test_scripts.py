@@ -134,6 +134,7 @@ def script(shape, folder, family="wordpiece", line="before", unseen=None, keeps_
 
 @pytest.mark.filterwarnings("error::vocab_extender.VocabExtenderWarning")
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.heavy
 def test_one_line_trains_the_new_rows_on_batches_without_unk(shape, tmp_path, caplog):
     trainer = script(shape, tmp_path)
     tokenizer, embeddings, seen = trainer.processing_class, trainer.model.get_input_embeddings(), set()

@@ -233,6 +233,7 @@ def test_the_manuals_table_has_these_setups():
 
 
 @pytest.mark.parametrize("name", ["A head with a bias", "`add_adapter`", "`chat_template_path`"])
+@pytest.mark.heavy
 def test_stock_peft_loads_the_same_logits_and_the_folder_says_how_else(name, tmp_path):
     trainer = SETUPS[name][0](tmp_path)
     trainer.train()
@@ -249,6 +250,7 @@ def test_stock_peft_loads_the_same_logits_and_the_folder_says_how_else(name, tmp
     torch.testing.assert_close(logits(names["model"], tokenizer), logits(trainer.model, tokenizer))
 
 
+@pytest.mark.heavy
 def test_the_advice_for_an_adapter_without_single_rows_works(tmp_path):
     config = partial(IA3Config, target_modules=["q_proj"], feedforward_modules=[], task_type="CAUSAL_LM")
     with pytest.raises(VocabExtenderError, match="modules_to_save") as error:

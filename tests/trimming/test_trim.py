@@ -151,6 +151,7 @@ def test_a_model_that_cannot_be_trimmed_is_refused_and_nothing_changes(change, s
     assert snapshot(tokenizer, model) == before
 
 
+@pytest.mark.heavy
 def test_the_callback_refuses_what_is_from_before_the_trim(tmp_path):
     tokenizer, model = pair()
     model.save_pretrained(tmp_path / "base")

@@ -54,6 +54,7 @@ def fitted(tokenizer, model):
 
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize("place", [split, lambda model: model.to("mps"), lambda model: model.to("cuda")])
+@pytest.mark.heavy
 def test_a_model_is_fitted_where_it_is_to_the_rows_that_a_cpu_gives(place, tied, pretend):
     expected, (tokenizer, model) = fitted(*pair(tied)), pair(tied)
     before = [parameter.device for parameter in place(model).parameters()]
@@ -76,6 +77,7 @@ def test_a_model_that_waits_on_the_cpu_is_fitted_on_the_gpu_and_comes_back(name,
     ("rank", "current", "visible", "expected"),
     [("1", 0, 2, 1), ("0", 0, 2, 0), ("1", 0, 1, 0), ("1", 3, 4, 3), ("-1", 0, 2, 0), (None, 0, 2, 0)],
 )
+@pytest.mark.heavy
 def test_each_rank_fits_on_its_own_gpu(rank, current, visible, expected, pretend, monkeypatch):
     tokenizer, model = pair()
     monkeypatch.setenv("LOCAL_RANK", rank) if rank else monkeypatch.delenv("LOCAL_RANK", raising=False)
@@ -126,6 +128,7 @@ def test_lora_with_a_tied_head_trains_on_two_gpus(pretend):
     assert pretend.used == {"cuda:0", "cuda:1"}
 
 
+@pytest.mark.heavy
 def test_a_4_bit_model_is_fitted_and_its_layers_are_as_they_were(tmp_path):
     bitsandbytes, tokenizer = pytest.importorskip("bitsandbytes"), make_tokenizer("bpe")
     config = make_model(tokenizer).config
@@ -143,6 +146,7 @@ def test_a_4_bit_model_is_fitted_and_its_layers_are_as_they_were(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "opt", "gpt_neox", "llama"])
+@pytest.mark.heavy
 def test_a_float16_model_is_fitted_under_bfloat16_autocast(kind, monkeypatch):
     monkeypatch.setattr(devices, "has_fast_bfloat16", lambda device: True)
     tokenizer = make_tokenizer("bpe")
@@ -173,6 +177,7 @@ def test_autocast_keeps_no_copy_of_a_weight_and_gives_its_usual_gradient(make, d
     assert ours[0] < 0.15 * layer.weight.nbytes < plain[0] and torch.equal(ours[1], plain[1])
 
 
+@pytest.mark.heavy
 def test_a_model_is_not_fitted_through_kernels_that_have_no_backward_pass():
     class WithKernels(transformers.LlamaForCausalLM):
         """As transformers does it: the call to `train` or `eval` chooses the kernels."""

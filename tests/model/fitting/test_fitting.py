@@ -41,6 +41,7 @@ def loss(tokenizer, model):
 
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.heavy
 def test_fitted_rows_predict_the_text_better_and_nothing_else_changes(tied, lora):
     results = []
     for init in "mean", "fitted", "fitted":
@@ -57,6 +58,7 @@ def test_fitted_rows_predict_the_text_better_and_nothing_else_changes(tied, lora
     assert results[1] == results[2] < results[0] - 1
 
 
+@pytest.mark.heavy
 def test_a_plan_with_its_text_gives_the_rows_of_extend_and_a_second_run_keeps_them():
     first, second = pair(), pair()
     extend(TEXTS, *first, compress=12, init="fitted")
@@ -71,6 +73,7 @@ def bits_per_byte(tokenizer, model, text):
         return float(model(batch, labels=batch).loss) * (batch.shape[1] - 1) / math.log(2) / len(text.encode())
 
 
+@pytest.mark.heavy
 def test_the_default_fits_and_reports_what_it_measured_on_a_text_that_it_did_not_see(tmp_path, caplog):
     texts, (tokenizer, model) = [f"zorb blick zorb {end}" for end in "abc"] * 20, pair()
     train = Dataset.from_dict({"text": texts}).map(lambda example: tokenizer(example["text"]))
@@ -96,6 +99,7 @@ def test_the_default_fits_and_reports_what_it_measured_on_a_text_that_it_did_not
     assert extend(LOSSY, *pair()).bits_per_byte_after is None
 
 
+@pytest.mark.heavy
 def test_the_default_is_the_fit_that_fitted_asks_for():
     default, fitted = pair(), pair()
     extend(TEXTS, *default, compress=12)
@@ -112,6 +116,7 @@ def test_a_causal_model_gets_mean_rows_for_compress_only_on_request():
     assert "starts as the mean" in plan.apply(tokenizer, model, init="mean").start
 
 
+@pytest.mark.heavy
 def test_the_ranks_that_wait_for_a_fit_are_spoken_to_at_each_step():
     class Counting(Ranks):
         def gather(self, value):
@@ -180,6 +185,7 @@ def trainer_for(folder, lora, tied, steps, **options):
 
 
 @pytest.mark.parametrize(("lora", "tied"), [(False, False), (False, True), (True, False)])
+@pytest.mark.heavy
 def test_the_first_steps_train_only_the_new_rows_and_a_resumed_run_ends_the_same(lora, tied, tmp_path):
     trainer, states = trainer_for(tmp_path, lora, tied, 4, rows_only_steps=2), []
 
@@ -205,6 +211,7 @@ def test_the_first_steps_train_only_the_new_rows_and_a_resumed_run_ends_the_same
 
 
 @pytest.mark.parametrize(("lora", "tied"), [(False, False), (False, True), (True, False)])
+@pytest.mark.heavy
 def test_the_rows_move_as_at_their_own_rate_and_the_rest_as_at_the_models(lora, tied, tmp_path):
     def after_a_step(rate, **options):
         trainer = trainer_for(tmp_path / "step", lora, tied, 1, **options)
@@ -265,6 +272,7 @@ def test_the_rows_rate_falls_with_the_models_on_a_plateau(tmp_path):
     assert old < 2e-5 and new == pytest.approx(10 * old, rel=0.3)
 
 
+@pytest.mark.heavy
 def test_old_rows_begin_at_the_usual_pace_after_the_first_steps(tmp_path):
     args = {"max_steps": 110, "learning_rate": 1e-4, "lr_scheduler_type": "constant"}
     assert lengths_of_steps(tmp_path, VocabExtender(rows_only_steps=100), **args)[-1][0] == pytest.approx(1e-4, rel=0.2)
@@ -279,6 +287,7 @@ def test_the_fit_is_measured_on_what_follows_a_shared_prompt():
 
 
 @pytest.mark.parametrize("extended_first", [False, True])
+@pytest.mark.heavy
 def test_a_teacher_is_fitted_as_the_student_is(extended_first, tmp_path):
     (tokenizer, student), teacher = pair(), pair()[1]
     if extended_first:

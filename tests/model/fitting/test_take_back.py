@@ -69,6 +69,7 @@ def taking_back(monkeypatch):
     return choose
 
 
+@pytest.mark.heavy
 def test_unseen_text_costs_what_it_did_where_all_the_tokens_would_cost_more(family, tmp_path):
     stock, (tokenizer, model), whole = fluent(family), fluent(family), fluent(family)
     plan = propose(TEXTS, tokenizer, compress=24)
@@ -86,6 +87,7 @@ def test_unseen_text_costs_what_it_did_where_all_the_tokens_would_cost_more(fami
     assert str(plan).startswith("vocab-extender: up to ")
 
 
+@pytest.mark.heavy
 def test_the_rows_that_stay_are_the_fitted_ones_and_the_figure_is_theirs(taking_back):
     texts, (tokenizer, model) = [f"zorb blick quux {end}" for end in "abc"] * 20, fluent()
     taking_back(2)
@@ -135,6 +137,7 @@ def test_with_too_little_text_the_first_line_says_that_nothing_was_measured():
 
 @pytest.mark.parametrize("init", [None, "fitted"])
 @pytest.mark.parametrize(("first", "second"), [(2, 5), (5, 2), (99, 2), (2, 99), (2, 2)])
+@pytest.mark.heavy
 def test_a_run_resumes_with_the_checkpoints_tokens_whatever_its_own_fit_takes_back(
     first, second, init, taking_back, tmp_path
 ):
@@ -155,6 +158,7 @@ def test_a_run_resumes_with_the_checkpoints_tokens_whatever_its_own_fit_takes_ba
 
 @pytest.mark.parametrize(("first", "second"), [(6, 1), (1, 6), (99, 1), (1, 99)])
 @pytest.mark.parametrize("multiple", [None, 4, 64])
+@pytest.mark.heavy
 def test_an_adapter_resumes_after_extend_with_no_trace_of_the_other_fits_tokens(
     multiple, first, second, taking_back, tmp_path
 ):
