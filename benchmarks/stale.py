@@ -12,8 +12,8 @@ from transformers import AutoConfig, AutoModel, AutoTokenizer
 from vocab_extender import extend, trim
 from vocab_extender.options import resolve_options
 from vocab_extender.retokenize.history import History
-from vocab_extender.retokenize.tokenized_set import Setting, TokenizedSet
-from vocab_extender.retokenize.without_text import Circumstances
+from vocab_extender.retokenize.tokenized_set import SharedSettings, TokenizedSet
+from vocab_extender.retokenize.without_text import KnownFacts
 from vocab_extender.tokenizer.view import TokenizerView
 
 
@@ -29,9 +29,9 @@ def measure(name: str, change: str, lines: list[str], size: int) -> str:
     tokenizing, shares = time.perf_counter() - start, []
     for dataset in tokenized, tokenized.remove_columns("text"):
         start = time.perf_counter()
-        setting = Setting(History(TokenizerView(tokenizer)), resolve_options({}), None, audit_only=False)
+        setting = SharedSettings(History(TokenizerView(tokenizer)), resolve_options({}), None, audit_only=False)
         found = TokenizedSet("train_dataset", dataset, None, setting)
-        found.prove(None, Circumstances("train_dataset", loses_text=True, train_was_stale=False))
+        found.prove(None, KnownFacts("train_dataset", loses_text=True, train_was_stale=False))
         shares.append((time.perf_counter() - start) / tokenizing)
         assert not found.is_stale
     return f"| {name} | {change} | {tokenizing:.0f} s | {shares[0]:.2f} | {shares[1]:.2f} |"

@@ -31,6 +31,7 @@ from .planning.plan import PlanData, read_plan, write_plan
 from .planning.train_text import train_text, what_to_learn_from
 from .results import Extension, Trimming
 from .retokenize.first_encoding import encoding_for, tokenized
+from .trimming.choice import TrimRequest
 from .trimming.trim_in_place import trim_in_place
 
 
@@ -149,11 +150,10 @@ def trim(dataset: TextData, tokenizer: AnyTokenizer, model: AnyModel, **options:
     view, inner = view_and_model(tokenizer, model)
     if inner is None:
         raise VocabExtenderError("A tokenizer can be trimmed only together with its model. Pass one.")
-    choices, prompts = values_of(TrimOptions, options), prompts_of(model)
+    choices = values_of(TrimOptions, options)
+    context = Context(view, inner, None, resolve_options(options), prompts=prompts_of(model))
     with all_or_nothing() as undo:
-        trimming = trim_in_place(
-            dataset, view, inner, model, choices["size"], choices["keep"], prompts, resolve_options(options), undo
-        )
+        trimming = trim_in_place(dataset, context, model, TrimRequest(choices["size"], choices["keep"]), undo)
         renew_cache_keys(dataset, trimming.fingerprint, undo)
         log_once(str(trimming))
     return trimming

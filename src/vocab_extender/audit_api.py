@@ -7,8 +7,8 @@ from functools import partial
 from typing import Unpack
 
 from .auditing.build_report import report_of, report_of_splits, subject_of
-from .auditing.counts import Counts, added_up
-from .auditing.framing import uses_of
+from .auditing.counts import Counts, sum_counts
+from .auditing.framing import id_counts
 from .auditing.scan import scan_splits
 from .auditing.transcripts import count_too_long, decoder_limit, with_too_long
 from .data.columns import label_columns
@@ -80,9 +80,9 @@ def _with_model(
     from .trimming.trim_plan import with_trim_finding
 
     untrained = untrained_in(model, view)
-    uses = {name: uses_of(view, *pair) for name, pair in scans.items()}
+    uses = {name: id_counts(view, *pair) for name, pair in scans.items()}
     splits = {name: with_finding(part, view, in_use(untrained, uses[name])) for name, part in report.splits.items()}
-    used = in_use(untrained, added_up(*uses.values()))
+    used = in_use(untrained, sum_counts(*uses.values()))
     report = with_finding(replace(report, splits=splits), view, used)
     if unmarked := used.keys() - read_untrained(model.config):
         report = replace(report, estimates={**report.estimates, "untrained_to_mark": len(unmarked)})

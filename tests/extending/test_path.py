@@ -54,7 +54,7 @@ class Scene:
         extend(self.raw, self.tokenizer, self.model, tokens=TOKENS)
 
     def apply(self):
-        self.plan.apply(self.tokenizer, self.model)
+        self.plan.apply(self.tokenizer, self.model, dataset=self.raw)
 
     def extend_and_tokenize(self):
         extend_and_tokenize(self.raw, self.tokenizer, self.model, tokens=TOKENS)

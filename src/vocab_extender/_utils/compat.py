@@ -134,7 +134,7 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
-def first_answer(question: str, answer: str) -> str:
+def agree_across_ranks(question: str, answer: str) -> str:
     """The answer of whichever process gives one first. No process waits, so the others need not ask at all."""
     from torch import distributed
 

@@ -68,7 +68,7 @@ class Counts:
         return cls(Sample(None), columns={TEXT: ColumnCounts()})
 
     def merge(self, other: "Counts") -> None:
-        self.uses = added_up(self.uses, other.uses)
+        self.uses = sum_counts(self.uses, other.uses)
         self.num_examples += other.num_examples
         self.num_lossy += other.num_lossy
         self.unread |= other.unread
@@ -82,7 +82,7 @@ class Counts:
         return total_of(list(self.columns.values()))
 
 
-def added_up(*uses: np.ndarray) -> np.ndarray:
+def sum_counts(*uses: np.ndarray) -> np.ndarray:
     """The sum of arrays of counts by id, which may differ in length."""
     total = np.zeros(max(map(len, uses)), np.int64)
     for counts in uses:

@@ -141,7 +141,7 @@ def _is_dialogue(key: re.Match[str]) -> bool:
 def erases_layout(view: TokenizerView) -> bool:
     if view.is_mirror:
         return False
-    (normalized,) = view.images(["a\n  a\ta"])
+    (normalized,) = view.as_tokenized(["a\n  a\ta"])
     return "\n  " not in normalized or "\t" not in normalized
 
 

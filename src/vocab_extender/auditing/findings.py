@@ -15,7 +15,7 @@ from .._utils.messages import message
 from ..options import resolve_options
 from ..report.summary import unseen_loss, visible
 from ..results import Finding, Fragmentation
-from ..tokenizer.reloading import loaded_wrongly
+from ..tokenizer.reloading import wrong_class_message
 from ..tokenizer.view import TokenizerView
 from .counts import MAX_LOST_WORDS, ColumnCounts, by_count
 from .fragmentation import expected_saving
@@ -53,7 +53,7 @@ class Explainer:
     def explain(
         self, counts: ColumnCounts, fragmentation: Fragmentation, estimates: Mapping[str, float], num_examples: int
     ) -> list[Finding]:
-        found = [("wrong_class", problem)] if (problem := loaded_wrongly(self.view)) else []
+        found = [("wrong_class", problem)] if (problem := wrong_class_message(self.view)) else []
         found += self._losses(counts, num_examples)
         found += self._scripts(counts)
         found += self._erased(counts)
@@ -174,8 +174,8 @@ class Explainer:
         candidates = _MAY_BE_ERASED.findall("".join(counts.seen))
         marks: Counter[str] = Counter()
         others: Counter[str] = Counter()
-        (bare,) = self.view.images(["aa"])
-        for character, image in zip(candidates, self.view.images(f"a{c}a" for c in candidates), strict=True):
+        (bare,) = self.view.as_tokenized(["aa"])
+        for character, image in zip(candidates, self.view.as_tokenized(f"a{c}a" for c in candidates), strict=True):
             decomposed = unicodedata.normalize("NFD", character)
             kept = unicodedata.normalize("NFD", image)
             erased = image.replace(" ", "") == bare.replace(" ", "")
@@ -197,7 +197,7 @@ class Explainer:
                 text += " To keep a character that is not white space, name it in tokens=."
             yield "normalized", message(text, others=_listed(others))
         symbols = [] if self.view.is_mirror else RESHAPED.findall("".join(counts.seen))
-        if flattened := {c: counts.seen[c] for c in symbols if c not in self.view.images([c])[0]}:
+        if flattened := {c: counts.seen[c] for c in symbols if c not in self.view.as_tokenized([c])[0]}:
             first = next(iter(by_count(flattened)))
             text = (
                 "The normalizer flattens symbols, so that {first} becomes {flat}: {symbols}. To keep one, name it in "

@@ -11,14 +11,14 @@ from datasets import Dataset
 from ..data.cells import is_chat, role_of
 from ..data.corpus import Corpus
 from ..tokenizer.view import TokenizerView
-from .counts import Counts, added_up
+from .counts import Counts, sum_counts
 
 RENDERED_EXAMPLES = 1000  # A template is slow, and puts the same few tokens around every example.
 
 
-def uses_of(view: TokenizerView, corpus: Corpus, counts: Counts) -> np.ndarray:
+def id_counts(view: TokenizerView, corpus: Corpus, counts: Counts) -> np.ndarray:
     """How often the model is fed each id. `counts` is from a scan that counted ids."""
-    return added_up(counts.uses, _framing_uses(view, corpus, counts.num_examples))
+    return sum_counts(counts.uses, _framing_uses(view, corpus, counts.num_examples))
 
 
 def _framing_uses(view: TokenizerView, corpus: Corpus, num_examples: int) -> np.ndarray:
@@ -35,9 +35,9 @@ def _framing_uses(view: TokenizerView, corpus: Corpus, num_examples: int) -> np.
                 rendered.append(view.wrapper.apply_chat_template(chat, tokenize=False))
                 contents += [message["content"] for message in chat if isinstance(message.get("content"), str)]
     if rendered:
-        more = added_up(_uses(view, rendered), -_uses(view, contents)).clip(min=0)
+        more = sum_counts(_uses(view, rendered), -_uses(view, contents)).clip(min=0)
         return np.ceil(more * num_examples / len(examples)).astype(np.int64)
-    around = view.framed("") if view.wrapper is not None and not view.has_python else []
+    around = view.encode_with_special_tokens("") if view.wrapper is not None and not view.has_python else []
     return np.bincount(np.array(around, np.int64)) * num_examples
 
 

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from ..data.cells import bytes_of, cut_at, offsets_of
 from ..tokenizer.view import TokenizerView
-from .counts import added_up
+from .counts import sum_counts
 from .token_counts import in_groups, word_cutter
 
 HELD_BYTES = 128 << 20  # Of words that wait to be tokenized, so that memory does not grow with the corpus.
@@ -54,7 +54,7 @@ class TokenUses:
             ids = [encoding.ids for encoding in self.view.encode(self.view.encoder, groups, ids_only=True)]
             weights = np.repeat(counts, list(map(len, ids)))
             flat = np.fromiter(chain.from_iterable(ids), np.int64)
-            self.uses = added_up(self.uses, np.bincount(flat, weights).astype(np.int64))
+            self.uses = sum_counts(self.uses, np.bincount(flat, weights).astype(np.int64))
         return self.uses
 
     def _sum_waiting(self) -> None:

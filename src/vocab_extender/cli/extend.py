@@ -18,6 +18,7 @@ from ..report.private import save_beside_weights
 from ..results import Extension, Trimming
 from ..tokenizer.saved_files import save_tokenizer
 from ..tokenizer.view import TokenizerView
+from ..trimming.choice import TrimRequest
 from ..trimming.trim_in_place import trim_in_place
 from .models import (
     MODEL_COMPANIONS,
@@ -82,10 +83,11 @@ def write_trimmed(sources: Sources, reading: Reading, choices: dict[str, Any], f
     checkpoint = load_model(files.source())
     view, _ = view_and_model(load_tokenizer(_tokenizer_source(sources)), checkpoint.model)
     whole = files.around(checkpoint.model)
-    dataset, options = load_data(sources.data or [], reading), resolve_options(choices)
-    size, keep, prompts = choices["size"], [*choices["keep"], *files.skipped_words()], files.prompts()
+    dataset = load_data(sources.data or [], reading)
+    context = Context(view, checkpoint.model, None, resolve_options(choices), prompts=files.prompts())
+    request = TrimRequest(choices["size"], [*choices["keep"], *files.skipped_words()])
     with all_or_nothing() as undo:
-        trimming = trim_in_place(dataset, view, checkpoint.model, whole, size, keep, prompts, options, undo)
+        trimming = trim_in_place(dataset, context, whole, request, undo)
     trimming = replace(trimming, subject=heading_of(sources.tokenizer, sources.data))
     if trimming.num_tokens_after < trimming.num_tokens_before:
         checkpoint.renumber(trimming.old_ids)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .._utils.messages import message, without_advice
-from ..auditing.counts import added_up
+from ..auditing.counts import sum_counts
 from ..auditing.transcripts import count_too_long, decoder_limit, with_too_long
 from ..data.columns import columns_to_audit
 from ..data.corpus import Corpus
@@ -171,7 +171,7 @@ def _free_ids(context: Context) -> list[int]:
         found = [context.stored_uses() if context.stored_uses else np.zeros(0, np.int64)]
         for text in filter(None, [corpus, *(_all_text(split, options) for split in context.other_splits)]):
             found.append(context.count_ids(text, matching, "Looking for reserved tokens").uses)
-        return added_up(*found)
+        return sum_counts(*found)
 
     names = [*options["tokens"], *options["special_tokens"]]
     return free_ids(view, [*configs, *context.prompts, *names], held, uses)

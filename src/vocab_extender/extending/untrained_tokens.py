@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..auditing.counts import by_count
-from ..auditing.framing import uses_of
+from ..auditing.framing import id_counts
 from ..model.record import read_untrained
 from ..model.rows import moved_by_adapter
 from ..model.untrained_rows import Untrained, untrained_rows
@@ -57,7 +57,7 @@ def untrained_uses(model: AnyModel, context: Context) -> tuple[Untrained, dict[i
         return untrained, in_use(untrained, stored_uses())
     if any(untrained) and corpus:
         counts = context.count_ids(corpus, view, "Looking for untrained tokens")
-        return untrained, in_use(untrained, uses_of(view, corpus, counts))
+        return untrained, in_use(untrained, id_counts(view, corpus, counts))
     return untrained, {}
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from .._utils.characters import BRACKETED
-from ..auditing.framing import uses_of
+from ..auditing.framing import id_counts
 from ..data.batches import Batch
 from ..tokenizer.record import read_end_of_turn
 from ..tokenizer.view import TokenizerView
@@ -65,7 +65,7 @@ def plan_end_of_turn(plan: PlanData, context: Context) -> PlanData:
     if not is_known_as_taught(view, token):
         is_taught = (
             token.text in (*plan.options["tokens"], *plan.options["special_tokens"])
-            or (corpus and _is_used(token, uses_of(new, corpus, context.counts)))
+            or (corpus and _is_used(token, id_counts(new, corpus, context.counts)))
             or (stored_uses and _is_used(token, stored_uses()))
             or (corpus and any(corpus.collect(partial(_holds, token.text))))
         )

@@ -132,7 +132,7 @@ class PlanData(Printable):
 
     def preview(self, view: TokenizerView) -> TokenizerView:
         """The tokenizer as it will be."""
-        return view.replaced(self.replacement.tokenizer_json) if self.replacement else view.extended(self.edit)
+        return view.preview_json(self.replacement.tokenizer_json) if self.replacement else view.extended(self.edit)
 
     def edit_without(self, texts: Sequence[str], view: TokenizerView) -> VocabularyEdit:
         """The edit without these optional tokens. `texts` must include every token that is built from one of them."""

@@ -13,7 +13,7 @@ from ..errors import VocabExtenderError
 from ..options import AnyModel, Options, TokenOptions, resolve_options
 from ..results import Report
 from ..tokenizer.components import replacing
-from ..tokenizer.reloading import can_be_generic, loaded_wrongly
+from ..tokenizer.reloading import can_be_generic, wrong_class_message
 from ..tokenizer.view import TokenizerView
 from .defaults import survives_saving
 from .excluded import check_can_compress
@@ -25,7 +25,7 @@ ADVISED |= {name: {name: True} for name in CHANGE_STEPS}
 
 
 def check_tokenizer(view: TokenizerView, options: TokenOptions, *, has_model: bool) -> None:
-    if problem := loaded_wrongly(view):
+    if problem := wrong_class_message(view):
         raise VocabExtenderError(problem)
     if view.is_mirror:
         _check_in_python(view, options)

@@ -32,7 +32,7 @@ def free_ids(
     ids = {text: index for text, index in view.backend.get_vocab().items() if _PLACEHOLDER.fullmatch(text)}
     named = {*_PLACEHOLDER.findall(repr([*settings, *_settings_of(view)])), *(t.text for t in tokens_of(view.rounds))}
     named.update(text for entry in view.rounds for text in entry.revived)
-    taken = {*held, *(view.framed("a", "a") if view.wrapper else ())}
+    taken = {*held, *(view.encode_with_special_tokens("a", "a") if view.wrapper else ())}
     # BERT cuts `[unused0]` into pieces. Text that holds it still means that token.
     if ids:
         added = tuple(Added(text) for text in ids if text not in view.added_ids)

@@ -14,7 +14,7 @@ from ..tokenizer.byte_level import symbols_to_bytes
 from ..tokenizer.components import PARTS, has_python
 from ..tokenizer.edit import state_before
 from ..tokenizer.family import BYTE_TOKEN
-from ..tokenizer.record import SPELT, Round, read_kept, tokens_of
+from ..tokenizer.record import SPELLED_BASES, Round, read_kept, tokens_of
 from ..tokenizer.view import TokenizerView
 
 REMOVED = -2
@@ -62,12 +62,12 @@ class Change:
     @property
     def spelt(self) -> list[NewToken]:
         """The tokens whose text the old ids can spell in pieces."""
-        return [token for token in self.entry.tokens if token.basis in SPELT] + self.revived
+        return [token for token in self.entry.tokens if token.basis in SPELLED_BASES] + self.revived
 
     @cached_property
     def repairs(self) -> bool:
         """Whether some text that was lost is kept since."""
-        if self.entry.pipeline or any(token.basis not in SPELT for token in self.entry.tokens):
+        if self.entry.pipeline or any(token.basis not in SPELLED_BASES for token in self.entry.tokens):
             return True
         named = "".join(self.held.surface(token.text) or "" for token in self.spelt if token.basis != "spelling")
         return bool(named) and any(map(self.before.family.find_loss, self.before.words(" ".join(set(named)))))
@@ -116,7 +116,7 @@ class History:
     def token_bytes(self) -> pa.LargeBinaryArray:
         """The text of each id, and one empty entry more."""
         tokens = (self.held.backend.id_to_token(index) or "" for index in range(self.held.size + 1))
-        return pa.array(bytes_of(self.held, tokens), pa.large_binary())
+        return pa.array(token_bytes(self.held, tokens), pa.large_binary())
 
     @cached_property
     def renumberings(self) -> list[np.ndarray]:
@@ -139,7 +139,7 @@ def _renumbered_ids(ids: Sequence[int], new_ids: np.ndarray) -> list[int]:
     return [renumbered(index) if index >= 0 else index for index in ids]
 
 
-def bytes_of(view: TokenizerView, tokens: Iterable[str]) -> Iterator[bytes]:
+def token_bytes(view: TokenizerView, tokens: Iterable[str]) -> Iterator[bytes]:
     """Each token as the UTF-8 of normalized text. It has spaces only if the vocabulary spells them."""
     added, family = {token.content for token in view.added}, view.family
     spells_spaces = " " in view.readable("".join(view.words("a a")))

@@ -15,7 +15,7 @@ from ..auditing.erasure import ERASED_LAYOUT
 from ..data.cells import cells_of, offsets_of, strings_in
 from ..results import NewToken
 from ..tokenizer.view import TokenizerView
-from .history import REMOVED, Change, History, bytes_of
+from .history import REMOVED, Change, History, token_bytes
 from .stored_ids import MOST_MISMATCHES, IntegerColumn, evenly_spaced, mismatches, per_example
 
 EDGE = -1  # Stands for a special token, or for either end of an example.
@@ -114,7 +114,9 @@ class Evidence:
             return True
         if len(others := np.flatnonzero(~from_text)):
             faults[:, others] = [mismatches(view, [reading[place] for place in others]) for reading in readings]
-        if len(frame := view.framed("")) > 1:  # Such as BERT's [CLS] and [SEP], which every trim moves.
+        if (
+            len(frame := view.encode_with_special_tokens("")) > 1
+        ):  # Such as BERT's [CLS] and [SEP], which every trim moves.
             is_framed = np.array([[row[:1] == frame[:1] and frame[-1] in row for row in ids] for ids in readings])
             faults += is_framed.any(axis=0) & ~is_framed
         # Texts that were joined or cut have mismatches too, but the old numbering seldom mends those.
@@ -193,7 +195,7 @@ class Evidence:
         merged = {token.text: token.pieces[:2] for token in learned if token.text not in added}
         if pairs := [pair[0] << 32 | pair[1] for pair in merged.values() if len(pair) == 2]:
             found |= self.column.count(partial(_starts_pair, pa.array(pairs))) > 0
-        others = bytes_of(view, (token.text for token in tokens if token.text not in merged))
+        others = token_bytes(view, (token.text for token in tokens if token.text not in merged))
         patterns = ("".join(rf"\x{byte:02x}" for byte in data) for data in others)
         while pattern := "|".join(islice(patterns, SEARCHED_AT_ONCE)):
             found |= self.column.measure(partial(_holds_bytes, self.history.token_bytes, pattern))

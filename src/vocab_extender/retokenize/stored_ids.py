@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from datasets import Dataset
 
 from .._utils.compat import stored_rows
-from ..auditing.counts import added_up
+from ..auditing.counts import sum_counts
 from ..data.cells import is_list, strings_in
 from ..tokenizer.view import TokenizerView
 from ..tokenizer.whisper import is_whisper
@@ -120,7 +120,7 @@ class StoredIds:
         for column in {column.widths.tobytes(): column for column in reversed(self.columns)}.values():
             for table in self.dataset.select_columns(column.path[0]).with_format("arrow").iter(BATCH_EXAMPLES):
                 ids, _ = column.flat(table.column(0).combine_chunks())
-                uses = added_up(uses, np.bincount(ids[ids >= 0]))
+                uses = sum_counts(uses, np.bincount(ids[ids >= 0]))
         return uses
 
 
@@ -176,7 +176,7 @@ def _holds_ids(column: IntegerColumn, history: History, text: Dataset | None) ->
         return False
     examples, padding = evenly_spaced(np.flatnonzero(column.highest > 0)), (IGNORED, history.held.wrapper.pad_token_id)
     rows = [[index for index in row if index not in padding] for row in column.rows(examples)]
-    if frame := [index for index in history.held.framed("") if index not in padding]:
+    if frame := [index for index in history.held.encode_with_special_tokens("") if index not in padding]:
         is_framed = (len(row) > len(frame) and {row[0], row[-1]} >= {frame[0], frame[-1]} for row in rows)
         if sum(is_framed) >= LEAST_FRAMED * len(rows):
             return True

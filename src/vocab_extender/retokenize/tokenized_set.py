@@ -28,7 +28,7 @@ from .retokenizer import FunctionRetokenizer, Retokenizer, Unrepeatable
 from .staleness import Evidence
 from .stored_ids import StoredIds, evenly_spaced, integer_columns
 from .whisper_labels import moved_ids
-from .without_text import Circumstances, sign_of_staleness
+from .without_text import KnownFacts, sign_of_staleness
 
 _POSITIONS, _COUNTS_TOKENS = re.compile(r"_positions?$"), re.compile(r"_(len|length|start|end|tokens)$")
 
@@ -38,7 +38,7 @@ class StaleIds(VocabExtenderError):
 
 
 @dataclass(frozen=True)
-class Setting:
+class SharedSettings:
     """What all the sets of one Trainer share."""
 
     history: History
@@ -50,7 +50,7 @@ class Setting:
 class TokenizedSet:
     """`dataset` is what the model is fed, and `raw` is the text behind it, if the user named any."""
 
-    def __init__(self, name: str, dataset: TextData, raw: "TextData | None", setting: Setting) -> None:
+    def __init__(self, name: str, dataset: TextData, raw: "TextData | None", setting: SharedSettings) -> None:
         self.dataset: Any = dataset
         self.name, self.raw, self.setting = name, raw, setting
         self.is_train = name == "train_dataset"
@@ -120,7 +120,7 @@ class TokenizedSet:
             raise Unrepeatable("it has no text")
         return find_calls(self.stored, text, history)
 
-    def prove(self, plan: PlanData | None, circumstances: Circumstances) -> None:
+    def prove(self, plan: PlanData | None, circumstances: KnownFacts) -> None:
         """Make sure, before the tokenizer changes, that the ids which are stale by then can be made again."""
         self._circumstances, self._renewal = circumstances, None
         if not self.lazy:

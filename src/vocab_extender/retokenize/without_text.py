@@ -15,7 +15,7 @@ FEW_EXAMPLES = 0.1
 
 
 @dataclass(frozen=True)
-class Circumstances:
+class KnownFacts:
     """What is known of a set beside its ids."""
 
     name: str
@@ -24,7 +24,7 @@ class Circumstances:
     train_was_stale: bool
 
 
-def sign_of_staleness(stored: StoredIds, evidence: Evidence, change: Change, known: Circumstances) -> str:
+def sign_of_staleness(stored: StoredIds, evidence: Evidence, change: Change, known: KnownFacts) -> str:
     """Why the column is taken to be older than the change, if it is."""
     is_train = known.name == "train_dataset"
     has_new_ids = np.any([column.has_new_ids(change) for column in stored.columns], axis=0)

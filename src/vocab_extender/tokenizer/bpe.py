@@ -108,12 +108,12 @@ class BpeEditor(Editor):
         elif all(symbol in self for symbol in symbols):
             self.add_word(symbols, count, eager=True)
 
-    def way_to(self, token: str) -> list[str]:
+    def merge_ancestors(self, token: str) -> list[str]:
         merges = self._merges_by_result.get(token, [])
         if len(merges) > 1 and not (self.family.prefix or self.family.suffix):  # Only one of them is ever taken.
             parts = self._apply_merges(list(token), until=2)
             merges = [merge for merge in merges if list(merge) == parts]
-        return [step for merge in merges for part in merge for step in (*self.way_to(part), part)]
+        return [step for merge in merges for part in merge for step in (*self.merge_ancestors(part), part)]
 
     @cached_property
     def _merges_by_result(self) -> dict[str, list[tuple[str, str]]]:

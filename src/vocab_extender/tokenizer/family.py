@@ -211,11 +211,11 @@ class Editor(ABC):
         """Add a token that the tokenizer chooses in the same places as the token `old`."""
         self.add(token, count)
 
-    def way_to(self, token: str) -> Sequence[str]:
+    def merge_ancestors(self, token: str) -> Sequence[str]:
         """The tokens that the family builds this one from, each after its own parts."""
         return ()
 
-    def anchors(self) -> Sequence[str]:
+    def required_tokens(self) -> Sequence[str]:
         """The tokens that a trim must keep even if no text uses them, since they affect how other text is split."""
         return ()
 

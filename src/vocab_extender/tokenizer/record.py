@@ -20,7 +20,7 @@ KEY = "vocab_extender"
 VERSION = 1
 NEWEST_VERSION = 2
 """Written only if the record has `excluded`, `replaced` or `inserted`, so that earlier releases can read the rest."""
-SPELT = frozenset({"spelling", "meaning", "alias", "code"})
+SPELLED_BASES = frozenset({"spelling", "meaning", "alias", "code"})
 """The bases of the new tokens that are not for lost text, so that the old tokenizer spelt them in pieces."""
 
 

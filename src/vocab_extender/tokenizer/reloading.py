@@ -20,7 +20,7 @@ from .view import PROBE, TokenizerView
 TRIED_TOKENS = 200  # Of each extension.
 
 
-def loaded_wrongly(view: TokenizerView) -> str:
+def wrong_class_message(view: TokenizerView) -> str:
     """An error message if the tokenizer was loaded through a class whose steps do not fit its vocabulary."""
     if view.wrapper is None or view.has_python:
         return ""
@@ -88,7 +88,7 @@ def loads_the_same(view: TokenizerView, config: Any, *, same_cuts: bool) -> bool
         return [
             [encoding.ids for encoding in tokenizer.encode(tokenizer.encoder, texts, ids_only=True)],
             view.is_renumbered and (tokenizer.size, tokenizer.added_ids),
-            tokenizer.trim and tokenizer.framed("a", "b"),
+            tokenizer.trim and tokenizer.encode_with_special_tokens("a", "b"),
             [tokenizer.backend.token_to_id(token.text) for token in tokens_of(view.rounds)],
             tokenizer.steps["pre_tokenizer"] if same_cuts else None,
             [tokenizer.steps[name] for entry in view.rounds for name in entry.pipeline],

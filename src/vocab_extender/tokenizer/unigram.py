@@ -137,7 +137,7 @@ class UnigramEditor(Editor):
         self.add(token, 0)
         self.scores[token] = 0.0
 
-    def anchors(self) -> list[str]:
+    def required_tokens(self) -> list[str]:
         return [min(self.scores, key=self.scores.__getitem__)]  # An unknown character is scored by the worst piece.
 
     def commonness(self, tokens: Sequence[str]) -> list[float]:

@@ -202,7 +202,7 @@ class TokenizerView:
         """The preview with its last tokens moved to the ids that the edit gives them."""
         old_ids = {new: old for old, new in enumerate(shifted_ids(self.size, edit.inserted_ids))}
         old_ids |= {new: old for old, new in enumerate(edit.own_ids, self.size)}
-        preview = self.replaced(renumbered_json(appended, [old_ids[index] for index in range(len(old_ids))]))
+        preview = self.preview_json(renumbered_json(appended, [old_ids[index] for index in range(len(old_ids))]))
         preview.model_writes = self.model_writes
         return preview
 
@@ -219,7 +219,7 @@ class TokenizerView:
         preview.model_writes = self.model_writes
         return preview
 
-    def replaced(self, tokenizer_json: str) -> "TokenizerView":
+    def preview_json(self, tokenizer_json: str) -> "TokenizerView":
         """A preview of the tokenizer with all its state replaced."""
         if self._last_preview is None or tokenizer_json != self._last_preview[0]:
             backend = Tokenizer.from_str(tokenizer_json)
@@ -241,12 +241,12 @@ class TokenizerView:
             else:
                 yield encoding.tokens
 
-    def images(self, texts: Iterable[str]) -> list[str]:
+    def as_tokenized(self, texts: Iterable[str]) -> list[str]:
         """Each text as the vocabulary and the added tokens get it, with real spaces."""
         tokens = (zip(encoding.tokens, encoding.ids, strict=True) for encoding in self.encode(self.splitter, texts))
         return ["".join(token if is_added else self.readable(token) for token, is_added in pairs) for pairs in tokens]
 
-    def framed(self, *texts: str) -> list[int]:
+    def encode_with_special_tokens(self, *texts: str) -> list[int]:
         """The ids of a text or a pair, with the special tokens that the `transformers` tokenizer puts around it."""
         with keeping_settings(self.backend):
             return self.wrapper.encode(*texts)

@@ -32,8 +32,8 @@ from ..report.private import save_beside_weights
 from ..report.summary import headline
 from ..results import Extension, Report
 from ..retokenize.history import History
-from ..retokenize.tokenized_set import Setting, StaleIds, TokenizedSet
-from ..retokenize.without_text import Circumstances
+from ..retokenize.tokenized_set import SharedSettings, StaleIds, TokenizedSet
+from ..retokenize.without_text import KnownFacts
 from ..tokenizer.record import read_last_text
 from ..tokenizer.view import TokenizerView
 from .attachment import Attachment
@@ -121,7 +121,7 @@ def _check_stale_ids(plan: PlanData, sets: dict[str, TokenizedSet], context: Con
         elif item.corpus:
             evals[name] = audits_around(plan, replace(context, corpus=item.corpus))
             loses_text = may_lose_text(evals[name][1], options)
-        item.prove(plan, Circumstances(item.name, loses_text, "train" in sets and sets["train"].is_stale))
+        item.prove(plan, KnownFacts(item.name, loses_text, "train" in sets and sets["train"].is_stale))
         if item.is_train and not item.corpus:
             item.check_without_text()
     return evals
@@ -202,7 +202,7 @@ def _open_sets(
     if trainer.model_wrapped is not trainer.model:
         raise VocabExtenderError("This Trainer has already wrapped its model. Attach before the first train().")
     request = attachment.request
-    setting = Setting(History(view), options, request.preprocess, audit_only=request.audit_only)
+    setting = SharedSettings(History(view), options, request.preprocess, audit_only=request.audit_only)
     sets = own_sets(trainer, request.dataset, request.eval_dataset, setting)
     _ranks_of(trainer).require_same(
         [view.fingerprint, *(item.identity() for item in sets.values())],

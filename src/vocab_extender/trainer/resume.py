@@ -100,7 +100,7 @@ def _plan_of_checkpoint(folder: Path, view: TokenizerView, attachment: Attachmen
     if not (folder / "tokenizer.json").is_file() or view.has_python:
         return None
     saved = (folder / "tokenizer.json").read_text("utf-8")
-    rounds, theirs = read_rounds(_read(folder / "tokenizer_config.json")), view.replaced(saved)
+    rounds, theirs = read_rounds(_read(folder / "tokenizer_config.json")), view.preview_json(saved)
     if any(entry.replaced or entry.inserted for entry in (*rounds, *view.rounds)):  # Only the last rows can go.
         return None
     first = min(token.id for token in (*tokens_of(rounds), *attachment.tokens))

@@ -7,13 +7,15 @@ from datasets import Dataset, concatenate_datasets
 
 from ..data.split import Split
 from ..options import TextData
-from ..retokenize.tokenized_set import Setting, TokenizedSet
+from ..retokenize.tokenized_set import SharedSettings, TokenizedSet
 
 
 class SentenceSet(TokenizedSet):
     """Every column but the label is fed to the model. The train set may be a dict of sets with unlike columns."""
 
-    def __init__(self, trainer: Any, name: str, dataset: TextData, raw: "TextData | None", setting: Setting) -> None:
+    def __init__(
+        self, trainer: Any, name: str, dataset: TextData, raw: "TextData | None", setting: SharedSettings
+    ) -> None:
         self.labels = {"dataset_name", *getattr(trainer.data_collator, "valid_label_columns", ())}
         super().__init__(name, self._joined(dataset) if isinstance(dataset, Mapping) else dataset, raw, setting)
         self.dataset = dataset

@@ -17,8 +17,8 @@ from ..options import AnyTokenizer, resolve_options
 from ..planning.plan import PlanData
 from ..retokenize.datasets import LAZY_EXAMPLES
 from ..retokenize.history import History
-from ..retokenize.tokenized_set import Setting, TokenizedSet
-from ..retokenize.without_text import Circumstances
+from ..retokenize.tokenized_set import SharedSettings, TokenizedSet
+from ..retokenize.without_text import KnownFacts
 from ..tokenizer.record import read_last_text
 from ..tokenizer.view import TokenizerView
 from .attachment import Attachment
@@ -58,7 +58,7 @@ def tokenizer_of(trainer: Trainer) -> AnyTokenizer:
     return tokenizer
 
 
-def own_sets(trainer: Trainer, raw: Any, raw_eval: Any, setting: Setting) -> dict[str, TokenizedSet]:
+def own_sets(trainer: Trainer, raw: Any, raw_eval: Any, setting: SharedSettings) -> dict[str, TokenizedSet]:
     """The sets under `train`, `eval` or `eval_<name>`. `raw` and `raw_eval` are the text behind them, if any."""
     kind, held = set_type_for(trainer), trainer.eval_dataset
     if splits_of(trainer.train_dataset) is not None and getattr(kind, "func", None) is not SentenceSet:
@@ -121,10 +121,10 @@ def _fresh(trainer: Trainer, attachment: Attachment, name: str, dataset: Any) ->
     if key in attachment.fresh_sets:
         return attachment.fresh_sets[key]
     view, options = TokenizerView(tokenizer_of(trainer)), resolve_options({"max_rows": LAZY_EXAMPLES})
-    setting = Setting(History(view), options, attachment.request.preprocess, audit_only=True)
+    setting = SharedSettings(History(view), options, attachment.request.preprocess, audit_only=True)
     found = set_type_for(trainer)(name, dataset, None, setting)
     loses_text = read_last_text(view.wrapper.init_kwargs).others_lose
-    found.prove(None, Circumstances(name, loses_text, attachment.train_was_stale))
+    found.prove(None, KnownFacts(name, loses_text, attachment.train_was_stale))
     fresh = found.renewed(view)
     if key is not None:
         attachment.fresh_sets |= dict.fromkeys((key, fingerprint_of(fresh)), fresh)

@@ -19,8 +19,8 @@ from ..retokenize.datasets import EXTEND_FIRST
 from ..retokenize.history import History
 from ..retokenize.retokenizer import Retokenizer, Unrepeatable
 from ..retokenize.stored_ids import IGNORED, evenly_spaced
-from ..retokenize.tokenized_set import Setting, StaleIds, TokenizedSet
-from ..retokenize.without_text import Circumstances
+from ..retokenize.tokenized_set import SharedSettings, StaleIds, TokenizedSet
+from ..retokenize.without_text import KnownFacts
 
 _ENCODED = (
     *("input_ids", "labels", "completion_mask", "assistant_masks", "seq_lengths"),
@@ -37,7 +37,9 @@ Preparation = Callable[[Dataset, Any, str, bool], Dataset]
 class TrlSet(TokenizedSet):
     """A set of `DPOTrainer` or `KTOTrainer`, or one without ids of a trainer that generates, as `GRPOTrainer` does."""
 
-    def __init__(self, trainer: Any, name: str, dataset: TextData, raw: "TextData | None", setting: Setting) -> None:
+    def __init__(
+        self, trainer: Any, name: str, dataset: TextData, raw: "TextData | None", setting: SharedSettings
+    ) -> None:
         self.trainer = trainer
         super().__init__(name, dataset, raw, setting)
 
@@ -59,7 +61,7 @@ class TrlSet(TokenizedSet):
                 return found
         return super().find_retokenizer(history)
 
-    def prove(self, plan: PlanData | None, circumstances: Circumstances) -> None:
+    def prove(self, plan: PlanData | None, circumstances: KnownFacts) -> None:
         try:
             super().prove(plan, circumstances)
         except StaleIds as error:
@@ -120,7 +122,9 @@ class RewardSet(TrlSet):
 
 
 class SftSet(TrlSet):
-    def __init__(self, trainer: Any, name: str, dataset: TextData, raw: "TextData | None", setting: Setting) -> None:
+    def __init__(
+        self, trainer: Any, name: str, dataset: TextData, raw: "TextData | None", setting: SharedSettings
+    ) -> None:
         if (formatting := formatting_func_of(trainer)) and isinstance(raw, Dataset | IterableDataset):
             raw = raw.map(lambda example: {"text": formatting(example)})
         super().__init__(trainer, name, dataset, raw, setting)

@@ -7,7 +7,7 @@ from itertools import chain
 import numpy as np
 
 from .._utils.messages import message
-from ..auditing.counts import added_up
+from ..auditing.counts import sum_counts
 from ..errors import VocabExtenderError
 from ..tokenizer.family import Editor
 from ..tokenizer.view import TokenizerView
@@ -23,7 +23,7 @@ DECOY_SHARE = 0.1  # Of the tokens that could go, the most that stay to hide rar
 
 
 @dataclass(frozen=True)
-class Request:
+class TrimRequest:
     """The size to trim to, if one is given, and the texts and ids that must keep their tokens."""
 
     size: int | None = None
@@ -42,12 +42,12 @@ class Choice:
     """The rare tokens of the data that there was no room to hide."""
 
 
-def choose_kept(view: TokenizerView, uses: np.ndarray, sample: Sequence[str], request: Request) -> Choice:
+def choose_kept(view: TokenizerView, uses: np.ndarray, sample: Sequence[str], request: TrimRequest) -> Choice:
     """`uses` counts each id in all the text. Part of `sample` is held out, to estimate the growth of unseen text."""
     size = request.size
     editor = view.family.editor(view.added_ids)
     tokens = [view.backend.id_to_token(index) or "" for index in range(editor.first_id)]
-    uses = added_up(uses, np.zeros(len(tokens), np.int64))[: len(tokens)]
+    uses = sum_counts(uses, np.zeros(len(tokens), np.int64))[: len(tokens)]
     held_out = list(dict.fromkeys(sample))[::HELD_OUT_SHARE]
     encoded = chain.from_iterable(encoding.ids for encoding in view.encode(view.encoder, held_out, ids_only=True))
     unseen_uses = np.bincount(np.fromiter(encoded, np.int64), minlength=len(tokens))[: len(tokens)]
@@ -107,7 +107,7 @@ def _with_parts(editor: Editor, tokens: Sequence[str], ids: Iterable[int]) -> It
     given = set()
     for index in ids:
         if index not in given and tokens[index]:
-            for part in *map(editor.old.__getitem__, editor.way_to(tokens[index])), index:
+            for part in *map(editor.old.__getitem__, editor.merge_ancestors(tokens[index])), index:
                 if part not in given:
                     given.add(part)
                     yield part

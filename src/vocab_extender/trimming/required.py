@@ -24,10 +24,10 @@ def always_needed(view: TokenizerView, editor: Editor, keep: Iterable[str]) -> s
     first = range(min(RESERVED_IDS, view.size)) if has_specials_first else ()
     ours = chain.from_iterable((token.id, *token.pieces) for token in tokens_of(view.rounds))
     answers = _ANSWERS if view.model_writes else ()
-    named = [ids[token] for token in (family.unk_token, *keep, *answers, *editor.anchors()) if token in ids]
+    named = [ids[token] for token in (family.unk_token, *keep, *answers, *editor.required_tokens()) if token in ids]
     texts = [*chain.from_iterable((text, f"a {text}") for text in keep if text not in ids or text.isalpha()), PROBE]
     encoded = (encoding.ids for encoding in view.encode(view.encoder, texts + _template_texts(view), ids_only=True))
-    around = view.framed("a", "a")
+    around = view.encode_with_special_tokens("a", "a")
     return {*first, *view.added_ids.values(), *ours, *named, *around, *chain(*encoded), *_alphabet(view, editor)}
 
 

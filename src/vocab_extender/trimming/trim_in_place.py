@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from .._utils.garbage import without_collecting
 from .._utils.messages import message
 from .._utils.undo import Undo
@@ -14,36 +12,28 @@ from ..extending.stage import stage_model, stage_tokenizer
 from ..model.configs import config_ids
 from ..model.outer_modules import outer_ids, syncing_outer_modules
 from ..model.row_plan import plan_rows
-from ..options import AnyModel, Options, TextData
+from ..options import AnyModel, TextData
+from ..planning.context import Context
 from ..results import Trimming
-from ..tokenizer.view import TokenizerView
-from .choice import LEAST_HELD_OUT_TOKENS, Request
+from .choice import LEAST_HELD_OUT_TOKENS, TrimRequest
 from .prompts import ending_texts, framing_ids, template_around
 from .same_outputs import PROBED_TEXTS, check_same, probe_ids, probe_texts, states_of
 from .trim_plan import check_can_trim, choice_for, plan_trim
 
 
 @without_collecting()
-def trim_in_place(
-    dataset: TextData,
-    view: TokenizerView,
-    model: AnyModel,
-    whole: object,
-    size: int | None,
-    keep: Sequence[str],
-    prompts: Sequence[str],
-    options: Options,
-    undo: Undo,
-) -> Trimming:
-    """`whole` is the user's object, which is `model` or holds it, and `prompts` are those of `whole`."""
+def trim_in_place(dataset: TextData, context: Context, whole: object, request: TrimRequest, undo: Undo) -> Trimming:
+    """`whole` is the user's object, which is the context's model or holds it. Every split of `dataset` is read."""
+    view, model, options = context.view, context.model, context.options
+    assert model is not None
     check_can_trim(view, model)
     scans = list(scan_splits(dataset, view, options, count_ids=True).values())
     texts = probe_texts(scans[0][1].sample.first(PROBED_TEXTS))
     held = outer_ids(whole, model, view) | framing_ids(whole, model, view, texts)
     before, after = template_around(whole, model, view)
-    keep = [*keep, *ending_texts(after, [corpus for corpus, _ in scans])]
-    choice = choice_for(view, model, scans, Request(size, keep, held), [*prompts, *before])
-    if size is None and choice.num_held_out_tokens < LEAST_HELD_OUT_TOKENS:
+    keep = [*request.texts, *ending_texts(after, [corpus for corpus, _ in scans])]
+    choice = choice_for(view, model, scans, TrimRequest(request.size, keep, held), [*context.prompts, *before])
+    if request.size is None and choice.num_held_out_tokens < LEAST_HELD_OUT_TOKENS:
         warn(message("There is too little text to tell which tokens unseen text will need. Pass more of it, or size=."))
     plan = plan_rows(plan_trim(choice, view, model, scans[0][1], options), view, model, options)
     staged = stage_model(stage_tokenizer(plan, view, model), model, None)

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from .._utils.messages import message
-from ..auditing.counts import Counts, added_up
-from ..auditing.framing import uses_of
+from ..auditing.counts import Counts, sum_counts
+from ..auditing.framing import id_counts
 from ..data.corpus import Corpus
 from ..errors import VocabExtenderError, warn
 from ..model.adapter import has_adapter
@@ -23,7 +23,7 @@ from ..results import Finding, Report
 from ..tokenizer.record import Trim, moved_round
 from ..tokenizer.renumbering import renumbered_json
 from ..tokenizer.view import TokenizerView
-from .choice import LEAST_HELD_OUT_TOKENS, Choice, Request, choose_kept
+from .choice import LEAST_HELD_OUT_TOKENS, Choice, TrimRequest, choose_kept
 from .prompts import prompt_texts
 
 SAMPLED_EXAMPLES = 10_000
@@ -54,14 +54,14 @@ def check_can_trim(view: TokenizerView, model: AnyModel) -> None:
 
 
 def choice_for(
-    view: TokenizerView, model: AnyModel, scans: Scans, request: Request, prompts: Sequence[str] = ()
+    view: TokenizerView, model: AnyModel, scans: Scans, request: TrimRequest, prompts: Sequence[str] = ()
 ) -> Choice:
     """Choose the ids that stay. Those that the model's configs and prompts need are added to the `request`."""
-    uses = added_up(*(uses_of(view, *pair) for pair in scans))
+    uses = sum_counts(*(id_counts(view, *pair) for pair in scans))
     sample = [text for _, counts in scans for text in counts.sample.first(SAMPLED_EXAMPLES)]
     texts = [*request.texts, *prompt_texts(view, model, prompts, [corpus for corpus, _ in scans])]
     ids = config_ids(model, view.size) | request.ids
-    return choose_kept(view, uses, sample, Request(request.size, texts, ids))
+    return choose_kept(view, uses, sample, TrimRequest(request.size, texts, ids))
 
 
 def plan_trim(choice: Choice, view: TokenizerView, model: AnyModel, counts: Counts, options: Options) -> PlanData:
@@ -95,7 +95,7 @@ def with_trim_finding(report: Report, view: TokenizerView, model: AnyModel, scan
         check_can_trim(view, model)
         total = sum(parameter.numel() for parameter in model.parameters())
         share = sum(item.tensor.numel() for item in layout_for(model, 0).tensors) / total
-        choice = choice_for(view, model, scans, Request()) if share >= WORTH_TRIMMING else None
+        choice = choice_for(view, model, scans, TrimRequest()) if share >= WORTH_TRIMMING else None
     except VocabExtenderError:
         return report
     if choice is None or choice.num_held_out_tokens < LEAST_HELD_OUT_TOKENS:

@@ -14,7 +14,7 @@ from ...errors import VocabExtenderError
 from ...options import AnyModel
 from ...planning.plan import PlanData, RowPlan
 from ...tokenizer.edit import state_before
-from ...tokenizer.record import SPELT
+from ...tokenizer.record import SPELLED_BASES
 from ...tokenizer.view import TokenizerView
 from ..edit import ModelEdit
 from ..layers import is_tied
@@ -85,7 +85,7 @@ def fit_rows(
         trial = Trial(frozen, task.marker, rows, plan, view, still_working)
         gone = tokens_to_take_back(trial, held_out, text.counts)
         # Against the old tokenizer, a passage with lost text is no fair test, since that one leaves the text unsaid.
-        repairs = {token.id for token in tokens if token.basis not in SPELT}
+        repairs = {token.id for token in tokens if token.basis not in SPELLED_BASES}
         pairs = zip(held_out.test, encode_ids(new, held_out.test), strict=True)
         fair = [passage for passage, ids in pairs if repairs.isdisjoint(ids)] or held_out.test
         figures = _figures(trial, _without(view, plan.rows.start), fair, gone)
@@ -144,7 +144,7 @@ def _without(view: TokenizerView, ids: frozenset[int]) -> TokenizerView:
     """The tokenizer as it was before it had any of these ids."""
     for number, entry in enumerate(view.rounds):
         if any(token.id in ids for token in entry.tokens):
-            return view.replaced(state_before(view, number))
+            return view.preview_json(state_before(view, number))
     return view
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import torch
 
-from ..._utils.compat import first_answer
+from ..._utils.compat import agree_across_ranks
 from ...planning.plan import PlanData
 from ...tokenizer.view import TokenizerView
 from .frozen_model import FrozenModel, TrialRows
@@ -85,7 +85,7 @@ def _as_the_first_process_chose(gone: tuple[str, ...], optional: tuple[str, ...]
     if not torch.distributed.is_initialized():
         return gone
     question, chosen = hashlib.sha256(repr(optional).encode()).hexdigest(), set(gone)
-    answer = first_answer(question, "".join("x" if text in chosen else "-" for text in optional))
+    answer = agree_across_ranks(question, "".join("x" if text in chosen else "-" for text in optional))
     return tuple(text for text, sign in zip(optional, answer, strict=True) if sign == "x")
 
 
