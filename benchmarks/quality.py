@@ -26,7 +26,7 @@ TASKS = {  # Each with its model, its methods, the three rates, and the score th
         "accuracy",
     ),
     "commands": (commands, "google-t5/t5-small", "none add_tokens ours", (3e-4, 1e-3, 3e-3), "chrf"),
-    "language": (language, "HuggingFaceTB/SmolLM2-135M", "none ours fitted", (3e-5, 1e-4, 3e-4), "bits"),
+    "language": (language, "HuggingFaceTB/SmolLM2-135M", "none ours", (3e-5, 1e-4, 3e-4), "bits"),
 }
 METHODS = ["none", "add_tokens", "resize", "characters", "mean", "ours", "fitted"]
 

@@ -46,9 +46,9 @@ from vocab_extender import Plan, extend
 for folder in pathlib.Path().iterdir():
     parts = AutoTokenizer.from_pretrained(folder / "base"), AutoModelForCausalLM.from_pretrained(folder / "base")
     if sys.argv[1] == "applied":
-        assert Plan.load(folder / "plan.json").apply(*parts, dataset={TEXTS!r}).new_tokens
+        assert Plan.load(folder / "plan.json").apply(*parts, dataset={TEXTS!r}, init="mean").new_tokens
     else:
-        extend({TEXTS!r}, *parts, **{OPTIONS!r})
+        extend({TEXTS!r}, *parts, init="mean", **{OPTIONS!r})  # A fit could take tokens back.
     for part in parts:
         part.save_pretrained(folder / sys.argv[1])
 """

@@ -238,6 +238,8 @@ def budget_advice(extension: Data) -> str:
     counts = [token["count"] for token in extension["new_tokens"] if token["basis"] == "spelling" and token["count"]]
     rare, (budget, saved) = sum(count < RARE for count in counts), curve[-1]
     result = f"{budget:,} tokens shorten the text by {saved:.0%}"
+    if not rare and any(item["text"].startswith("compress=") for item in extension["skipped"]):
+        return f"{result}."
     if not rare:
         return message(f"{result}. None is rare, so a higher compress= may shorten it further.")
     result += f", but {rare:,} of them occur under {RARE} times, which is little to learn from."
