@@ -22,7 +22,9 @@ from transformers import AutoModelForSpeechSeq2Seq, WhisperForConditionalGenerat
 from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
 from vocab_extender import Plan, VocabExtender, VocabExtenderError, audit, extend, propose, trim
+from vocab_extender.cli.check import check_folder
 from vocab_extender.cli.export import export_merged
+from vocab_extender.cli.readers.flags import Reading
 
 pytestmark = pytest.mark.filterwarnings("ignore:compress=")
 WHISPER, OLD_SIZE = "openai/whisper-tiny", 256 + 20 + 107 + 1501
@@ -279,6 +281,7 @@ def test_an_adapter_trains_resumes_and_never_loads_onto_the_stock_model(tmp_path
     logits = logits_of(model, tokenizer, HINDI[0])
     torch.testing.assert_close(logits_of(*trained(str(tmp_path / "checkpoint-2")), HINDI[0]), logits)
     assert (tmp_path / "adapter/adapter_model.safetensors").stat().st_size < 100_000
+    assert "FAILED" not in {result.verdict for result in check_folder(tmp_path / "adapter", [], Reading())}
     grown = base()
     extend(None, load(tmp_path / "adapter"), grown)
     loaded = peft.PeftModel.from_pretrained(grown, tmp_path / "adapter")

@@ -7,7 +7,7 @@ from pathlib import Path
 from safetensors import safe_open
 
 from ..errors import VocabExtenderError
-from ..tokenizer.record import tokens_of
+from ..tokenizer.record import inserted_ids, tokens_of
 from .folder import Folder, Settings, reading, settings_in
 from .result import CheckResult
 
@@ -68,7 +68,8 @@ def _of_adapter(folder: Folder, size: int, base_rows: int | None) -> CheckResult
         return CheckResult("ok", SUBJECT, f"The base model has {base_rows:,} rows for {size:,} tokens.")
     trained = settings_in(folder.path, "adapter_config.json").get("trainable_token_indices") or []
     held = {index for ids in (trained.values() if isinstance(trained, dict) else [trained]) for index in ids}
-    if not held.union(token.id for token in tokens_of(folder.view.rounds)).issuperset(range(base_rows, size)):
+    appended = range(base_rows + len(inserted_ids(folder.view.rounds)), size)  # Whisper's new rows go among the old.
+    if not held.union(token.id for token in tokens_of(folder.view.rounds)).issuperset(appended):
         return _too_short(folder, "The base model", base_rows, size)
     text = f"The base model has {base_rows:,} rows, and the folder brings the other {size - base_rows:,}."
     return CheckResult("ok", SUBJECT, f"{text} To serve it, merge it with vocab-extender export.")
