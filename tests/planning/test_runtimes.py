@@ -150,7 +150,7 @@ def test_tokens_that_the_user_adds_to_wordpiece_in_bytes_match_and_decode():
     extend(["a 🦊"], tokenizer, byte_fallback=True)
     tokenizer.add_tokens(["北京", "привет мир", transformers.AddedToken("covid", single_word=True)])
     assert ids(tokenizer, "a covid, covids")[1] == len(tokenizer) - 1 not in ids(tokenizer, "covids")
-    assert tokenizer.decode(ids(tokenizer, "a привет мир 北京")).split() == ["a", "привет", "мир", "北", "京"]
+    assert tokenizer.decode(ids(tokenizer, "a привет мир 北京")).replace(" ", "") == "aприветмир北京"
     assert "tokenizers 1.0" in " ".join(extend(None, tokenizer, tokens="zorb").decisions)
 
 

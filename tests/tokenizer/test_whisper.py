@@ -281,7 +281,9 @@ def test_an_adapter_trains_resumes_and_never_loads_onto_the_stock_model(tmp_path
     logits = logits_of(model, tokenizer, HINDI[0])
     torch.testing.assert_close(logits_of(*trained(str(tmp_path / "checkpoint-2")), HINDI[0]), logits)
     assert (tmp_path / "adapter/adapter_model.safetensors").stat().st_size < 100_000
-    assert "FAILED" not in {result.verdict for result in check_folder(tmp_path / "adapter", [], Reading())}
+    assert "FAILED" not in {
+        result.verdict for result in check_folder(tmp_path / "adapter", [], Reading(tmp_path, None, None))
+    }
     grown = base()
     extend(None, load(tmp_path / "adapter"), grown)
     loaded = peft.PeftModel.from_pretrained(grown, tmp_path / "adapter")

@@ -185,7 +185,7 @@ def test_a_model_is_not_fitted_through_kernels_that_have_no_backward_pass():
         use_kernels = True
 
         def train(self, mode=True):
-            norm = super().train(mode).model.norm
+            norm = torch.nn.Module.train(self, mode).model.norm
             exact = partial(type(norm).forward, norm)
             norm.forward = exact if mode else torch.no_grad()(exact)
             return self
