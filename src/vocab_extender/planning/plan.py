@@ -130,6 +130,11 @@ class PlanData(Printable):
     def changes_clean_text(self) -> bool:
         return changes_clean_text(self.options) or self.replacement is not None
 
+    @property
+    def decoding_drops_spaces(self) -> bool:
+        """Whether the audit found that `decode` removes spaces that the text has."""
+        return any(finding.code == "decoding" for finding in self.before.findings)
+
     def preview(self, view: TokenizerView) -> TokenizerView:
         """The tokenizer as it will be."""
         return view.preview_json(self.replacement.tokenizer_json) if self.replacement else view.extended(self.edit)
@@ -160,8 +165,11 @@ class PlanData(Printable):
         tokens = tuple(replace(by_text[text], id=index) for text, index in zip(edit.tokens, ids, strict=False))
         curve = self.compression_curve if len(texts) < len(self.optional.tokens) else ()
         plan = replace(self, new_tokens=tokens, edit=edit, taken_back=tuple(texts), compression_curve=curve)
-        drops_spaces = any(finding.code == "decoding" for finding in self.before.findings)
-        return plan if edit or drops_spaces or self.options["keep_whitespace"] else replace(plan, exact_decoding=False)
+        return (
+            plan
+            if edit or self.decoding_drops_spaces or self.options["keep_whitespace"]
+            else replace(plan, exact_decoding=False)
+        )
 
     def rounds_after(self, view: TokenizerView) -> tuple[Round, ...]:
         if self.replacement:

@@ -78,8 +78,7 @@ def choose(context: Context) -> PlanData:
     if repairable(lost, excluded) or lost.long_phrases or changes_clean_text(options) or options["byte_fallback"]:
         plan, after, new = _with_tokens(plan, context, options)
     skipped += [*plan.skipped, *still_lost(new, after.total(), excluded, options)]
-    drops_spaces = any(finding.code == "decoding" for finding in plan.before.findings)
-    if options["keep_whitespace"] or (not view.rounds and (plan.edit or drops_spaces)):
+    if options["keep_whitespace"] or (not view.rounds and (plan.edit or plan.decoding_drops_spaces)):
         plan = _with_exact_decoding(plan, view)
     return replace(plan, skipped=tuple(skipped), excluded=exclusions_to_record(options, view, new))
 

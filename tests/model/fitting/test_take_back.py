@@ -53,6 +53,11 @@ def bits(tokenizer, model, texts=UNSEEN):
     return sum(float(model(batch, labels=batch).loss) * (batch.shape[1] - 1) for batch in batches) / math.log(2)
 
 
+def saving_each_step(folder, tokenizer, model, callback):
+    train = Dataset.from_dict({"text": TEXTS}).map(lambda example: tokenizer(example["text"]))
+    return make_trainer(folder, tokenizer, model, train, callback, {"save_strategy": "steps", "save_steps": 1})
+
+
 @pytest.fixture
 def taking_back(monkeypatch):
     """Sets what the next fits take back, as one on other hardware might: the last so many tokens."""
@@ -144,9 +149,7 @@ def test_a_run_resumes_with_the_checkpoints_tokens_whatever_its_own_fit_takes_ba
     def trainer(count):
         tokenizer, model = fluent()
         taking_back(count)
-        train = Dataset.from_dict({"text": TEXTS}).map(lambda example: tokenizer(example["text"]))
-        args = {"save_strategy": "steps", "save_steps": 1}
-        return make_trainer(tmp_path, tokenizer, model, train, VocabExtender(compress=8, init=init), args)
+        return saving_each_step(tmp_path, tokenizer, model, VocabExtender(compress=8, init=init))
 
     whole, resumed = trainer(first), trainer(second)
     whole.train()
@@ -168,9 +171,7 @@ def test_an_adapter_resumes_after_extend_with_no_trace_of_the_other_fits_tokens(
         torch.manual_seed(0)
         model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM"))
         extend(TEXTS, tokenizer, model, compress=8, pad_to_multiple_of=multiple)
-        train = Dataset.from_dict({"text": TEXTS}).map(lambda example: tokenizer(example["text"]))
-        args = {"save_strategy": "steps", "save_steps": 1}
-        return make_trainer(tmp_path, tokenizer, model, train, VocabExtender(pad_to_multiple_of=multiple), args)
+        return saving_each_step(tmp_path, tokenizer, model, VocabExtender(pad_to_multiple_of=multiple))
 
     whole, resumed = trainer(first), trainer(second)
     whole.train()
